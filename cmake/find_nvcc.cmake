@@ -1,0 +1,41 @@
+# Sets FUSEDOPT_NVCC_USABLE, and CMAKE_CUDA_ARCHITECTURES unless the user has.
+# With FUSEDOPT_CUDA=ON a missing or old nvcc is an error; with AUTO the build goes on without it.
+
+set(FUSEDOPT_NVCC_USABLE OFF)
+if(NOT FUSEDOPT_CUDA)
+  return()
+endif()
+
+macro(give_up reason)
+  if(FUSEDOPT_CUDA STREQUAL "AUTO")
+    message(WARNING "${reason}. Building without the CUDA kernels: GPUs will use Triton.")
+    return()
+  endif()
+  message(FATAL_ERROR "FUSEDOPT_CUDA is on, but ${reason}.")
+endmacro()
+
+find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc
+  HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(NOT CMAKE_CUDA_COMPILER)
+  give_up("nvcc was not found")
+endif()
+
+# Kernel arguments beyond 4 KB need 12.1.
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_banner)
+string(REGEX MATCH "release ([0-9.]+)" nvcc_release "${nvcc_banner}")
+if(NOT nvcc_release OR CMAKE_MATCH_1 VERSION_LESS 12.1)
+  give_up("${CMAKE_CUDA_COMPILER} is not nvcc 12.1 or newer")
+endif()
+
+if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # Machine code for each that this toolkit knows, and PTX of the last for GPUs still to come.
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known_codes)
+  foreach(architecture 75 80 90 100 120)
+    if(known_codes MATCHES "sm_${architecture}\n")
+      list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
+      set(newest ${architecture})
+    endif()
+  endforeach()
+  list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest}-virtual)
+endif()
+set(FUSEDOPT_NVCC_USABLE ON)

@@ -1,0 +1,78 @@
+// The Python face of an engine, used by fusedopt/backends/native.py.
+//
+// Memory arrives as plain addresses that Python has checked. Nothing here knows of torch, so one
+// binary serves every release of it.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "core/engine.h"
+
+namespace fusedopt {
+
+namespace py = pybind11;
+
+template <class T>
+T* at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+template <class Target>
+const StageKernels<Target>& stage_at(const Engine<Target>& engine, int index) {
+  if (index < 0 || index >= engine.stage_count) throw py::index_error("no such stage");
+  return engine.stages[index];
+}
+
+template <class Target>
+void bind_engine(py::module_& module) {
+  using Bound = Engine<Target>;
+  const py::call_guard<py::gil_scoped_release> without_gil;
+
+  py::class_<Frame>(module, "Frame", py::module_local())
+      .def(py::init([](uintptr_t table, int64_t rows, int64_t width, int64_t chunks, int param,
+                       int grad, int state, int master, uintptr_t coefficients, uintptr_t partials,
+                       uintptr_t sums, int64_t positions, uintptr_t verdict) {
+        const Format format{Encoding(param), Encoding(grad), Encoding(state), Master(master)};
+        return Frame{at<int64_t>(table), rows, width, chunks, format, at<void>(coefficients),
+                     at<float>(partials), at<double>(sums), positions, at<Verdict>(verdict)};
+      }));
+
+  py::class_<Bound>(module, "Engine", py::module_local())
+      .def_property_readonly("stage_ids",
+                             [](const Bound& engine) {
+                               py::list ids;
+                               for (int i = 0; i < engine.stage_count; ++i) {
+                                 ids.append(engine.stages[i].id);
+                               }
+                               return ids;
+                             })
+      .def(
+          "finish",
+          [](const Bound& engine, int stage, const Frame& frame, Target target) {
+            stage_at(engine, stage).finish(frame, target);
+          },
+          without_gil)
+      .def(
+          "sweep",
+          [](const Bound& engine, int stage, const Frame& frame, Target target) {
+            stage_at(engine, stage).sweep(frame, target);
+          },
+          without_gil)
+      .def(
+          "fold",
+          [](const Bound& engine, const Frame& frame, int first_sum, int terms, Target target) {
+            engine.fold(frame, first_sum, terms, target);
+          },
+          without_gil)
+      .def(
+          "judge",
+          [](const Bound& engine, uintptr_t survey, int64_t positions, uintptr_t found_inf,
+             bool skip_nonfinite, uintptr_t verdict, Target target) {
+            const Evidence evidence{at<double>(survey), positions, at<float>(found_inf),
+                                    skip_nonfinite, at<Verdict>(verdict)};
+            engine.judge(evidence, target);
+          },
+          without_gil);
+}
+
+}  // namespace fusedopt

@@ -1,0 +1,26 @@
+// What an engine offers to Python. `Target` says where kernels run: a thread count, or a stream.
+#pragma once
+
+#include "core/table.h"
+
+namespace fusedopt {
+
+template <class... Stage>
+struct StageList {};
+
+template <class Target>
+struct StageKernels {
+  const char* id;
+  void (*finish)(const Frame&, Target);
+  void (*sweep)(const Frame&, Target);
+};
+
+template <class Target>
+struct Engine {
+  const StageKernels<Target>* stages;
+  int stage_count;
+  void (*fold)(const Frame&, int first_sum, int terms, Target);
+  void (*judge)(const Evidence&, Target);
+};
+
+}  // namespace fusedopt

@@ -1,0 +1,52 @@
+// What generated rules are written in.
+//
+// Per-tensor values are doubles. Per-element values are packs of kWidth elements, which each
+// engine defines in its own pack.h, with
+//
+//   Floats, Words, Mask     and their operators, each correctly rounded and none fused
+//   splat, select, root, as_floats, as_words, lane_numbers, from_fp16, to_fp16
+//   load32, load16, unpack16, store32, store16
+#pragma once
+
+#include <cmath>
+
+#include "core/table.h"
+
+#ifdef __CUDACC__
+#include "cuda/memory.cuh"
+#include "cuda/pack.cuh"
+#else
+#include "cpu/pack.h"
+#endif
+
+namespace fusedopt {
+
+FUSEDOPT_INLINE double select(bool test, double a, double b) { return test ? a : b; }
+FUSEDOPT_INLINE Floats select(bool test, Floats a, Floats b) { return test ? a : b; }
+FUSEDOPT_INLINE double root(double x) { return sqrt(x); }
+
+// By squaring: a library's pow differs from platform to platform.
+FUSEDOPT_INLINE double powi(double base, double exponent) {
+  double power = 1;
+  for (int64_t remaining = int64_t(exponent); remaining > 0; remaining >>= 1) {
+    if (remaining & 1) power *= base;
+    base *= base;
+  }
+  return power;
+}
+
+// One tensor's inputs to a finish.
+struct Scalars {
+  const Frame& frame;
+  Row row;
+
+  FUSEDOPT_INLINE double option(int index) const {
+    return reinterpret_cast<const double*>(frame.table + row[kOptions])[index];
+  }
+  FUSEDOPT_INLINE double step() const { return row.scalar(kStep); }
+  FUSEDOPT_INLINE double grad_norm() const { return frame.verdict->grad_norm; }
+  FUSEDOPT_INLINE double sum(int index) const { return frame.sum(index, row); }
+  FUSEDOPT_INLINE double& scalar(int state_index) const { return row.scalar(kState + state_index); }
+};
+
+}  // namespace fusedopt

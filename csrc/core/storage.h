@@ -1,0 +1,97 @@
+// Between stored bits and fp32 values: 16-bit formats, stochastic rounding and master weights.
+// A 16-bit value travels in the low half of a word.
+#pragma once
+
+#include "core/primitives.h"
+
+namespace fusedopt {
+
+// Consecutive elements of a tensor: a whole pack, or fewer at its end.
+struct Span {
+  int64_t first;
+  int count;
+
+  FUSEDOPT_INLINE void* in(void* tensor, bool four_bytes) const {
+    return static_cast<char*>(tensor) + (first << (four_bytes ? 2 : 1));
+  }
+};
+
+// MurmurHash3's finaliser, on one word or on a pack.
+template <class T>
+FUSEDOPT_INLINE T mix(T x) {
+  x = (x ^ (x >> 16u)) * 0x85EBCA6Bu;
+  x = (x ^ (x >> 13u)) * 0xC2B2AE35u;
+  return x ^ (x >> 16u);
+}
+
+// Stochastic rounding counts instead of keeping a generator, so a draw depends on what is rounded
+// and never on who rounds it.
+struct Noise {
+  uint32_t key;
+
+  static FUSEDOPT_INLINE Noise of(Row row) {
+    const uint32_t seeded = mix(uint32_t(row[kRoundingSeed]) + 1u);
+    const uint32_t placed = mix(seeded + uint32_t(row[kPosition]));
+    return {mix(placed + uint32_t(int64_t(row.scalar(kStep))))};
+  }
+
+  // Sixteen bits for each element.
+  FUSEDOPT_INLINE Words draw(int slot, Span span) const {
+    return mix(mix(lane_numbers() + uint32_t(span.first)) ^ mix(key + uint32_t(slot))) >> 16u;
+  }
+};
+
+// Each rounding to bf16 adds its own bias to the low half of the magnitude, and drops that half.
+FUSEDOPT_INLINE Words round_to_bf16(Floats x, Words bias) {
+  return select(x != x, splat(0x7FC0u), (as_words(x) + bias) >> 16u);
+}
+
+FUSEDOPT_INLINE Words round_to_nearest(Floats x, Encoding to) {
+  if (to == Encoding::kFp16) return to_fp16(x);
+  return round_to_bf16(x, ((as_words(x) >> 16u) & 1u) + 0x7FFFu);
+}
+
+FUSEDOPT_INLINE Floats widen(Words halves, Encoding from) {
+  return from == Encoding::kFp16 ? from_fp16(halves) : as_floats(halves << 16u);
+}
+
+// Loading is in two parts, `fetch` and `decode`, so that a GPU thread has all its loads in flight
+// before it waits for the first.
+FUSEDOPT_INLINE Words fetch(void* tensor, Span span, bool four_bytes) {
+  const void* address = span.in(tensor, four_bytes);
+  return four_bytes ? load32(address, span.count) : load16(address, span.count);
+}
+
+FUSEDOPT_INLINE Floats decode(Words fetched, Encoding from) {
+  return from == Encoding::kFp32 ? as_floats(fetched) : widen(unpack16(fetched), from);
+}
+
+FUSEDOPT_INLINE void store(void* tensor, Span span, Floats x, Encoding to, Noise noise, int slot) {
+  void* address = span.in(tensor, to == Encoding::kFp32);
+  if (to == Encoding::kFp32) return store32(address, span.count, as_words(x));
+  const bool stochastic = to == Encoding::kBf16Stochastic;
+  store16(address, span.count,
+          stochastic ? round_to_bf16(x, noise.draw(slot, span)) : round_to_nearest(x, to));
+}
+
+// A weight that is not a nearest 16-bit value to its master was written from outside, and wins.
+FUSEDOPT_INLINE Floats master_unless_stale(Floats weight, Floats master, Encoding encoding) {
+  const Floats nearest = widen(round_to_nearest(master, encoding), encoding);
+  const Mask equally_near = (master - weight) + (master - nearest) == 0.0f;
+  return select((weight == nearest) || equally_near, master, weight);
+}
+
+// The low bits are a signed distance from the weight. Beside a weight that was overwritten with a
+// zero or an infinity they could spell a NaN; then they are dropped.
+FUSEDOPT_INLINE Floats join(Floats weight, Words low_bits) {
+  const Floats joined = as_floats(as_words(weight) + ((low_bits ^ 0x8000u) - 0x8000u));
+  return select(joined != joined, weight, joined);
+}
+
+// Ties round away from zero, the only choice that keeps the distance within 16 signed bits.
+FUSEDOPT_INLINE void store_split(void* weight, void* low_bits, Span span, Floats x) {
+  store16(span.in(weight, false), span.count, round_to_bf16(x, splat(0x8000u)));
+  store16(span.in(low_bits, false), span.count, select(x != x, splat(0u), as_words(x) & 0xFFFFu));
+}
+
+}  // namespace fusedopt

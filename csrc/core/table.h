@@ -1,0 +1,108 @@
+// The tensor table: all that a kernel knows about the tensors it serves.
+//
+// It is a run of 64-bit words, built by fusedopt/backends/table.py:
+//
+//   rows     `width` words for each tensor, as in `Column`
+//   blank    one zero word, the verdict of a step that looks at no gradient beforehand
+//   options  the float64 hyperparameters of each group
+//
+// Tensors are cut into chunks, numbered through the whole table. A chunk is the unit of work of a
+// CUDA block or a CPU thread, and the unit of summation.
+#pragma once
+
+#include <cstdint>
+
+// Forced, because the CPU engine is compiled once for each instruction set: of an out-of-line
+// copy the linker would keep one, and perhaps run AVX-512 code on a CPU that lacks it.
+#ifdef __CUDACC__
+#define FUSEDOPT_INLINE __device__ __forceinline__
+#define FUSEDOPT_UNROLL _Pragma("unroll")
+#else
+#define FUSEDOPT_INLINE inline __attribute__((always_inline))
+#define FUSEDOPT_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace fusedopt {
+
+// The order of every sum follows from these three (docs/numerics.md). They are part of the
+// numerical contract, not tuning constants.
+constexpr int kChunk = 8192;
+constexpr int kLanes = 1024;
+constexpr int kFoldLanes = 128;
+
+enum Column {
+  kNumel,
+  kFirstChunk,
+  kOptions,   // the word at which the group's options start
+  kPosition,  // among all the optimizer's parameters
+  kRoundingSeed,
+  kStep,  // this and all that follow are addresses
+  kMaster,
+  kParam,
+  kGrad,
+  kState,  // the rule's per-element state, then its scalars
+};
+
+enum class Encoding : int { kFp32, kBf16, kFp16, kBf16Stochastic };
+enum class Master : int { kNone, kCopy, kSplit };
+
+struct Format {
+  Encoding param, grad, state;
+  Master master;
+};
+
+struct Verdict {
+  float grad_norm;
+  bool skip;
+};
+
+struct Row {
+  const int64_t* words;
+
+  FUSEDOPT_INLINE int64_t operator[](int column) const { return words[column]; }
+  FUSEDOPT_INLINE void* address(int column) const { return reinterpret_cast<void*>(words[column]); }
+  FUSEDOPT_INLINE double& scalar(int column) const {
+    return *static_cast<double*>(address(column));
+  }
+  FUSEDOPT_INLINE int64_t chunks() const { return (words[kNumel] + kChunk - 1) / kChunk; }
+};
+
+// The argument of every kernel. All its pointers are into the memory of the kernel's device.
+struct Frame {
+  const int64_t* table;
+  int64_t rows, width, chunks;
+  Format format;
+  void* coefficients;  // [rows], of the stage's own struct
+  float* partials;     // [terms of the stage][chunks]
+  double* sums;        // [sums of the program][positions]
+  int64_t positions;
+  const Verdict* verdict;
+
+  FUSEDOPT_INLINE Row row(int64_t index) const { return {table + index * width}; }
+
+  // The last row that starts at or before `chunk`, which passes over empty tensors.
+  FUSEDOPT_INLINE int64_t row_of_chunk(int64_t chunk) const {
+    int64_t low = 0, high = rows;
+    while (high - low > 1) {
+      const int64_t middle = (low + high) >> 1;
+      (row(middle)[kFirstChunk] <= chunk ? low : high) = middle;
+    }
+    return low;
+  }
+
+  FUSEDOPT_INLINE float* partials_of(int term) const { return partials + term * chunks; }
+  FUSEDOPT_INLINE double& sum(int index, Row of) const {
+    return sums[index * positions + of[kPosition]];
+  }
+};
+
+// The argument of the kernel that turns the survey of the gradients into a verdict.
+struct Evidence {
+  const double* survey;  // [squares, non-finite][positions]
+  int64_t positions;
+  const float* found_inf;  // a gradient scaler's flag, or null
+  bool skip_nonfinite;
+  Verdict* verdict;
+};
+
+}  // namespace fusedopt

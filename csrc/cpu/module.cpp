@@ -1,0 +1,28 @@
+#include "core/bindings.h"
+#include "cpu/engines.h"
+
+namespace fusedopt {
+namespace {
+
+// Those that this CPU can run, the widest first. The features match CMakeLists.txt's flags.
+py::list supported_engines() {
+  py::list engines;
+#ifdef FUSEDOPT_X86_ENGINES
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    engines.append(py::make_tuple("avx512", avx512_engine));
+  }
+  // F16C is older than AVX2 in every line of CPUs, and not every compiler can ask for it.
+  if (__builtin_cpu_supports("avx2")) engines.append(py::make_tuple("avx2", avx2_engine));
+#endif
+  engines.append(py::make_tuple("portable", portable_engine));
+  return engines;
+}
+
+}  // namespace
+}  // namespace fusedopt
+
+PYBIND11_MODULE(_cpu, module) {
+  fusedopt::bind_engine<fusedopt::Threads>(module);
+  module.def("engines", fusedopt::supported_engines);
+}

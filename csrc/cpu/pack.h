@@ -1,0 +1,130 @@
+// A pack on the CPU: one vector register, in the compiler's vector extensions. The build flags
+// choose the width; without AVX2 this is portable code.
+#pragma once
+
+#include <cstring>
+
+#include "core/table.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace fusedopt {
+
+#if defined(__AVX512F__)
+constexpr int kWidth = 16;
+#elif defined(__AVX2__)
+constexpr int kWidth = 8;
+#else
+constexpr int kWidth = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kWidth)));
+using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
+using Mask = int32_t __attribute__((vector_size(4 * kWidth)));
+using Halves = uint16_t __attribute__((vector_size(2 * kWidth)));
+
+FUSEDOPT_INLINE Floats as_floats(Words x) { return Floats(x); }
+FUSEDOPT_INLINE Words as_words(Floats x) { return Words(x); }
+FUSEDOPT_INLINE Words splat(uint32_t x) { return x - Words{}; }
+FUSEDOPT_INLINE Floats splat(float x) { return x - Floats{}; }  // adding would lose a -0
+FUSEDOPT_INLINE Floats select(Mask test, Floats a, Floats b) { return test ? a : b; }
+FUSEDOPT_INLINE Words select(Mask test, Words a, Words b) { return test ? a : b; }
+
+FUSEDOPT_INLINE Words lane_numbers() {
+  Words numbers = {};
+  FUSEDOPT_UNROLL
+  for (int i = 0; i < kWidth; ++i) numbers[i] = uint32_t(i);
+  return numbers;
+}
+
+#if defined(__AVX512F__)
+
+// The masked forms, since GCC 12 warns of the undefined operand inside the plain ones.
+constexpr __mmask16 kAll = 0xFFFF;
+
+FUSEDOPT_INLINE Floats root(Floats x) { return _mm512_maskz_sqrt_ps(kAll, x); }
+FUSEDOPT_INLINE Words extend(Halves x) {
+  return Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x)));
+}
+FUSEDOPT_INLINE Halves narrow(Words x) {
+  return Halves(_mm512_maskz_cvtepi32_epi16(kAll, __m512i(x)));
+}
+FUSEDOPT_INLINE Floats from_fp16(Words x) {
+  return _mm512_maskz_cvtph_ps(kAll, __m256i(narrow(x)));
+}
+FUSEDOPT_INLINE Words to_fp16(Floats x) {
+  return extend(Halves(_mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT)));
+}
+
+#elif defined(__AVX2__)
+
+FUSEDOPT_INLINE Floats root(Floats x) { return _mm256_sqrt_ps(x); }
+FUSEDOPT_INLINE Words extend(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+FUSEDOPT_INLINE Halves narrow(Words x) {
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)),
+                                 _mm256_extracti128_si256(__m256i(x), 1)));
+}
+FUSEDOPT_INLINE Floats from_fp16(Words x) { return _mm256_cvtph_ps(__m128i(narrow(x))); }
+FUSEDOPT_INLINE Words to_fp16(Floats x) {
+  return extend(Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)));
+}
+
+#else
+
+FUSEDOPT_INLINE Floats root(Floats x) {
+  FUSEDOPT_UNROLL
+  for (int i = 0; i < kWidth; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
+FUSEDOPT_INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
+FUSEDOPT_INLINE Halves narrow(Words x) { return __builtin_convertvector(x, Halves); }
+
+// fp16's exponent bias is 112 below fp32's, and its denormals count in units of 2^-24, which is
+// also the spacing of fp32 values above one half.
+constexpr uint32_t kRebias = 112u << 23;
+constexpr uint32_t kOneHalf = 0x3F000000u;
+
+FUSEDOPT_INLINE Floats from_fp16(Words x) {
+  const Words magnitude = x & 0x7FFFu;
+  const Words normal = (magnitude << 13) + kRebias;
+  const Words denormal = as_words(as_floats(magnitude | kOneHalf) - 0.5f);
+  const Words finite = select(magnitude < 0x0400u, denormal, normal);
+  return as_floats(select(magnitude < 0x7C00u, finite, normal + kRebias) | (x & 0x8000u) << 16);
+}
+
+FUSEDOPT_INLINE Words to_fp16(Floats x) {
+  const Words bits = as_words(x) & 0x7FFFFFFFu;
+  const Floats magnitude = as_floats(bits);
+  const Words normal = (bits - kRebias + 0xFFFu + (bits >> 13 & 1u)) >> 13;
+  const Words denormal = as_words(magnitude + 0.5f) - kOneHalf;
+  const Words finite = select(magnitude < 0x1p-14f, denormal, normal);
+  const Words beyond = select(x != x, splat(0x7E00u), splat(0x7C00u));
+  return select(magnitude < 0x1p16f, finite, beyond) | (as_words(x) >> 16 & 0x8000u);
+}
+
+#endif
+
+// With a constant count, as in a sweep's main loop, these copies are single unaligned moves.
+template <class Pack>
+FUSEDOPT_INLINE Pack read(const void* from, int count) {
+  Pack pack = {};
+  std::memcpy(&pack, from, count * sizeof pack[0]);
+  return pack;
+}
+
+template <class Pack>
+FUSEDOPT_INLINE void write(void* to, int count, Pack pack) {
+  std::memcpy(to, &pack, count * sizeof pack[0]);
+}
+
+FUSEDOPT_INLINE Words load32(const void* from, int count) { return read<Words>(from, count); }
+FUSEDOPT_INLINE Words load16(const void* from, int count) {
+  return extend(read<Halves>(from, count));
+}
+FUSEDOPT_INLINE Words unpack16(Words loaded) { return loaded; }
+FUSEDOPT_INLINE void store32(void* to, int count, Words x) { write(to, count, x); }
+FUSEDOPT_INLINE void store16(void* to, int count, Words x) { write(to, count, narrow(x)); }
+
+}  // namespace fusedopt

@@ -1,0 +1,85 @@
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/launcher.h"
+#include "cuda/multi_tensor_apply.cuh"
+#include "generated/stages.h"
+
+namespace fusedopt {
+namespace {
+
+// This module has its own copy of the CUDA runtime. It shares contexts and streams with torch's
+// through the driver, but not error state, so every call is checked here.
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  std::string message = std::string("CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorInsufficientDriver) {
+    message += " (the NVIDIA driver is missing, or too old for CUDA " +
+               std::to_string(CUDART_VERSION / 1000) + ")";
+  }
+  throw std::runtime_error(message);
+}
+
+unsigned blocks_for(int64_t items, int items_per_block = 1) {
+  const int64_t blocks = (items + items_per_block - 1) / items_per_block;
+  if (blocks > INT32_MAX) throw std::runtime_error("more blocks than a CUDA grid can hold");
+  return unsigned(blocks);
+}
+
+template <class... Args>
+void launch(void (*kernel)(Args...), dim3 grid, Target target, const Args&... args) {
+  void* arguments[] = {const_cast<Args*>(&args)...};
+  check(cudaSetDevice(target.device));
+  check(cudaLaunchKernel(kernel, grid, dim3(kThreads), arguments, 0,
+                         reinterpret_cast<cudaStream_t>(target.stream)));
+}
+
+template <class Stage>
+void finish(const Frame& frame, Target target) {
+  launch(finish_kernel<Stage>, dim3(blocks_for(frame.rows, kThreads)), target, frame);
+}
+
+template <class Stage>
+void sweep(const Frame& frame, Target target) {
+  launch(sweep_kernel<Stage>, dim3(blocks_for(frame.chunks)), target, frame);
+}
+
+void fold(const Frame& frame, int first_sum, int terms, Target target) {
+  launch(fold_kernel, dim3(blocks_for(frame.rows), terms), target, frame, first_sum);
+}
+
+void judge(const Evidence& evidence, Target target) {
+  launch(judge_kernel, dim3(1), target, evidence);
+}
+
+template <class... Stage>
+Engine<Target> make_engine(StageList<Stage...>) {
+  static const StageKernels<Target> kernels[] = {{Stage::kId, finish<Stage>, sweep<Stage>}...};
+  return {kernels, sizeof...(Stage), fold, judge};
+}
+
+}  // namespace
+
+Engine<Target> cuda_engine() { return make_engine(Stages{}); }
+
+void upload(const int64_t* words, int64_t count, int64_t* destination, Target target) {
+  Parcel parcel;
+  for (int64_t sent = 0; sent < count; sent += kParcelWords) {
+    parcel.destination = destination + sent;
+    parcel.count = int(std::min<int64_t>(kParcelWords, count - sent));
+    std::copy_n(words + sent, parcel.count, parcel.words);
+    launch(deliver_kernel, dim3(blocks_for(parcel.count, kThreads)), target, parcel);
+  }
+}
+
+int probe(int device) {
+  cudaFuncAttributes attributes;
+  check(cudaSetDevice(device));
+  check(cudaFuncGetAttributes(&attributes, deliver_kernel));
+  return attributes.binaryVersion;
+}
+
+int toolkit_version() { return CUDART_VERSION; }
+
+}  // namespace fusedopt

@@ -1,0 +1,87 @@
+// Packs to and from global memory.
+//
+// A whole pack at an aligned address moves in 16-byte accesses, and any other element by element.
+// Each tensor decides for itself, so a gradient at an odd offset in a DDP bucket costs its
+// parameter and state nothing.
+#pragma once
+
+#include "cuda/pack.cuh"
+
+namespace fusedopt {
+
+// Addresses from the table are only numbers. Told that they are global, the compiler emits LDG and
+// STG instead of generic accesses.
+template <class T>
+FUSEDOPT_INLINE T* global(const void* address) {
+  __builtin_assume(__isGlobal(address));
+  return static_cast<T*>(const_cast<void*>(address));
+}
+
+FUSEDOPT_INLINE bool is_wide(const void* address, int count) {
+  return count == kWidth && reinterpret_cast<uintptr_t>(address) % sizeof(uint4) == 0;
+}
+
+FUSEDOPT_INLINE void load_wide(const void* from, uint32_t* to) {
+  const uint4 words = *static_cast<const uint4*>(from);
+  to[0] = words.x, to[1] = words.y, to[2] = words.z, to[3] = words.w;
+}
+
+FUSEDOPT_INLINE void store_wide(void* to, const uint32_t* from) {
+  *static_cast<uint4*>(to) = make_uint4(from[0], from[1], from[2], from[3]);
+}
+
+template <class T>
+FUSEDOPT_INLINE Words load_narrow(const T* from, int count) {
+  return each_lane([&](int i) { return i < count ? uint32_t(from[i]) : 0u; });
+}
+
+template <class T>
+FUSEDOPT_INLINE void store_narrow(T* to, int count, Words x) {
+  FUSEDOPT_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    if (i < count) to[i] = T(x.lane[i]);
+  }
+}
+
+// Eight halves, as they lie in memory, in the first four lanes.
+FUSEDOPT_INLINE Words pack16(Words x) {
+  return each_lane(
+      [&](int i) { return i < kWidth / 2 ? x.lane[2 * i] | x.lane[2 * i + 1] << 16 : 0u; });
+}
+
+FUSEDOPT_INLINE Words unpack16(Words x) {
+  return each_lane([&](int i) { return i % 2 ? x.lane[i / 2] >> 16 : x.lane[i / 2] & 0xFFFFu; });
+}
+
+FUSEDOPT_INLINE Words load32(const void* address, int count) {
+  const uint32_t* from = global<uint32_t>(address);
+  if (!is_wide(from, count)) return load_narrow(from, count);
+  Words x;
+  load_wide(from, x.lane);
+  load_wide(from + 4, x.lane + 4);
+  return x;
+}
+
+// Still packed: unpacking would wait for the load.
+FUSEDOPT_INLINE Words load16(const void* address, int count) {
+  const uint16_t* from = global<uint16_t>(address);
+  if (!is_wide(from, count)) return pack16(load_narrow(from, count));
+  Words x = 0u;
+  load_wide(from, x.lane);
+  return x;
+}
+
+FUSEDOPT_INLINE void store32(void* address, int count, Words x) {
+  uint32_t* to = global<uint32_t>(address);
+  if (!is_wide(to, count)) return store_narrow(to, count, x);
+  store_wide(to, x.lane);
+  store_wide(to + 4, x.lane + 4);
+}
+
+FUSEDOPT_INLINE void store16(void* address, int count, Words x) {
+  uint16_t* to = global<uint16_t>(address);
+  if (!is_wide(to, count)) return store_narrow(to, count, x);
+  store_wide(to, pack16(x).lane);
+}
+
+}  // namespace fusedopt

@@ -1,0 +1,25 @@
+// The shapes of the CUDA kernels, each with its reason.
+#pragma once
+
+#include "core/table.h"
+
+namespace fusedopt {
+
+// Elements a thread: eight 16-bit values are the fewest that fill a 16-byte access.
+constexpr int kWidth = 8;
+
+// Each summation lane belongs to one thread, so it accumulates in a register.
+constexpr int kThreads = kLanes / kWidth;
+
+// A thread holds every operand of its eight elements at once. Four blocks a multiprocessor leave
+// it 128 registers, in which no rule spills, and keep 56 KB of AdamW's loads in flight.
+constexpr int kLeastBlocksPerMultiprocessor = 4;
+
+// Words of the table that one launch carries. Kernel arguments may take 32,764 bytes.
+constexpr int kParcelWords = 4088;
+
+constexpr int kWarpSize = 32;
+
+static_assert(kThreads == kFoldLanes, "one block size, and one block_sum, serves every kernel");
+
+}  // namespace fusedopt

@@ -1,0 +1,202 @@
+// Generated from fusedopt.optim.lars.LarsRule by `make generate`. Do not edit.
+#pragma once
+
+#include "core/primitives.h"
+
+namespace fusedopt {
+
+struct LarsStage0 {
+  static constexpr const char* kId = "lars_0_53aff0eaca38";
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kStates = 0;
+  static constexpr int kSums = 2;
+  static constexpr unsigned kReads = 0b11;  // param, grad
+  static constexpr unsigned kWrites = 0b0;  // nothing
+
+  struct Coefficients {
+    float grad_factor;
+  };
+
+  static FUSEDOPT_INLINE void finish(const Scalars& tensor, Coefficients& k) {
+    const double max_grad_norm = tensor.option(1);
+    const double grad_norm = tensor.grad_norm();
+    const double padded_norm = grad_norm + 1e-06;
+    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
+    const double maximize = tensor.option(2);
+    const double grad_scale = tensor.option(0);
+    const double grad_factor = select(maximize != 0.0, clip * -1.0, clip) / grad_scale;
+    k.grad_factor = float(grad_factor);
+  }
+
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats* terms) {
+    const Floats param = x[0];
+    const Floats grad = x[1];
+    const Floats scaled_grad = grad * k.grad_factor;
+    terms[0] = param * param;
+    terms[1] = scaled_grad * scaled_grad;
+  }
+};
+
+struct LarsStage1 {
+  static constexpr const char* kId = "lars_1_53aff0eaca38";
+  static constexpr bool kAdvancesStep = false;
+  static constexpr int kStates = 0;
+  static constexpr int kSums = 0;
+  static constexpr unsigned kReads = 0b11;  // param, grad
+  static constexpr unsigned kWrites = 0b1;  // param
+
+  struct Coefficients {
+    float grad_factor;
+    float decay;
+    bool has_decay;
+    float trust_ratio;
+    float lr;
+  };
+
+  static FUSEDOPT_INLINE void finish(const Scalars& tensor, Coefficients& k) {
+    const double max_grad_norm = tensor.option(1);
+    const double grad_norm = tensor.grad_norm();
+    const double maximize = tensor.option(2);
+    const double grad_scale = tensor.option(0);
+    const double sum0 = tensor.sum(0);
+    const double sum1 = tensor.sum(1);
+    const double param_norm = root(sum0);
+    const double g_norm = root(sum1);
+    const double weight_decay = tensor.option(3);
+    const double always_adapt = tensor.option(4);
+    const bool adapts = (((weight_decay != 0.0) || (always_adapt != 0.0)) && (param_norm != 0.0)) && (g_norm != 0.0);
+    const double trust_coefficient = tensor.option(5);
+    const double eps = tensor.option(6);
+    const double ratio = trust_coefficient * param_norm / (g_norm + weight_decay * param_norm + eps);
+    const double lr = tensor.option(7);
+    const double clipped_ratio = select(lr <= ratio, 1.0, ratio / lr);
+    const double trust_clip = tensor.option(8);
+    const double trust_ratio = select(adapts, select(trust_clip != 0.0, clipped_ratio, ratio), 1.0);
+    const double decay = select(adapts, weight_decay, 0.0);
+    const double padded_norm = grad_norm + 1e-06;
+    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
+    const double grad_factor = select(maximize != 0.0, clip * -1.0, clip) / grad_scale;
+    k.grad_factor = float(grad_factor);
+    k.decay = float(decay);
+    k.has_decay = decay != 0.0;
+    k.trust_ratio = float(trust_ratio);
+    k.lr = float(lr);
+  }
+
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats*) {
+    const Floats grad = x[1];
+    const Floats scaled_grad = grad * k.grad_factor;
+    const Floats param = x[0];
+    const Floats d = k.trust_ratio * select(k.has_decay, scaled_grad + k.decay * param, scaled_grad);
+    const Floats new_param = param - k.lr * d;
+    x[0] = new_param;
+  }
+};
+
+struct LarsMomentumStage0 {
+  static constexpr const char* kId = "lars_momentum_0_a1964e9d3950";
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kStates = 1;
+  static constexpr int kSums = 2;
+  static constexpr unsigned kReads = 0b11;  // param, grad
+  static constexpr unsigned kWrites = 0b0;  // nothing
+
+  struct Coefficients {
+    float grad_factor;
+  };
+
+  static FUSEDOPT_INLINE void finish(const Scalars& tensor, Coefficients& k) {
+    const double max_grad_norm = tensor.option(1);
+    const double grad_norm = tensor.grad_norm();
+    const double padded_norm = grad_norm + 1e-06;
+    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
+    const double maximize = tensor.option(2);
+    const double grad_scale = tensor.option(0);
+    const double grad_factor = select(maximize != 0.0, clip * -1.0, clip) / grad_scale;
+    k.grad_factor = float(grad_factor);
+  }
+
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats* terms) {
+    const Floats param = x[0];
+    const Floats grad = x[1];
+    const Floats scaled_grad = grad * k.grad_factor;
+    terms[0] = param * param;
+    terms[1] = scaled_grad * scaled_grad;
+  }
+};
+
+struct LarsMomentumStage1 {
+  static constexpr const char* kId = "lars_momentum_1_a1964e9d3950";
+  static constexpr bool kAdvancesStep = false;
+  static constexpr int kStates = 1;
+  static constexpr int kSums = 0;
+  static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
+  static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+
+  struct Coefficients {
+    float grad_factor;
+    float decay;
+    bool has_decay;
+    float trust_ratio;
+    float momentum;
+    float gain;
+    bool first_step;
+    bool has_nesterov;
+    float lr;
+  };
+
+  static FUSEDOPT_INLINE void finish(const Scalars& tensor, Coefficients& k) {
+    const double max_grad_norm = tensor.option(1);
+    const double grad_norm = tensor.grad_norm();
+    const double maximize = tensor.option(2);
+    const double grad_scale = tensor.option(0);
+    const double sum0 = tensor.sum(0);
+    const double sum1 = tensor.sum(1);
+    const double param_norm = root(sum0);
+    const double g_norm = root(sum1);
+    const double weight_decay = tensor.option(3);
+    const double always_adapt = tensor.option(4);
+    const bool adapts = (((weight_decay != 0.0) || (always_adapt != 0.0)) && (param_norm != 0.0)) && (g_norm != 0.0);
+    const double trust_coefficient = tensor.option(5);
+    const double eps = tensor.option(6);
+    const double ratio = trust_coefficient * param_norm / (g_norm + weight_decay * param_norm + eps);
+    const double lr = tensor.option(7);
+    const double clipped_ratio = select(lr <= ratio, 1.0, ratio / lr);
+    const double trust_clip = tensor.option(8);
+    const double trust_ratio = select(adapts, select(trust_clip != 0.0, clipped_ratio, ratio), 1.0);
+    const double decay = select(adapts, weight_decay, 0.0);
+    const double padded_norm = grad_norm + 1e-06;
+    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
+    const double grad_factor = select(maximize != 0.0, clip * -1.0, clip) / grad_scale;
+    const double step = tensor.step();
+    const bool first_step = step == 1.0;
+    const double dampening = tensor.option(9);
+    const double gain = 1.0 - dampening;
+    const double momentum = tensor.option(10);
+    const double nesterov = tensor.option(11);
+    k.grad_factor = float(grad_factor);
+    k.decay = float(decay);
+    k.has_decay = decay != 0.0;
+    k.trust_ratio = float(trust_ratio);
+    k.momentum = float(momentum);
+    k.gain = float(gain);
+    k.first_step = first_step;
+    k.has_nesterov = nesterov != 0.0;
+    k.lr = float(lr);
+  }
+
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats*) {
+    const Floats grad = x[1];
+    const Floats scaled_grad = grad * k.grad_factor;
+    const Floats param = x[0];
+    const Floats d = k.trust_ratio * select(k.has_decay, scaled_grad + k.decay * param, scaled_grad);
+    const Floats momentum_buffer = x[2];
+    const Floats new_momentum_buffer = select(k.first_step, d, k.momentum * momentum_buffer + k.gain * d);
+    const Floats d_2 = select(k.has_nesterov, d + k.momentum * new_momentum_buffer, new_momentum_buffer);
+    const Floats new_param = param - k.lr * d_2;
+    x[0] = new_param;
+    x[2] = new_momentum_buffer;
+  }
+};
+
+}  // namespace fusedopt

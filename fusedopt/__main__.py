@@ -1,0 +1,56 @@
+"""python -m fusedopt"""
+
+from __future__ import annotations
+
+import argparse
+import platform
+from functools import partial
+
+import torch
+
+import fusedopt
+from fusedopt.backends import selection
+from fusedopt.backends.interface import UnavailableError
+from fusedopt.backends.native import import_native
+from fusedopt.backends.triton.support import import_triton
+
+
+def info() -> None:
+    print(
+        f"fusedopt {fusedopt.__version__}, torch {torch.__version__}, "
+        f"Python {platform.python_version()} on {platform.machine()}"
+    )
+    _report(torch.device("cpu"), "cpu")
+    for index in range(torch.cuda.device_count()):
+        _report(torch.device("cuda", index), f"cuda:{index} ({torch.cuda.get_device_name(index)})")
+    if not torch.cuda.device_count():
+        print("\nGPU: torch sees none")
+        for name, load in (("cuda", partial(import_native, "_cuda")), ("triton", import_triton)):
+            try:
+                load()
+                print(f"  {name:<10} installed")
+            except UnavailableError as error:
+                print(f"  {name:<10} unavailable: {error}")
+
+
+def _report(device: torch.device, title: str) -> None:
+    print(f"\n{title}")
+    chosen = False
+    for name in (*selection.PREFERENCES[device.type], "reference"):
+        backend = selection.availability(name, device)
+        if isinstance(backend, str):
+            print(f"  {name:<10} unavailable: {backend}")
+        else:
+            print(f"  {name:<10} {'available' if chosen else 'chosen'}: {backend.describe()}")
+            chosen = True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m fusedopt")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("info", help="the back ends here, and why").set_defaults(run=info)
+    parser.parse_args().run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The executors of rules, and the choice among them."""

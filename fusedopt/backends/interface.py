@@ -1,0 +1,110 @@
+"""What the runtime hands to a back end, and what it expects in return."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fusedopt.backends.formats import Format
+from fusedopt.lang.tracer import Program
+
+# The order of every sum follows from these three (docs/numerics.md), so changing one changes
+# results. csrc/core/table.h has the same numbers.
+CHUNK = 8192
+LANES = 1024
+FOLD_LANES = 128
+
+
+class UnavailableError(RuntimeError):
+    """A back end cannot run here. The message gives the cause."""
+
+
+class Member(NamedTuple):
+    """A parameter's place in a batch."""
+
+    #: In real numbers: a complex element counts twice.
+    numel: int
+    group: int
+    #: Among all the optimizer's parameters, with a gradient or not.
+    position: int
+    rounding_seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Parameters that one kernel can serve together: one device, one program, one format.
+
+    A batch holds no tensor. It is valid as long as its members' state stays where it is.
+    """
+
+    device: torch.device
+    program: Program
+    format: Format
+    members: Sequence[Member]
+
+
+class Operands(NamedTuple):
+    """One step's inputs to a batch. A member's tensors are dense, and all laid out alike."""
+
+    params: Sequence[Tensor]
+    grads: Sequence[Tensor]
+    states: Sequence[Mapping[str, Any]]
+    #: For each group that has a member, the values of the program's options. A tensor among
+    #: them has one element and is not read by the host.
+    options: Mapping[int, Sequence[float | Tensor]]
+
+
+class Verdict(NamedTuple):
+    """What a step learns from its gradients. `Verdict` in csrc/core/table.h, as eight bytes."""
+
+    memory: Tensor
+
+    @staticmethod
+    def allocate(device: torch.device) -> Verdict:
+        return Verdict(torch.empty(2, dtype=torch.float32, device=device))
+
+    @property
+    def grad_norm(self) -> Tensor:
+        return self.memory[0]
+
+    @property
+    def skip(self) -> Tensor:
+        return self.memory.view(torch.bool)[4]
+
+
+class Job(Protocol):
+    """A batch with its operands, ready to run."""
+
+    def run(self, program: Program, sums: Tensor | None, verdict: Verdict | None) -> None:
+        """Run the batch's program, or the survey, on every member.
+
+        `sums` is float64, with a row for each sum of the program and a column for each
+        position. Nothing is written if the verdict says to skip.
+        """
+
+
+class Backend(ABC):
+    """Its methods, and its jobs', are called with their device current."""
+
+    name: str
+
+    @abstractmethod
+    def check(self, batch: Batch) -> None:
+        """Raise `UnavailableError` unless this back end can run `batch`."""
+
+    @abstractmethod
+    def prepare(self, batch: Batch, operands: Operands) -> Job:
+        """Do all that could fail, such as allocating, and write to no operand."""
+
+    @abstractmethod
+    def judge(self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool) -> Verdict:
+        """Turn the survey's sums and a gradient scaler's float32 flag into a verdict."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """A few words on what would run."""

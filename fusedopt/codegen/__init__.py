@@ -1,0 +1,1 @@
+"""Prints traced rules as C++ and as Triton."""

@@ -1,0 +1,86 @@
+"""What the printers share: nodes in, straight-line code out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
+
+from fusedopt.lang.tracer import Node, ancestors
+
+_ARITHMETIC = {"add": ("+", 2), "sub": ("-", 2), "mul": ("*", 3), "div": ("/", 3)}
+_COMPARISONS = {"lt": ("<", 1), "le": ("<=", 1), "eq": ("==", 1), "ne": ("!=", 1)}
+_ATOM = 4
+
+
+class Printer:
+    """Prints one function body. A subclass supplies the spelling of its language."""
+
+    #: Format strings for primitives that are not infix arithmetic, and for reads of each source.
+    spellings: ClassVar[Mapping[str, str]]
+    reserved: ClassVar[frozenset[str]]
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._texts: dict[Node, str] = {}
+        self._taken = set(self.reserved)
+
+    def literal(self, number: float, per_element: bool) -> str:
+        raise NotImplementedError
+
+    def declaration(self, node: Node, name: str, expression: str) -> str:
+        raise NotImplementedError
+
+    def spelling(self, node: Node) -> str | None:
+        return self.spellings.get(node.op)
+
+    def claim(self, wanted: str) -> str:
+        """An unused identifier like `wanted`."""
+        name, count = wanted, 1
+        while name in self._taken:
+            count += 1
+            name = f"{wanted}_{count}"
+        self._taken.add(name)
+        return name
+
+    def provide(self, node: Node, text: str) -> None:
+        """Let `text` stand for `node`, which the function is given and does not compute."""
+        self._texts[node] = text
+
+    def compute(self, roots: Sequence[Node | float], per_element: bool) -> list[str]:
+        """Declare what is named or used twice, and return an expression for each root.
+
+        Every read is declared, so the caller may store the results in any order.
+        """
+        nodes = [node for node in ancestors(roots, self._texts) if node not in self._texts]
+        uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
+        for node in nodes:
+            if node.name or uses[node] > 1:
+                name = self.claim(node.name or "shared")
+                self.lines.append(self.declaration(node, name, self._text(node, per_element)[0]))
+                self._texts[node] = name
+        return [self._text(root, per_element)[0] for root in roots]
+
+    def _text(self, node: Node | float, per_element: bool) -> tuple[str, int]:
+        """An expression for `node`, and how tightly it binds."""
+        if not isinstance(node, Node):
+            return self.literal(node, per_element), _ATOM
+        if node in self._texts:
+            return self._texts[node], _ATOM
+        args = [self._text(arg, per_element) for arg in node.args]
+        if (spelling := self.spelling(node)) is None:
+            symbol, binding = (_ARITHMETIC | _COMPARISONS)[node.op]
+            # Floating point is not associative: a right operand of equal rank keeps its brackets.
+            return f"{_bound(args[0], binding)} {symbol} {_bound(args[1], binding + 1)}", binding
+        if node.kind.boolean:
+            return spelling.format(*(_bound(arg, _ATOM) for arg in args)), 0
+        return spelling.format(*(text for text, _ in args), slot=node.slot), _ATOM
+
+
+def _bound(expression: tuple[str, int], binding: int) -> str:
+    text, own_binding = expression
+    return text if own_binding >= binding else f"({text})"
+
+
+def indent(lines: Iterable[str], spaces: int) -> list[str]:
+    return [" " * spaces + line if line else line for line in lines]

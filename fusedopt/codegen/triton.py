@@ -1,0 +1,85 @@
+"""Prints a stage as the two Triton functions that the Triton engine's kernels call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from fusedopt.codegen.printer import Printer, indent
+from fusedopt.lang.tracer import Node, Program
+
+# On float32, Triton's plain division and square root are approximations.
+_EXACT_FLOAT32 = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+
+
+class _TritonPrinter(Printer):
+    spellings = {  # noqa: RUF012
+        "option": "options[{slot}]",
+        "given": "given[{slot}]",
+        "scalar": "scalars[{slot}]",
+        "sum": "sums[{slot}]",
+        "element": "x[{slot}]",
+        "sqrt": "tl.sqrt({0})",
+        "powi": "powi({0}, {1})",
+        "where": "tl.where({0}, {1}, {2})",
+        "spread": "splat({0})",
+        "and": "{0} & {1}",
+        "or": "{0} | {1}",
+        "not": "~{0}",
+    }
+    reserved = frozenset({"options", "given", "scalars", "sums", "k", "x", "tl", "powi", "splat"})
+
+    def spelling(self, node: Node) -> str | None:
+        exact = _EXACT_FLOAT32.get(node.op) if node.kind.per_element else None
+        return exact or super().spelling(node)
+
+    def literal(self, number: float, per_element: bool) -> str:
+        # Triton may round a bare Python float to float32, and tl.full drops the sign of zero.
+        if number == 0 and math.copysign(1, number) < 0:
+            return f"({self.literal(0.0, per_element)} * -1)"
+        text = repr(number) if math.isfinite(number) else f'float("{number}")'
+        return f"tl.full((), {text}, tl.float{32 if per_element else 64})"
+
+    def declaration(self, node: Node, name: str, expression: str) -> str:
+        return f"{name} = {expression}"
+
+
+def stage_source(program: Program, index: int) -> str:
+    """Source of `finish_<id>` and `sweep_<id>`, which need `triton`, `tl`, `powi` and `splat`.
+
+    Each takes tuples and returns a pair of tuples. Slots that are not stored pass through.
+    """
+    stage, rule = program.stages[index], program.rule
+    finish, sweep = _TritonPrinter(), _TritonPrinter()
+
+    results = finish.compute([*stage.coefficients, *stage.scalar_stores.values()], False)
+    count = len(stage.coefficients)
+    scalars = _updated("scalars", len(rule.scalars), stage.scalar_stores, results[count:])
+    finish.lines.append(f"return {_tuple(results[:count])}, {scalars}")
+
+    for slot, node in enumerate(stage.coefficients):
+        sweep.provide(node, f"(k[{slot}] != 0)" if node.kind.boolean else f"k[{slot}]")
+    results = sweep.compute([*stage.element_stores.values(), *stage.terms], True)
+    count = len(stage.element_stores)
+    elements = _updated("x", 2 + len(rule.state), stage.element_stores, results[:count])
+    sweep.lines.append(f"return {elements}, {_tuple(results[count:])}")
+
+    lines = [
+        "@triton.jit",
+        f"def finish_{program.stage_id(index)}(options, given, scalars, sums):",
+        *indent(finish.lines, 4),
+        "",
+        "@triton.jit",
+        f"def sweep_{program.stage_id(index)}(k, x):",
+        *indent(sweep.lines, 4),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _updated(source: str, size: int, slots: Iterable[int], results: Iterable[str]) -> str:
+    stored = dict(zip(slots, results, strict=True))
+    return _tuple(stored.get(slot, f"{source}[{slot}]") for slot in range(size))
+
+
+def _tuple(items: Iterable[str]) -> str:
+    return f"({' '.join(f'{item},' for item in items)})"

@@ -1,0 +1,146 @@
+"""Adam and AdamW.
+
+Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv:1412.6980.
+Loshchilov and Hutter, "Decoupled Weight Decay Regularization", arXiv:1711.05101.
+Reddi, Kale and Kumar, "On the Convergence of Adam and Beyond" (AMSGrad), arXiv:1904.09237.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import OwnKeywords
+from fusedopt.lang import Options, Parameter, Rule, maximum, where
+from fusedopt.optim.terms import add_decay, bias, moving_average, moving_square, root_mean_square
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group
+
+
+@dataclass(frozen=True)
+class AdamRule(Rule):
+    name = "adam"
+    amsgrad: bool = False
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.amsgrad else []))
+
+    def update(self, x: Parameter, o: Options) -> None:
+        l2 = where(o.decoupled_weight_decay, 0, o.weight_decay)
+        shrink = where(o.decoupled_weight_decay, 1 - o.lr * o.weight_decay, 1)
+        c1 = where(o.bias_correction, bias(o.beta1, x.step), 1)
+        c2 = where(o.bias_correction, bias(o.beta2, x.step), 1)
+        step_size = o.lr / c1
+
+        g = add_decay(x.grad, x.param, l2)
+        x.exp_avg = m = moving_average(x.exp_avg, g, o.beta1)
+        x.exp_avg_sq = v = moving_square(x.exp_avg_sq, g, o.beta2)
+        if self.amsgrad:
+            x.max_exp_avg_sq = v = maximum(x.max_exp_avg_sq, v)
+        x.param = shrink * x.param - step_size * m / root_mean_square(v, c2, o.eps)
+
+
+class AdamFamily(FusedOptimizer):
+    """What every signature over `AdamRule` shares, so that each reads the others' checkpoints."""
+
+    _checks = checks.table(
+        betas=checks.betas(2),
+        eps=checks.non_negative,
+        weight_decay=checks.non_negative,
+        amsgrad=checks.switch,
+        bias_correction=checks.switch,
+        decoupled_weight_decay=checks.switch,
+    )
+    _foreign_options = ("grad_averaging", "momentum_decay")
+
+    def _rule(self, group: Group) -> Rule:
+        return AdamRule(amsgrad=bool(group.get("amsgrad")))
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        return {"bias_correction": True, **super()._rule_options(group)}
+
+
+class Adam(AdamFamily):
+    """`torch.optim.Adam`, fused. Weight decay is added to the gradient unless it is decoupled."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **common: Unpack[OwnKeywords],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(
+            params,
+            defaults,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            **common,
+        )
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`, fused: Adam with decoupled weight decay."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **common: Unpack[OwnKeywords],
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            **common,
+        )
+
+    def _adopt_group(self, saved: Group) -> Group:
+        # As in torch: a checkpoint of Adam does not turn AdamW into Adam.
+        return {**saved, "decoupled_weight_decay": True}

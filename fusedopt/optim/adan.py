@@ -1,0 +1,110 @@
+"""Adan.
+
+Xie et al., "Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing Deep Models",
+arXiv:2208.06677. The betas here are the authors' code's: one minus the paper's.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import CoreKeywords
+from fusedopt.lang import Options, Parameter, Rule, Value, minimum, where
+from fusedopt.optim.terms import bias, moving_average, moving_square, root_mean_square
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group, MasterWeights, State
+
+
+class AdanRule(Rule):
+    name = "adan"
+    state = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
+
+    def clip(self, grad_norm: Value, o: Options) -> Value:
+        return minimum(o.max_grad_norm / (grad_norm + o.eps), 1)
+
+    def update(self, x: Parameter, o: Options) -> None:
+        first_step = x.step == 1
+        step_size = o.lr / bias(o.beta1, x.step)
+        diff_step_size = o.lr * o.beta2 / bias(o.beta2, x.step)
+        shrink_before = where(o.no_prox, 1 - o.lr * o.weight_decay, 1)
+        shrink_after = where(o.no_prox, 1, 1 / (1 + o.lr * o.weight_decay))
+
+        g = x.grad
+        diff = where(first_step, 0, g + x.neg_pre_grad)
+        x.exp_avg = m = moving_average(x.exp_avg, g, o.beta1)
+        x.exp_avg_diff = d = moving_average(x.exp_avg_diff, diff, o.beta2)
+        x.exp_avg_sq = n = moving_square(x.exp_avg_sq, g + o.beta2 * diff, o.beta3)
+        x.neg_pre_grad = -g
+
+        rms = root_mean_square(n, bias(o.beta3, x.step), o.eps)
+        change = (step_size * m + diff_step_size * d) / rms
+        x.param = (shrink_before * x.param - change) * shrink_after
+
+
+class Adan(FusedOptimizer):
+    """Adan with the arguments of its authors' implementation (sail-sg/Adan).
+
+    Args:
+        no_prox: decay the weights before the update, as AdamW does, not by the proximal step.
+    """
+
+    _checks = checks.table(
+        betas=checks.betas(3),
+        eps=checks.non_negative,
+        weight_decay=checks.non_negative,
+        no_prox=checks.switch,
+    )
+    _mirrors_step = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.98, 0.92, 0.99),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = 0.0,
+        no_prox: bool = False,
+        foreach: bool | None = True,
+        fused: bool | None = False,
+        *,
+        master_weights: MasterWeights = True,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **common: Unpack[CoreKeywords],
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, no_prox=no_prox)
+        super().__init__(
+            params,
+            defaults,
+            max_grad_norm=max_grad_norm,
+            foreach=foreach,
+            fused=fused,
+            master_weights=master_weights,
+            capturable=capturable,
+            maximize=maximize,
+            differentiable=differentiable,
+            **common,
+        )
+
+    def restart_opt(self) -> None:
+        """Forget the moments and the step counts. Master weights stay."""
+        for group in self.param_groups:
+            group["step"] = 0
+        for state in self.state.values():
+            for key in state.keys() & {"step", *AdanRule.state}:
+                state[key].zero_()
+
+    def _rule(self, group: Group) -> Rule:
+        return AdanRule()
+
+    def _adopt_state(self, saved: State) -> State:
+        # LMFlow's Adan keeps the previous gradient itself.
+        state = dict(saved)
+        if "pre_grad" in state:
+            state["neg_pre_grad"] = -state.pop("pre_grad")
+        return state

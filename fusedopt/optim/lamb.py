@@ -1,0 +1,126 @@
+"""Lamb.
+
+You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes",
+arXiv:1904.00962.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AllKeywords
+from fusedopt.lang import (
+    Options,
+    Parameter,
+    Rule,
+    Sweeps,
+    Value,
+    maximum,
+    minimum,
+    norm,
+    sqrt,
+    where,
+)
+from fusedopt.optim.terms import add_decay, bias, moving_average, moving_square, root_mean_square
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group
+
+
+class LambRule(Rule):
+    name = "lamb"
+    state = ("exp_avg", "exp_avg_sq")
+    scalars = ("weight_norm", "adam_norm", "trust_ratio")
+
+    def clip(self, grad_norm: Value, o: Options) -> Value:
+        return 1 / maximum(grad_norm / o.max_grad_norm, 1)
+
+    def update(self, x: Parameter, o: Options) -> Sweeps:
+        c1, c2 = bias(o.beta1, x.step), bias(o.beta2, x.step)
+
+        # Computed in both sweeps: that moves fewer bytes than keeping it would.
+        def direction() -> Value:
+            inverse_c1 = where(o.bias_correction, 1 / c1, 1)
+            rms = root_mean_square(x.exp_avg_sq, where(o.bias_correction, c2, 1), o.eps)
+            return add_decay(x.exp_avg * inverse_c1 / rms, x.param, o.weight_decay)
+
+        x.exp_avg = moving_average(x.exp_avg, x.grad, o.beta1)
+        x.exp_avg_sq = moving_square(x.exp_avg_sq, x.grad, o.beta2)
+        param_norm, adam_norm = yield norm(x.param), norm(direction())
+
+        weight_norm = minimum(param_norm, o.clamp_value)
+        adapts = (o.weight_decay | o.always_adapt) & (weight_norm != 0) & (adam_norm != 0)
+        ratio = where(adapts, weight_norm / adam_norm, 1)
+        trust_ratio = where(o.trust_clip, minimum(ratio, 1), ratio)
+        x.weight_norm, x.adam_norm, x.trust_ratio = weight_norm, adam_norm, trust_ratio
+
+        step_size = o.lr * where(o.debias, sqrt(c2) / c1, 1) * where(o.adam, 1, trust_ratio)
+        x.param -= step_size * direction()
+
+
+class Lamb(FusedOptimizer):
+    """Lamb with the arguments of LMFlow and torch-optimizer, and timm's as keywords.
+
+    Args:
+        clamp_value: the cap on the weight's norm in the trust ratio; None for no cap.
+        adam: use a trust ratio of 1.
+        debias: scale the step by Adam's bias correction, after the trust ratio.
+        bias_correction: correct the moments, before the trust ratio.
+        always_adapt: use the trust ratio also where `weight_decay` is 0.
+        trust_clip: cap the trust ratio at 1.
+    """
+
+    _checks = checks.table(
+        betas=checks.betas(2),
+        eps=checks.non_negative,
+        weight_decay=checks.non_negative,
+        clamp_value=checks.limit,
+        adam=checks.switch,
+        debias=checks.switch,
+        bias_correction=checks.switch,
+        always_adapt=checks.switch,
+        trust_clip=checks.switch,
+    )
+    _foreign_options = ("amsgrad", "decoupled_weight_decay")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        clamp_value: float | None = 10,
+        adam: bool = False,
+        debias: bool = False,
+        *,
+        bias_correction: bool = False,
+        always_adapt: bool = True,
+        trust_clip: bool = False,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            clamp_value=clamp_value,
+            adam=adam,
+            debias=debias,
+            bias_correction=bias_correction,
+            always_adapt=always_adapt,
+            trust_clip=trust_clip,
+        )
+        super().__init__(params, defaults, **common)
+
+    def _rule(self, group: Group) -> Rule:
+        return LambRule()
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        clamp_value = math.inf if group["clamp_value"] is None else group["clamp_value"]
+        return {**super()._rule_options(group), "clamp_value": clamp_value}

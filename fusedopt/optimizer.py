@@ -1,0 +1,298 @@
+"""The `torch.optim.Optimizer` protocol, once for every rule."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusedopt.backends import selection
+from fusedopt.lang import Rule
+from fusedopt.runtime import checkpoint, checks, driver
+from fusedopt.runtime.device_lr import DeviceLearningRates
+from fusedopt.runtime.plan import Planner
+from fusedopt.runtime.state import full_precision
+from fusedopt.runtime.types import Group, MasterWeights, RuledGroup, Settings, State
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """The base of every optimizer here. All of them take these keywords.
+
+    Args:
+        backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
+        master_weights: for 16-bit parameters. True keeps an fp32 copy; "split" keeps the same
+            value as a bf16 weight and 16 more bits.
+        state_dtype: float32, or bfloat16 with stochastic rounding.
+        stochastic_rounding: for bf16 weights that no master backs.
+        rounding_seed: of all stochastic rounding. Replicas of a model need the same one.
+        max_grad_norm: clip by the norm of all gradients, inside the step. None or 0 is off.
+        skip_nonfinite: write nothing if any gradient is infinite or NaN.
+        capturable: allow capture in a CUDA graph. Each group's lr becomes a device tensor.
+        maximize: climb the gradient.
+        fused: let `torch.amp.GradScaler` leave unscaling and skipping to the step.
+        foreach: accepted, as torch's optimizers accept it; it changes nothing.
+        differentiable: must be False.
+    """
+
+    #: A check for each option of a group.
+    _checks: ClassVar[Mapping[str, checks.Check]]
+    #: Options that give away a checkpoint of another optimizer with the same state keys.
+    _foreign_options: ClassVar[tuple[str, ...]] = ()
+    #: Whether the upstream counts steps in `group["step"]`.
+    _mirrors_step: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        *,
+        backend: str = "auto",
+        master_weights: MasterWeights = True,
+        state_dtype: torch.dtype = torch.float32,
+        stochastic_rounding: bool = False,
+        rounding_seed: int = 0,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        capturable: bool = False,
+        maximize: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+    ) -> None:
+        if differentiable:
+            raise ValueError("differentiable=True is not supported: autograd cannot see a kernel")
+        for name, value in (("fused", fused), ("foreach", foreach)):
+            checks.switch(name, False if value is None else value)
+        self.backend = backend
+        self.master_weights = master_weights
+        self.state_dtype = state_dtype
+        self.stochastic_rounding = stochastic_rounding
+        self.skip_nonfinite = skip_nonfinite
+        self.capturable = capturable
+        self.fused = fused
+        checks.settings(self._settings())
+        if stochastic_rounding and master_weights:
+            warnings.warn(
+                "stochastic_rounding has no effect on weights that have masters; "
+                "pass master_weights=False with it",
+                stacklevel=3,
+            )
+        defaults = dict(
+            defaults, max_grad_norm=max_grad_norm, maximize=maximize, rounding_seed=rounding_seed
+        )
+        self._check_new_group(defaults)
+        self._reset_runtime()
+        super().__init__(params, defaults)
+
+    # What an optimizer defines.
+
+    def _rule(self, group: Group) -> Rule:
+        raise NotImplementedError
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        """The group's options under the names that the rule reads."""
+        betas = {f"beta{i}": beta for i, beta in enumerate(group.get("betas", ()), 1)}
+        return {**group, **betas, "max_grad_norm": group["max_grad_norm"] or 0}
+
+    def _check_group(self, group: Group) -> None:
+        for name, check in self._checks.items():
+            if name in group:
+                check(name, group[name])
+
+    def _adopt_group(self, saved: Group) -> Group:
+        """A checkpoint's group, in this optimizer's terms."""
+        return saved
+
+    def _adopt_state(self, saved: State) -> State:
+        """A checkpoint's state of one parameter, in this optimizer's terms."""
+        return saved
+
+    # Stepping.
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. `.grad` is left as it was."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for group in self.param_groups:
+            self._check_group(group)
+        # GradScaler sets these two for the duration of the call.
+        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        scaling = {"grad_scale": 1 if grad_scale is None else grad_scale}
+        with torch.no_grad():
+            self._settle_learning_rates()
+            groups = [
+                RuledGroup(group, self._rule(group), self._rule_options(group) | scaling)
+                for group in self.param_groups
+            ]
+            self._last = driver.step(self._planner, groups, self.state, self._settings(), found_inf)
+        self._captured |= self._last.captured
+        for index in self._last.stepped_groups if self._mirrors_step else ():
+            self.param_groups[index]["step"] = self.param_groups[index].get("step", 0) + 1
+        return loss
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's norm of all gradients, unscaled and unclipped; None if not computed."""
+        return self._last.grad_norm
+
+    @property
+    def step_skipped(self) -> Tensor | None:
+        """Whether the last step was skipped, as a 0-d bool tensor; None if nothing could skip."""
+        return self._last.skipped
+
+    @property
+    def backends_used(self) -> frozenset[str]:
+        """The names of the back ends that ran the last step."""
+        return self._last.backends
+
+    def master_param(self, param: Tensor) -> Tensor:
+        """A copy of the full-precision value that `param` stands for."""
+        if param not in self.state and not any(p is param for p in self._parameters()):
+            raise ValueError("master_param: this optimizer does not hold that parameter")
+        return full_precision(self.state.get(param, {}), param)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # Off unless asked for or needed: Lightning refuses to clip beside it, and accelerate
+        # stops seeing skipped steps. GradScaler cannot unscale fp16 gradients any other way.
+        asked = self.fused or self.capturable
+        return bool(asked) or any(p.dtype == torch.float16 for p in self._parameters())
+
+    # Groups.
+
+    def add_param_group(self, param_group: Group) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, not {type(param_group).__name__}")
+        for name, value in self._settings()._asdict().items():
+            if param_group.get(name, value) != value:
+                raise ValueError(f"{name} is set for the whole optimizer, not for a group")
+        self._check_new_group({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+        try:
+            self._check_backend(param_group)
+        except RuntimeError:
+            self.param_groups.pop()
+            raise
+        lr = param_group["lr"]
+        if isinstance(lr, Tensor) and any(lr is g["lr"] for g in self.param_groups[:-1]):
+            # Schedulers write each group's lr in place.
+            param_group["lr"] = lr.clone()
+            warnings.warn(
+                "groups cannot share one lr tensor, so this group has a copy: "
+                'change it through group["lr"]',
+                stacklevel=2,
+            )
+        self._settle_learning_rates()
+
+    def _check_new_group(self, group: Group) -> None:
+        """Unlike a step, this may wait for a GPU to read a tensor."""
+
+        def on_host(value: Any) -> Any:
+            if isinstance(value, tuple | list):
+                return type(value)(map(on_host, value))
+            return value.cpu() if isinstance(value, Tensor) else value
+
+        self._check_group({name: on_host(group[name]) for name in self._checks.keys() & group})
+
+    def _check_backend(self, group: Group) -> None:
+        if self.backend == "auto":
+            return
+        for device in {param.device for param in group["params"]}:
+            # A model may still be on its way to a GPU. If not, the first step raises.
+            if device.type != "meta" and not (device.type == "cpu" and torch.cuda.is_available()):
+                selection.select(self.backend, device)
+
+    # Checkpoints.
+
+    def state_dict(self) -> dict[str, Any]:
+        for group in self.param_groups if self._mirrors_step else ():
+            if (count := checkpoint.exact_count(group, self.state)) is not None:
+                group["step"] = count
+
+        def label(_: Any, saved: dict[str, Any]) -> None:
+            groups = saved["param_groups"]
+            groups[:] = [checkpoint.label(group, self._rule(group)) for group in groups]
+
+        with self.register_state_dict_post_hook(label, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a checkpoint of this optimizer, or of its upstreams. On an error nothing changes."""
+        entries: list[checkpoint.SavedState] = []
+        captured = self.state if self._captured else None
+
+        # torch's loader would cast the state to each parameter's dtype. So the state goes around
+        # it, between the user's hooks, and torch loads only the groups.
+        def take_state(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = self._read_checkpoint(saved, entries)
+            if captured is not None:
+                checkpoint.check_fits_in_place(entries, captured)
+            return {"state": {}, "param_groups": groups}
+
+        def put_state(_: Any) -> None:
+            checkpoint.install(entries, self.state, captured)
+            self._settle_learning_rates()
+
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(put_state, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _read_checkpoint(
+        self, saved: dict[str, Any], entries: list[checkpoint.SavedState]
+    ) -> list[Group]:
+        if len(saved["param_groups"]) != len(self.param_groups):
+            raise ValueError(
+                f"the optimizer has {len(self.param_groups)} groups, "
+                f"but the checkpoint has {len(saved['param_groups'])}"
+            )
+        groups = []
+        for index, own in enumerate(self.param_groups):
+            rule = self._rule(own)
+            group = checkpoint.unlabel(
+                saved["param_groups"][index], index, rule, self._foreign_options
+            )
+            entries += checkpoint.read_group(
+                index, own, group, saved["state"], rule, self._settings(), self._adopt_state
+            )
+            # An option that the checkpoint's writer did not have keeps its present value.
+            group = {name: own[name] for name in self.defaults if name in own} | self._adopt_group(
+                group
+            )
+            self._check_new_group(group)
+            groups.append(group)
+        return groups
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Schedulers wrap `step` on the instance; a copy must not step the original.
+        public = {k: v for k, v in vars(self).items() if not k.startswith("_") and not callable(v)}
+        return public | super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # torch's loader comes through here too.
+        if "_planner" not in vars(self):
+            self._reset_runtime()
+
+    def _reset_runtime(self) -> None:
+        self._planner = Planner()
+        self._learning_rates = DeviceLearningRates()
+        self._last = driver.Outcome()
+        self._captured = False
+
+    def _settle_learning_rates(self) -> None:
+        if self.capturable:
+            self._learning_rates.settle(self.param_groups)
+
+    def _settings(self) -> Settings:
+        return Settings(*(getattr(self, name) for name in Settings._fields))
+
+    def _parameters(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]

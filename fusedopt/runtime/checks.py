@@ -1,0 +1,95 @@
+"""Checks of arguments. Each takes the argument's name, for its message, and its value."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedopt.backends.selection import LOADERS
+from fusedopt.runtime.types import Settings
+
+Check = Callable[[str, Any], None]
+
+
+def _within(name: str, value: Any, bound: float, wanted: str) -> None:
+    if type(value) not in (float, int) and (
+        isinstance(value, bool) or not isinstance(value, numbers.Real)
+    ):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= value < bound:
+        raise ValueError(f"{name} must be {wanted}, not {value!r}")
+
+
+def non_negative(name: str, value: Any) -> None:
+    _within(name, value, math.inf, "finite and at least 0")
+
+
+def fraction(name: str, value: Any) -> None:
+    _within(name, value, 1, "at least 0 and below 1")
+
+
+def limit(name: str, value: Any) -> None:
+    if value is not None and value != math.inf:
+        _within(name, value, math.inf, "None or at least 0")
+
+
+def seed(name: str, value: Any) -> None:
+    if type(value) is not int or not 0 <= value < 2**32:
+        raise ValueError(f"{name} must be an integer from 0 to 2**32 - 1, not {value!r}")
+
+
+def switch(name: str, value: Any) -> None:
+    if isinstance(value, Tensor) or value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def or_tensor(check: Check) -> Check:
+    """Also admit a one-element tensor. One on a GPU is not read: that would wait for the GPU."""
+
+    def check_number_or_tensor(name: str, value: Any) -> None:
+        if not isinstance(value, Tensor):
+            check(name, value)
+        elif value.numel() != 1 or not value.is_floating_point():
+            raise ValueError(f"a tensor {name} must hold one floating-point number")
+        elif value.is_cpu:
+            check(name, value.item())
+
+    return check_number_or_tensor
+
+
+def betas(count: int) -> Check:
+    check_beta = or_tensor(fraction)
+
+    def check_betas(name: str, value: Any) -> None:
+        if not isinstance(value, Sequence) or len(value) != count:
+            raise ValueError(f"{name} must be a sequence of {count} numbers, not {value!r}")
+        for index, beta in enumerate(value):
+            check_beta(f"{name}[{index}]", beta)
+
+    return check_betas
+
+
+def table(**own: Check) -> dict[str, Check]:
+    """The checks of a group's options: those that every optimizer has, and its `own`."""
+    common = {"max_grad_norm": limit, "maximize": switch, "rounding_seed": seed}
+    return {"lr": or_tensor(non_negative), **common, **own}
+
+
+def settings(given: Settings) -> None:
+    if given.backend not in ("auto", *LOADERS):
+        raise ValueError(f"backend must be one of {['auto', *LOADERS]}, not {given.backend!r}")
+    if given.master_weights not in (True, False, "split"):
+        raise ValueError(
+            f"master_weights must be True, False or 'split', not {given.master_weights!r}"
+        )
+    if given.state_dtype not in (torch.float32, torch.bfloat16):
+        raise ValueError(
+            f"state_dtype must be torch.float32 or torch.bfloat16, not {given.state_dtype!r}"
+        )
+    for name in ("stochastic_rounding", "skip_nonfinite", "capturable"):
+        switch(name, getattr(given, name))

@@ -1,0 +1,151 @@
+"""One step, in order: plan, prepare, survey the gradients, judge, update."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedopt.backends import devices
+from fusedopt.backends.interface import Operands, Verdict
+from fusedopt.lang.survey import Survey
+from fusedopt.lang.tracer import Program, trace
+from fusedopt.runtime import layout
+from fusedopt.runtime.plan import Detour, PlannedBatch, Planner
+from fusedopt.runtime.snapshot import Snapshot
+from fusedopt.runtime.types import RuledGroup, Settings, States
+
+
+class Outcome(NamedTuple):
+    stepped_groups: frozenset[int] = frozenset()
+    backends: frozenset[str] = frozenset()
+    captured: bool = False
+    grad_norm: Tensor | None = None
+    skipped: Tensor | None = None
+
+
+def step(
+    planner: Planner,
+    groups: Sequence[RuledGroup],
+    states: States,
+    settings: Settings,
+    found_inf: Tensor | None,
+) -> Outcome:
+    snapshot, batches = planner.plan(groups, states, settings)
+    if not batches:
+        return Outcome()
+    captured = any(map(devices.is_capturing, {planned.batch.device for planned in batches}))
+    if captured:
+        _check_capture(batches, groups, settings)
+    tasks = [_Task(planned, snapshot, groups) for planned in batches]
+
+    surveys = settings.skip_nonfinite or any(ruled.options["max_grad_norm"] for ruled in groups)
+    may_skip = settings.skip_nonfinite or found_inf is not None
+    verdict = None
+    if surveys or may_skip:
+        verdict = _judge(tasks, surveys, found_inf, settings.skip_nonfinite)
+
+    # Autograd cannot see writes through an address.
+    torch.autograd.graph.increment_version(snapshot.params)
+    for task in tasks:
+        task.update(verdict)
+    return Outcome(
+        frozenset(group for planned in batches for group in planned.groups),
+        frozenset(planned.backend.name for planned in batches),
+        captured,
+        verdict.grad_norm if verdict and surveys else None,
+        verdict.skip if verdict and may_skip else None,
+    )
+
+
+class _Task:
+    """A batch on its way through one step."""
+
+    def __init__(
+        self, planned: PlannedBatch, snapshot: Snapshot, groups: Sequence[RuledGroup]
+    ) -> None:
+        self.planned = planned
+        self.device = planned.batch.device
+        self.positions = sum(snapshot.group_sizes)
+        self._params = [snapshot.params[i] for i in planned.indices]
+        program = planned.batch.program
+        with devices.guard(self.device):
+            self._operands = Operands(
+                _with_detours(self._params, planned.param_detours),
+                _with_detours([snapshot.grads[i] for i in planned.indices], planned.grad_detours),
+                [snapshot.states[i] or {} for i in planned.indices],
+                {index: _option_values(groups[index], program) for index in planned.groups},
+            )
+            self._job = planned.backend.prepare(planned.batch, self._operands)
+            self._sums = None
+            if program.sum_count:
+                shape = (program.sum_count, self.positions)
+                self._sums = torch.empty(shape, dtype=torch.float64, device=self.device)
+
+    def survey(self, sums: Tensor) -> None:
+        with devices.guard(self.device):
+            self._job.run(trace(Survey()), sums, None)
+
+    def update(self, verdict: Verdict | None) -> None:
+        with devices.guard(self.device):
+            local_verdict = verdict and Verdict(verdict.memory.to(self.device))
+            self._job.run(self.planned.batch.program, self._sums, local_verdict)
+            for detour in self.planned.param_detours:
+                self._params[detour.row].copy_(self._operands.params[detour.row])
+
+
+def _with_detours(tensors: list[Tensor], detours: Sequence[Detour]) -> list[Tensor]:
+    tensors = tensors.copy()
+    for row, strides, dtype in detours:
+        tensors[row] = layout.laid_out(tensors[row], strides, dtype, tensors[row].device)
+    return tensors
+
+
+def _option_values(ruled: RuledGroup, program: Program) -> list[Any]:
+    values = [ruled.options[name] for name in program.options]
+    # Copying a CPU tensor to a GPU would wait for the GPU; reading it waits for nothing.
+    return [v.item() if isinstance(v, Tensor) and devices.is_host(v.device) else v for v in values]
+
+
+def _judge(
+    tasks: Sequence[_Task], surveys: bool, found_inf: Tensor | None, skip_nonfinite: bool
+) -> Verdict:
+    """One verdict for all devices. A parameter with no gradient counts as zeros."""
+    lead = max(tasks, key=lambda task: not devices.is_host(task.device))
+    shape = (trace(Survey()).sum_count, lead.positions if surveys else 1)
+    sums = {
+        device: torch.zeros(shape, dtype=torch.float64, device=device)
+        for device in {task.device for task in (tasks if surveys else [lead])}
+    }
+    for task in tasks if surveys else ():
+        task.survey(sums[task.device])
+    with devices.guard(lead.device):
+        # Each position is zero on all devices but one, so this sum is exact in any order.
+        survey = functools.reduce(torch.add, (part.to(lead.device) for part in sums.values()))
+        if found_inf is not None:
+            found_inf = torch.as_tensor(found_inf).to(lead.device, torch.float32)
+        return lead.planned.backend.judge(survey, found_inf, bool(skip_nonfinite))
+
+
+def _check_capture(
+    batches: Sequence[PlannedBatch], groups: Sequence[RuledGroup], settings: Settings
+) -> None:
+    if not settings.capturable:
+        raise RuntimeError("capturing a step in a CUDA graph needs capturable=True")
+    for planned in batches:
+        device = planned.batch.device
+        if planned.backend.name == "reference" or not devices.is_capturing(device):
+            raise RuntimeError(
+                f"the {planned.backend.name!r} back end on {device} cannot be part of this "
+                "CUDA graph: its parameters would not move on replay"
+            )
+        for index in planned.groups:
+            lr = groups[index].options["lr"]
+            if not isinstance(lr, Tensor) or devices.is_host(lr.device):
+                raise RuntimeError(
+                    f"lr of group {index} is not on the GPU, so a CUDA graph would freeze it; "
+                    "take one ordinary step after assigning it"
+                )

@@ -1,0 +1,146 @@
+"""Sorts the parameters of a step into batches, and gives them their state."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusedopt.backends import devices, selection
+from fusedopt.backends.formats import ENCODINGS
+from fusedopt.backends.interface import Backend, Batch, Member
+from fusedopt.lang.tracer import trace
+from fusedopt.runtime import checks, layout
+from fusedopt.runtime.refusals import check_parameter
+from fusedopt.runtime.snapshot import Snapshot
+from fusedopt.runtime.state import Blueprint
+from fusedopt.runtime.types import RuledGroup, Settings, States, parameter_name
+
+
+class Detour(NamedTuple):
+    """A tensor that kernels cannot take as it is, and the copy that stands in for it."""
+
+    row: int
+    strides: layout.Strides
+    dtype: torch.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedBatch:
+    batch: Batch
+    backend: Backend
+    #: Of its members, in the snapshot.
+    indices: list[int]
+    groups: list[int]
+    param_detours: list[Detour]
+    grad_detours: list[Detour]
+
+
+class _Entry(NamedTuple):
+    snapshot_index: int
+    name: str
+    member: Member
+    blueprint: Blueprint
+
+
+class Planner:
+    """Remembers a few plans, since hosts such as ZeRO step one part of the model after another."""
+
+    _REMEMBERED = 8
+
+    def __init__(self) -> None:
+        self._recent: list[tuple[Any, list[PlannedBatch]]] = []
+
+    def plan(
+        self, groups: Sequence[RuledGroup], states: States, settings: Settings
+    ) -> tuple[Snapshot, list[PlannedBatch]]:
+        snapshot = Snapshot.take(groups, states)
+        context = (settings, [(ruled.rule, ruled.group["rounding_seed"]) for ruled in groups])
+        signature = snapshot.signature()
+        for known, batches in self._recent:
+            if signature is not None and known == (context, signature):
+                return snapshot, batches
+
+        batches = _make_plan(snapshot, groups, states, settings)
+        snapshot = Snapshot.take(groups, states)
+        self._recent.insert(0, ((context, snapshot.signature()), batches))
+        del self._recent[self._REMEMBERED :]
+        return snapshot, batches
+
+
+def _make_plan(
+    snapshot: Snapshot, groups: Sequence[RuledGroup], states: States, settings: Settings
+) -> list[PlannedBatch]:
+    checks.settings(settings)
+    entries = list(_checked_entries(snapshot, groups, settings))
+    if (index := layout.first_overlap(snapshot.params)) is not None:
+        raise RuntimeError(
+            f"{entries[index].name} shares memory with another parameter or with itself, so its "
+            "updates would race; tie weights by using one Parameter in both places"
+        )
+    alike = defaultdict(list)
+    for entry in entries:
+        blueprint = entry.blueprint
+        alike[blueprint.param.device, blueprint.rule, blueprint.format].append(entry)
+    batches = [_plan_batch(members, snapshot, settings) for members in alike.values()]
+
+    # Every refusal is behind us: only now is anything written.
+    unmet = [e for e in entries if not e.blueprint.is_met(snapshot.states[e.snapshot_index] or {})]
+    if any(map(devices.is_capturing, {entry.blueprint.param.device for entry in unmet})):
+        raise RuntimeError(
+            f"the state of {unmet[0].name} would be created inside a CUDA graph, and so be reset "
+            "by every replay; take one step before capturing"
+        )
+    for entry in unmet:
+        state = states[entry.blueprint.param]
+        # Hosts fill in moments and leave the count in the group. A newcomer starts from 0.
+        prefilled = any(key in state for key in entry.blueprint.rule.state)
+        group = groups[entry.member.group].group
+        entry.blueprint.fulfil(state, group.get("step", 0) if prefilled else 0)
+    return batches
+
+
+def _checked_entries(
+    snapshot: Snapshot, groups: Sequence[RuledGroup], settings: Settings
+) -> Iterator[_Entry]:
+    places = [(g, i) for g, size in enumerate(snapshot.group_sizes) for i in range(size)]
+    for index, position in enumerate(snapshot.positions):
+        param, grad = snapshot.params[index], snapshot.grads[index]
+        group_index, index_in_group = places[position]
+        group, rule, _ = groups[group_index]
+        name = parameter_name(group, group_index, index_in_group)
+        check_parameter(param, grad, name)
+        blueprint = Blueprint.of(param, grad.dtype, rule, settings)
+        blueprint.check(snapshot.states[index] or {}, name)
+        numel = param.numel() * (2 if param.is_complex() else 1)
+        member = Member(numel, group_index, position, group["rounding_seed"])
+        yield _Entry(index, name, member, blueprint)
+
+
+def _plan_batch(entries: Sequence[_Entry], snapshot: Snapshot, settings: Settings) -> PlannedBatch:
+    first = entries[0].blueprint
+    members = [entry.member for entry in entries]
+    batch = Batch(first.param.device, trace(first.rule), first.format, members)
+    param_detours, grad_detours = [], []
+    for row, entry in enumerate(entries):
+        param, strides = entry.blueprint.param, entry.blueprint.strides
+        if not layout.has_layout(param, strides):
+            param_detours.append(Detour(row, strides, param.dtype))
+        grad = snapshot.grads[entry.snapshot_index]
+        if ENCODINGS[grad.dtype] != batch.format.grad:
+            grad_detours.append(
+                Detour(row, strides, torch.promote_types(param.dtype, torch.float32))
+            )
+        elif not layout.has_layout(grad, strides):
+            grad_detours.append(Detour(row, strides, grad.dtype))
+    return PlannedBatch(
+        batch,
+        selection.select(settings.backend, batch.device, batch),
+        [entry.snapshot_index for entry in entries],
+        sorted({member.group for member in members}),
+        param_detours,
+        grad_detours,
+    )

@@ -1,0 +1,59 @@
+// The runtime calls, and the controls that tests/support/shim.py reaches through ctypes.
+
+#include <vector>
+
+#include "threads.h"
+
+namespace {
+
+struct Launch {
+  std::function<void()> thread;
+  dim3 grid, block;
+};
+
+int current_device = -1;
+std::vector<Launch> captured;
+
+}  // namespace
+
+extern "C" {
+#pragma GCC visibility push(default)
+
+struct Controls {
+  int64_t reversed, capturing, error;
+  // Written by the shim: counts, and where the last launch went.
+  int64_t launches, captured, device, stream;
+} shim_controls;
+
+void shim_replay(int64_t index) {
+  const Launch& launch = captured.at(index);
+  shim::run_grid(launch.thread, launch.grid, launch.block, shim_controls.reversed);
+}
+
+#pragma GCC visibility pop
+}
+
+const char* cudaGetErrorString(cudaError_t status) {
+  return status == cudaErrorInsufficientDriver ? "insufficient driver" : "invalid configuration";
+}
+
+cudaError_t cudaSetDevice(int device) {
+  current_device = device;
+  return cudaError_t(shim_controls.error);
+}
+
+cudaError_t shim::launch(std::function<void()> thread, dim3 grid, dim3 block, cudaStream_t stream) {
+  if (grid.x == 0 || grid.x > INT32_MAX || grid.y == 0 || grid.y > 65535 || block.x > 1024) {
+    return cudaErrorInvalidConfiguration;
+  }
+  shim_controls.launches += 1;
+  shim_controls.device = std::exchange(current_device, -1);
+  shim_controls.stream = reinterpret_cast<int64_t>(stream);
+  if (shim_controls.capturing) {
+    captured.push_back({thread, grid, block});
+    shim_controls.captured = int64_t(captured.size());
+  } else {
+    run_grid(thread, grid, block, shim_controls.reversed);
+  }
+  return cudaSuccess;
+}

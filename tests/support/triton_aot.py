@@ -1,0 +1,62 @@
+"""Compiles, for a GPU that is not here, the Triton kernels that real steps would launch.
+
+Run as a program, since the tests' own process has Triton in its interpreter:
+python -m tests.support.triton_aot TARGET DIRECTORY [--contract]
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fusedopt.backends import selection
+from fusedopt.backends.triton.launcher import TritonBackend
+from tests.support.cases import MAIN_STORAGE, TYPICAL
+from tests.support.runs import Run, normal
+from tests.support.targets import Target
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class AbsentDriver:
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def main(target_name, directory, contract=False):
+    target = TARGETS[target_name]
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    torch.version.hip = "6.0" if target.backend == "hip" else None
+    selection.LOADERS["triton"] = lambda device: TritonBackend()
+    launch, label = triton.JITFunction.run, ""
+
+    def compile_only(kernel, *args, **kwargs):
+        overrides = dict(warmup=True, **({"enable_fp_fusion": True} if contract else {}))
+        compiled = launch(kernel, *args, **kwargs | overrides)
+        stem = f"{compiled.name}-{label if compiled.name == 'sweep' else ''}-{compiled.hash[:8]}"
+        for suffix in compiled.asm.keys() & {"ptx", "cubin", "amdgcn"}:
+            code = compiled.asm[suffix]
+            Path(directory, f"{stem}.{suffix}").write_bytes(code if suffix == "cubin" else code.encode())
+
+    triton.JITFunction.run = compile_only
+    cases = [(name, "bf16-master", TYPICAL[name]) for name in ("Adam", "Lamb", "Adan", "LARS")]
+    cases += [("LARS", "fp32", dict(skip_nonfinite=True))]
+    cases += [("AdamW", storage, dict(max_grad_norm=1.0)) for storage in MAIN_STORAGE]
+    for name, storage, options in cases[:1] if contract else cases:
+        label = f"{name}-{storage}"
+        run = Run(Target("aot", "triton"), name, normal([3], 0), storage, **options)
+        run.optimizer.found_inf = torch.zeros(()) if name == "Adan" else None
+        run.train([1])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

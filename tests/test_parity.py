@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 from fusedopt.backends.interface import CHUNK, FOLD_LANES, LANES
 from tests.support.bits import assert_same_bits
 from tests.support.cases import MAIN_STORAGE, OPTIONS, STORAGE, TYPICAL, case_id
-from tests.support.runs import assert_moved, assert_parity, normal, set_grad
+from tests.support.runs import (
+    assert_moved,
+    assert_parity,
+    assert_same_outcome,
+    normal,
+    set_grad,
+    typical,
+)
+from tests.support.targets import REFERENCE
 
 SMALL = [(37,), (6, 11)]
 # FusedAdam runs AdamW's kernels.
@@ -64,7 +72,13 @@ def test_offsets(engine, offset):
 
 def test_more_chunks_than_lanes_to_fold_them(engine):
     shapes = [((FOLD_LANES + 1) * CHUNK + 5,)]
-    check(engine, "Lamb", shapes, 1, **TYPICAL["Lamb"])
+    runs = [typical(target, "AdamW", shapes, max_grad_norm=1.0) for target in (engine, REFERENCE)]
+    for run in runs:
+        # A skipped step still takes the norm, and spares the interpreter a minute.
+        run.optimizer.found_inf = torch.tensor(float(engine.slow))
+        run.train([1])
+    assert_same_outcome(runs[0].optimizer, runs[1].optimizer)
+    assert runs[0].optimizer.grad_norm.item() == pytest.approx(shapes[0][0] ** 0.5, rel=0.01)
 
 
 def test_more_tensors_than_lanes_to_fold_them(engine):
@@ -87,7 +101,12 @@ def _pairs(special):
 def test_special_values(engine, name, storage):
     # Each kind in its own tensor, since one NaN spreads through a trust ratio.
     tiny, zeros = torch.tensor(TINY[:7]), torch.zeros(9)
-    pairs = [*map(_pairs, (TINY, HUGE, NONFINITE)), (tiny, tiny), (zeros, zeros), (zeros + 1, zeros)]
+    pairs = [
+        *map(_pairs, (TINY, HUGE, NONFINITE)),
+        (tiny, tiny),
+        (zeros, zeros),
+        (zeros + 1, zeros),
+    ]
     values, grads = zip(*pairs, strict=True)
     gradients = [grads, [grad.flip(0) for grad in grads], [grad * 0 for grad in grads]]
     gradients = gradients[:2] if engine.slow else gradients * 2
@@ -109,11 +128,9 @@ def test_rounding_at_every_boundary(engine, storage):
     exact, following = (p.to(torch.int16).view(dtype).double() for p in (patterns, patterns + 1))
     ties = ((exact + following) / 2).float()
     grad = torch.cat([exact.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)])
-    params = [engine.parameter(torch.zeros_like(grad, dtype=dtype)), engine.parameter(exact.float())]
+    zeros = (torch.zeros_like(grad, dtype=dtype), torch.zeros_like(exact, dtype=torch.float32))
+    params = [engine.parameter(-zero) for zero in zeros]
     optimizer = engine.optimizer("LARS", params, lr=1.0, maximize=True, master_weights=False)
-    with torch.no_grad():
-        params[0].neg_()
-        params[1].fill_(-0.0)
     set_grad(params[0], grad.to(engine.device))
     set_grad(params[1], exact.to(engine.device, dtype))
     optimizer.step()
@@ -161,6 +178,8 @@ def test_random_shapes_groups_and_options(engine):
             for seed, present in enumerate(presence, 1)
         ]
         values = normal(shapes, 0)
-        assert_parity(engine, name, values, gradients, storage=storage, groups=groups, offset=offset)
+        assert_parity(
+            engine, name, values, gradients, storage=storage, groups=groups, offset=offset
+        )
 
     run()

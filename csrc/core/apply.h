@@ -73,7 +73,8 @@ class Chunk {
     Words fetched[kSlots], fetched_master = {};
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      if (reads(slot)) fetched[slot] = fetch(tensors_[slot], span, encoding(format, slot) == Encoding::kFp32);
+      if (reads(slot))
+        fetched[slot] = fetch(tensors_[slot], span, encoding(format, slot) == Encoding::kFp32);
     }
     if (master != Master::kNone) fetched_master = fetch(master_, span, master == Master::kCopy);
 

@@ -33,8 +33,16 @@ void bind_engine(py::module_& module) {
                        int grad, int state, int master, uintptr_t coefficients, uintptr_t partials,
                        uintptr_t sums, int64_t positions, uintptr_t verdict) {
         const Format format{Encoding(param), Encoding(grad), Encoding(state), Master(master)};
-        return Frame{at<int64_t>(table), rows, width, chunks, format, at<void>(coefficients),
-                     at<float>(partials), at<double>(sums), positions, at<Verdict>(verdict)};
+        return Frame{at<int64_t>(table),
+                     rows,
+                     width,
+                     chunks,
+                     format,
+                     at<void>(coefficients),
+                     at<float>(partials),
+                     at<double>(sums),
+                     positions,
+                     at<Verdict>(verdict)};
       }));
 
   py::class_<Bound>(module, "Engine", py::module_local())

@@ -22,12 +22,12 @@ class _TritonPrinter(Printer):
         "sqrt": "tl.sqrt({0})",
         "powi": "powi({0}, {1})",
         "where": "tl.where({0}, {1}, {2})",
-        "spread": "splat({0})",
+        "spread": "{0}",
         "and": "{0} & {1}",
         "or": "{0} | {1}",
         "not": "~{0}",
     }
-    reserved = frozenset({"options", "given", "scalars", "sums", "k", "x", "tl", "powi", "splat"})
+    reserved = frozenset({"options", "given", "scalars", "sums", "k", "x", "tl", "powi"})
 
     def spelling(self, node: Node) -> str | None:
         exact = _EXACT_FLOAT32.get(node.op) if node.kind.per_element else None
@@ -45,7 +45,7 @@ class _TritonPrinter(Printer):
 
 
 def stage_source(program: Program, index: int) -> str:
-    """Source of `finish_<id>` and `sweep_<id>`, which need `triton`, `tl`, `powi` and `splat`.
+    """Source of `finish_<id>` and `sweep_<id>`, which need `triton`, `tl` and `powi`.
 
     Each takes tuples and returns a pair of tuples. Slots that are not stored pass through.
     """
@@ -58,7 +58,8 @@ def stage_source(program: Program, index: int) -> str:
     finish.lines.append(f"return {_tuple(results[:count])}, {scalars}")
 
     for slot, node in enumerate(stage.coefficients):
-        sweep.provide(node, f"(k[{slot}] != 0)" if node.kind.boolean else f"k[{slot}]")
+        # As an integer: the interpreter broadcasts a comparison of floats as floats.
+        sweep.provide(node, f"(k[{slot}].to(tl.int32) != 0)" if node.kind.boolean else f"k[{slot}]")
     results = sweep.compute([*stage.element_stores.values(), *stage.terms], True)
     count = len(stage.element_stores)
     elements = _updated("x", 2 + len(rule.state), stage.element_stores, results[:count])

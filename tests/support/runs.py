@@ -15,15 +15,15 @@ def normal(shapes, seed):
 
 
 def set_grad(param, grad):
-    """Also of another dtype, which older torch allows only by this detour."""
-    param.grad = None if grad is None else torch.empty_like(param)
-    if grad is not None:
-        if hasattr(param, "grad_dtype") and grad.dtype != param.dtype:
-            param.grad = None
-            param.grad_dtype = None
-            param.grad = grad
-        else:
-            param.grad.data = grad
+    """Also of another dtype, which older torch allows only through `.data`."""
+    if grad is None or grad.dtype == param.dtype:
+        param.grad = grad
+    elif hasattr(param, "grad_dtype"):
+        param.grad_dtype = None
+        param.grad = grad
+    else:
+        param.grad = torch.empty_like(param)
+        param.grad.data = grad
 
 
 class Run:

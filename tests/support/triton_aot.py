@@ -45,7 +45,9 @@ def main(target_name, directory, contract=False):
         stem = f"{compiled.name}-{label if compiled.name == 'sweep' else ''}-{compiled.hash[:8]}"
         for suffix in compiled.asm.keys() & {"ptx", "cubin", "amdgcn"}:
             code = compiled.asm[suffix]
-            Path(directory, f"{stem}.{suffix}").write_bytes(code if suffix == "cubin" else code.encode())
+            Path(directory, f"{stem}.{suffix}").write_bytes(
+                code if suffix == "cubin" else code.encode()
+            )
 
     triton.JITFunction.run = compile_only
     cases = [(name, "bf16-master", TYPICAL[name]) for name in ("Adam", "Lamb", "Adan", "LARS")]

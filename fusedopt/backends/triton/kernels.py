@@ -23,6 +23,7 @@ from fusedopt.backends.triton.storage import (
 CHUNK = tl.constexpr(interface.CHUNK)
 LANES = tl.constexpr(interface.LANES)
 FOLD_LANES = tl.constexpr(interface.FOLD_LANES)
+TREE_DEPTH = tl.constexpr(interface.LANES.bit_length() - 1)
 #: Tensors that one program finishes: one for each thread.
 FINISH_ROWS = tl.constexpr(128)
 
@@ -58,14 +59,9 @@ def powi(base, exponent):
 
 
 @triton.jit
-def splat(value):
-    return tl.full((LANES,), value, tl.float32)
-
-
-@triton.jit
 def pairwise_sum(lanes):
     """Adds neighbours until one is left. A plain tl.sum's order follows the number of warps."""
-    for _ in tl.static_range(LANES.value.bit_length()):
+    for _ in tl.static_range(TREE_DEPTH):
         if lanes.shape[0] > 1:
             lanes = tl.sum(tl.reshape(lanes, (lanes.shape[0] // 2, 2)), 1)
     return tl.sum(lanes)
@@ -131,6 +127,10 @@ def visit(
     """
     numel, addresses, master_address, k, noise_key = tensor
     index = tl.multiple_of(start, LANES) + tl.arange(0, LANES)
+    if not WHOLE:
+        # In the shape of a whole tile, these loads would take its layout, and every store would
+        # be transposed through shared memory.
+        index = start + tl.arange(0, 4)[:, None] * (LANES // 4) + tl.arange(0, LANES // 4)[None, :]
     inside = None if WHOLE else index < numel
     master = pointers(
         master_address, index, FP32 if MASTER_KIND == MASTER_COPY else ENCODINGS[0], WHOLE
@@ -138,7 +138,7 @@ def visit(
 
     x = ()
     for slot in tl.static_range(len(addresses)):
-        value = splat(0)
+        value = tl.full((), 0, tl.float32)
         if READS >> slot & 1:
             stored = tl.load(pointers(addresses[slot], index, ENCODINGS[slot], WHOLE), inside)
             value = decode(stored, ENCODINGS[slot])
@@ -156,17 +156,15 @@ def visit(
                 result, low_bits = split(x[0])
                 tl.store(master, low_bits, inside)
             else:
-                noise = mix(mix(index.to(tl.uint32)) ^ mix(noise_key + slot)) >> 16
-                result = encode(x[slot], noise, ENCODINGS[slot])
+                result = encode(x[slot], ENCODINGS[slot], noise_key + slot, index)
             if slot == 0 and MASTER_KIND == MASTER_COPY:
                 tl.store(master, x[0], inside)
             tl.store(pointers(addresses[slot], index, ENCODINGS[slot], WHOLE), result, inside)
 
     new_totals = ()
     for i in tl.static_range(len(terms)):
-        new_totals = new_totals + (
-            totals[i] + (terms[i] if WHOLE else tl.where(inside, terms[i], 0)),
-        )
+        term = terms[i] if WHOLE else tl.reshape(tl.where(inside, terms[i], 0), (LANES,))
+        new_totals = new_totals + (totals[i] + term,)
     return new_totals
 
 
@@ -212,7 +210,7 @@ def sweep(
 
     totals = ()
     for _ in tl.static_range(TERMS):
-        totals = totals + (splat(0),)
+        totals = totals + (tl.full((LANES,), 0, tl.float32),)
     start = (chunk - tl.load(row + FIRST_CHUNK)) * CHUNK
     end = tl.minimum(start + CHUNK, numel)
     while (start + LANES <= end) & (address_bits % 16 == 0):
@@ -273,8 +271,9 @@ def finish(
         own_sums = own_sums + (tl.load(sums + tl.load(row + POSITION) + i * positions),)
     for i in tl.static_range(SCALARS):
         scalars = scalars + (tl.load(scalar_at(row, STATE + STATES + i)),)
+    grad_norm = tl.load(verdict + 0 * row_number).to(tl.float64)
 
-    k, scalars = FINISH(options, (step, tl.load(verdict).to(tl.float64)), scalars, own_sums)
+    k, scalars = FINISH(options, (step, grad_norm), scalars, own_sums)
 
     for i in tl.static_range(len(k)):
         tl.store(coefficients + row_number * len(k) + i, k[i].to(tl.float32), live)

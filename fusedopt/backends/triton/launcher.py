@@ -154,7 +154,6 @@ def _stage_functions(program: Program, stage: int) -> tuple[Any, Any]:
     # Triton compiles a function from its source, which `inspect` finds in this cache.
     filename = f"<fusedopt {stage_id}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope = {"triton": triton, "tl": tl, "powi": kernels.powi, "splat": kernels.splat}
-    scope["__name__"] = __name__
+    scope = {"triton": triton, "tl": tl, "powi": kernels.powi, "__name__": __name__}
     exec(compile(source, filename, "exec"), scope)
     return scope[f"finish_{stage_id}"], scope[f"sweep_{stage_id}"]

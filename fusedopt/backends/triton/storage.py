@@ -43,13 +43,13 @@ def decode(stored, ENCODING: tl.constexpr):
 
 
 @triton.jit
-def encode(value, noise, ENCODING: tl.constexpr):
+def encode(value, ENCODING: tl.constexpr, noise_key=None, index=None):
     if ENCODING == FP32:
         stored = value
     elif ENCODING == FP16:
         stored = value.to(tl.float16).to(tl.uint16, bitcast=True)
     elif ENCODING == BF16_STOCHASTIC:
-        stored = round_to_bf16(value, noise)
+        stored = round_to_bf16(value, mix(mix(index.to(tl.uint32)) ^ mix(noise_key)) >> 16)
     else:
         stored = round_to_bf16(value, 0x7FFF + ((bits_of(value) >> 16) & 1))
     return stored
@@ -57,7 +57,7 @@ def encode(value, noise, ENCODING: tl.constexpr):
 
 @triton.jit
 def master_unless_stale(weight, master, ENCODING: tl.constexpr):
-    nearest = decode(encode(master, 0, ENCODING), ENCODING)
+    nearest = decode(encode(master, ENCODING), ENCODING)
     equally_near = (master - weight) + (master - nearest) == 0
     return tl.where((weight == nearest) | equally_near, master, weight)
 

@@ -1,0 +1,79 @@
+"""What nvcc made of csrc/cuda: the very module that is installed."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from fusedopt.lang.tracer import trace
+from fusedopt.optim import COMPILED_RULES
+from tests.support import machine_code
+from tests.support.environment import ROOT, require
+
+ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
+STAGES = [s for rule in COMPILED_RULES for v in rule.variants() for s in trace(v).stages]
+
+
+@pytest.fixture(scope="module")
+def module():
+    spec = importlib.util.find_spec("fusedopt._cuda")
+    require(spec, "fusedopt was built without nvcc")
+    return spec.origin
+
+
+@pytest.fixture(scope="module")
+def ptx(module):
+    return machine_code.cuobjdump("-ptx", module)
+
+
+def test_ptx_is_exact(ptx):
+    expected = {"mul.rn.f32", "add.rn.f32", "div.rn.f32", "sqrt.rn.f32", "sqrt.rn.f64"}
+    assert expected <= machine_code.float_instructions(ptx)
+    assert not machine_code.inexact_instructions(ptx)
+
+
+@pytest.mark.parametrize(
+    ("flags", "culprit"),
+    [
+        (["--fmad=true"], "fma.rn.f32"),
+        (["--fmad=false", "--prec-div=false"], "div.full.f32"),
+        (["--fmad=false", "--ftz=true"], "mul.rn.ftz.f32"),
+    ],
+)
+def test_the_check_sees_inexact_flags(tmp_path, flags, culprit):
+    require(shutil.which("nvcc"), "nvcc is not in PATH")
+    source = tmp_path / "control.cu"
+    source.write_text(
+        '#include "cuda/multi_tensor_apply.cuh"\n#include "generated/adam.h"\n'
+        "auto kernel = fusedopt::sweep_kernel<fusedopt::AdamStage0>;\n"
+    )
+    command = ["nvcc", "-std=c++17", f"-I{ROOT / 'csrc'}", "-ptx", *flags, source, "-o", "-"]
+    assert culprit in machine_code.inexact_instructions(subprocess.check_output(command, text=True))
+
+
+def test_sweeps_move_sixteen_bytes_at_a_time(ptx):
+    """Each tensor has two accesses for its fp32 form, and one for its 16-bit form."""
+    kernels = machine_code.functions(ptx, r"\.entry")
+    sweeps = [text for name, text in kernels.items() if "sweep_kernel" in name]
+    for direction, slots in (("ld", "reads"), ("st", "writes")):
+        found = sorted(machine_code.wide_accesses(text, direction) for text in sweeps)
+        least = sorted(3 * getattr(stage, slots).bit_count() for stage in STAGES)
+        assert all(count >= wanted for count, wanted in zip(found, least, strict=True))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_machine_code(module, architecture):
+    built = re.findall(r"sm_\d+", machine_code.cuobjdump("-lelf", module))
+    require(architecture in built, f"the module was not built for {architecture}")
+    kernels = machine_code.assert_clean_machine_code(module, "-arch", architecture)
+    assert kernels == 2 * len(STAGES) + 3
+
+
+@pytest.mark.parametrize("name", ["_cpu", "_cuda"])
+def test_links_neither_torch_nor_cuda(module, name):
+    path = importlib.util.find_spec(f"fusedopt.{name}").origin
+    listing = subprocess.check_output(["readelf", "-W", "--dynamic", "--dyn-syms", path], text=True)
+    assert "libstdc++" in listing
+    assert not re.findall(r"lib(?:torch|c10|cuda)\S*|\bcuda[A-Z]\w+", listing)

@@ -1,0 +1,43 @@
+"""The CUDA sources under AddressSanitizer and UBSan, over the parity table."""
+
+import os
+import re
+import subprocess
+import sys
+
+from tests.support import shim
+from tests.support.environment import ROOT, require
+
+
+def run_sanitized(*arguments):
+    shim.build(sanitized=True)
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    require(all(map(os.path.isabs, libraries)), "g++ has no AddressSanitizer")
+    environment = dict(os.environ, LD_PRELOAD=" ".join(libraries), ASAN_OPTIONS="detect_leaks=0")
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, text=True, capture_output=True)
+
+
+def test_parity_table():
+    selection = "shim and not reversed and not many_steps and not test_options"
+    result = run_sanitized("-m", "pytest", "-qsx", "tests/test_parity.py", "-k", selection)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    assert re.search(r"\b\d{3} passed", result.stdout)
+
+
+OVERRUN = """
+import torch
+from tests.support import shim
+module, destination = shim.load().module, torch.empty(8, dtype=torch.int64)
+source = torch.empty(9, dtype=torch.int64)
+module.upload(source.data_ptr(), 9, destination.data_ptr(), module.Target(0, 0))
+"""
+
+
+def test_the_sanitizer_sees_a_kernel_overrun_a_tensor():
+    result = run_sanitized("-c", OVERRUN)
+    assert "heap-buffer-overflow" in result.stderr
+    assert "deliver_kernel" in result.stderr or "_cuda" in result.stderr

@@ -1,0 +1,132 @@
+"""Which back end runs, and that no fallback is silent."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fusedopt
+from fusedopt.backends import native, selection
+from fusedopt.backends.interface import UnavailableError
+from fusedopt.lang import Rule
+from tests.support import shim
+from tests.support.environment import environment_without_interpreter
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def _forget_choices():
+    selection.availability.cache_clear()
+    selection._warn_of_reference.cache_clear()
+    yield
+    selection.availability.cache_clear()
+
+
+def break_backend(monkeypatch, name):
+    def load(device):
+        raise UnavailableError(f"{name} is broken")
+
+    monkeypatch.setitem(selection.LOADERS, name, load)
+
+
+def stepped(optimizer_class=fusedopt.AdamW, dtype=torch.float32, **keywords):
+    param = torch.nn.Parameter(torch.ones(3, dtype=dtype))
+    param.grad = torch.ones_like(param)
+    optimizer = optimizer_class([param], **keywords)
+    optimizer.step()
+    assert (param < 1).all()
+    return optimizer.backends_used
+
+
+def test_each_class_runs_where_it_says():
+    assert stepped() == {"cpu"}
+    assert stepped(fusedopt.reference.AdamW) == stepped(backend="reference") == {"reference"}
+    with pytest.raises(ValueError, match="backend"):
+        stepped(fusedopt.reference.AdamW, backend="cpu")
+
+
+def test_a_gpu_takes_cuda_then_triton_then_the_reference(monkeypatch):
+    cuda, triton = object(), object()
+    monkeypatch.setitem(selection.LOADERS, "cuda", lambda device: cuda)
+    monkeypatch.setitem(selection.LOADERS, "triton", lambda device: triton)
+    assert selection.select("auto", GPU) is cuda
+    break_backend(monkeypatch, "cuda")
+    selection.availability.cache_clear()
+    assert selection.select("auto", GPU) is triton
+    break_backend(monkeypatch, "triton")
+    selection.availability.cache_clear()
+    with pytest.warns(UserWarning, match="cuda is broken.*triton is broken"):
+        assert selection.select("auto", GPU).name == "reference"
+
+
+def test_amd_does_not_take_the_cuda_kernels(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert "NVIDIA" in selection.availability("cuda", GPU)
+
+
+def test_the_reference_warns_once_with_the_reason(monkeypatch):
+    break_backend(monkeypatch, "cpu")
+    with pytest.warns(UserWarning, match="cpu is broken") as warned:
+        assert stepped() == stepped() == {"reference"}
+    assert len(warned) == 1
+
+
+def test_float64_takes_the_reference_unless_a_kernel_was_named():
+    with pytest.warns(UserWarning, match="float64"):
+        assert stepped(dtype=torch.float64) == {"reference"}
+    with pytest.raises(RuntimeError, match="float64"):
+        stepped(dtype=torch.float64, backend="cpu")
+
+
+def test_a_named_backend_that_cannot_run_raises():
+    with pytest.raises(RuntimeError, match="backend 'cuda' cannot run on cpu"):
+        stepped(backend="cuda")
+
+
+def test_a_module_built_from_another_rule_is_not_run():
+    class EditedLars(Rule):
+        name = "lars"
+
+        def update(self, x, o):
+            x.param -= o.lr * x.grad
+
+    class Edited(fusedopt.LARS):
+        def _rule(self, group):
+            return EditedLars()
+
+    with pytest.raises(RuntimeError, match="make generate"):
+        stepped(Edited, backend="cpu")
+
+
+def test_an_old_driver_is_named(shimmed, monkeypatch):
+    monkeypatch.setattr(shim.load().controls, "error", 35)
+    with pytest.raises(RuntimeError, match="driver is missing, or too old"):
+        stepped(backend="shim")
+
+
+def test_the_instruction_set_can_be_chosen(monkeypatch):
+    monkeypatch.setenv("FUSEDOPT_CPU_ISA", "portable")
+    assert native.load_cpu(torch.device("cpu")).describe().startswith("portable")
+    monkeypatch.setenv("FUSEDOPT_CPU_ISA", "avx1024")
+    with pytest.raises(UnavailableError, match="avx1024"):
+        native.load_cpu(torch.device("cpu"))
+
+
+def python(*arguments):
+    environment = environment_without_interpreter()
+    return subprocess.check_output([sys.executable, *arguments], text=True, env=environment)
+
+
+def test_info():
+    report = python("-m", "fusedopt", "info")
+    assert f"fusedopt {fusedopt.__version__}, torch {torch.__version__}" in report
+    assert "cpu        chosen: " in report
+    assert all(f"\n  {name} " in report for name in ("cuda", "triton", "reference"))
+
+
+def test_importing_leaves_triton_alone():
+    loaded = python("-c", "import sys, fusedopt; print(*sys.modules)").split()
+    assert "fusedopt.optimizer" in loaded
+    assert "triton" not in loaded

@@ -19,6 +19,9 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
+pybind11_add_module(_snapshot NO_EXTRAS csrc/host/snapshot.cpp)
+install(TARGETS _snapshot DESTINATION .)
+
 # NO_EXTRAS: link-time optimisation must not mix the instruction sets.
 pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp)
 install(TARGETS _cpu DESTINATION .)

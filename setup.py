@@ -51,6 +51,10 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    ext_modules=[Extension("fusedopt._cpu", []), Extension("fusedopt._cuda", [], optional=True)],
+    ext_modules=[
+        Extension("fusedopt._snapshot", []),
+        Extension("fusedopt._cpu", []),
+        Extension("fusedopt._cuda", [], optional=True),
+    ],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fusedopt.runtime import snapshot
+
 # Triton reads this once, as it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -15,11 +17,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import targets  # noqa: E402
+from tests.support.cases import TYPICAL  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="also run the tests that need 17 GiB")
 
 
 def _fixture_over(chosen):
@@ -30,7 +37,24 @@ def _fixture_over(chosen):
     return fixture
 
 
+@pytest.fixture(params=TYPICAL)
+def name(request):
+    """Every optimizer class, by name."""
+    return request.param
+
+
+@pytest.fixture(params=["native", "python"])
+def either_snapshot(request, monkeypatch):
+    """Both ways of noticing what has changed since the last step."""
+    if request.param == "python":
+        monkeypatch.setattr(snapshot, "native_observer", lambda: None)
+    elif snapshot.native_observer() is None:
+        assert not hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+        pytest.skip("this torch lacks DLPack's C interface")
+
+
 engine = _fixture_over(targets.ENGINES)
 backend = _fixture_over(targets.BACKENDS)
 gpu = _fixture_over(targets.GPUS)
+streamed = _fixture_over([targets.SHIM, *targets.GPUS])
 shimmed = _fixture_over([targets.SHIM])

@@ -9,7 +9,6 @@ from torch.profiler import ProfilerActivity, profile
 from fusedopt.backends.interface import CHUNK
 from tests.support import shim
 from tests.support.bits import assert_same_contents
-from tests.support.cases import TYPICAL
 from tests.support.runs import Run, normal, typical
 from tests.support.targets import CPU, INTERPRETER, REFERENCE
 
@@ -24,7 +23,6 @@ def _restore_threads():
 
 
 @pytest.mark.usefixtures("_restore_threads")
-@pytest.mark.parametrize("name", TYPICAL)
 def test_any_number_of_threads_gives_the_same_bits(name):
     def trained(target):
         run = typical(target, name, MANY_CHUNKS, "bf16-stochastic", max_grad_norm=1.0)
@@ -99,7 +97,6 @@ def bytes_allocated(action):
 
 
 @pytest.mark.parametrize("storage", ["fp32", "bf16-master", "bf16-stochastic"])
-@pytest.mark.parametrize("name", TYPICAL)
 def test_a_step_allocates_nothing_of_parameter_size(name, storage):
     run = typical(CPU, name, MANY_CHUNKS, storage, max_grad_norm=1.0).train([1])
     size = sum(param.nbytes for param in run.params)

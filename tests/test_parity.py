@@ -38,7 +38,6 @@ def test_options(engine, case):
 
 
 @pytest.mark.parametrize("storage", STORAGE)
-@pytest.mark.parametrize("name", TYPICAL)
 def test_storage(engine, name, storage):
     steps = 2 if engine.slow else 10
     check(engine, name, [(LANES + 37,)], steps, storage=storage, max_grad_norm=20, **TYPICAL[name])

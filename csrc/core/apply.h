@@ -45,6 +45,19 @@ class Chunk {
 
   FUSEDOPT_INLINE int size() const { return size_; }
 
+  // Calls `function` with the address of element `offset` in each tensor that the sweep reads.
+  template <class Function>
+  FUSEDOPT_INLINE void for_each_input(Format format, int offset, Function function) const {
+    const Span span{first_ + offset, 0};
+    FUSEDOPT_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (reads(slot)) function(span.in(tensors_[slot], encoding(format, slot) == Encoding::kFp32));
+    }
+    if (reads(0) && format.master != Master::kNone) {
+      function(span.in(master_, format.master == Master::kCopy));
+    }
+  }
+
   // Updates `count` <= kWidth elements from `offset`, and adds their terms to `totals`.
   FUSEDOPT_INLINE void visit(Format format, int offset, int count, Floats* totals) const {
     const Span span{first_ + offset, count};

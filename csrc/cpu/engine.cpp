@@ -12,6 +12,17 @@ namespace {
 // short enough to balance the load. A single run is not worth waking a thread for.
 constexpr int kChunksPerRun = 8;
 
+// Hardware prefetchers stop at every page boundary. A prefetch past a tensor's end is harmless.
+constexpr int kPrefetchElements = 512;
+
+// The two common formats get loops of their own, with every choice of format compiled away.
+constexpr Format kAllFp32{Encoding::kFp32, Encoding::kFp32, Encoding::kFp32, Master::kNone};
+constexpr Format kBf16WithMaster{Encoding::kBf16, Encoding::kBf16, Encoding::kFp32, Master::kCopy};
+
+bool is(Format a, Format b) {
+  return a.param == b.param && a.grad == b.grad && a.state == b.state && a.master == b.master;
+}
+
 // The lanes that `count` values reach, as a power of two. The others hold +0, which no sum notices.
 int lanes_in_use(int64_t count, int least, int most) {
   int lanes = least;
@@ -49,6 +60,8 @@ FUSEDOPT_INLINE void sweep_chunk(const Frame& frame, Format format, int64_t chun
 
   int offset = 0;
   for (; offset + kWidth <= chunk.size(); offset += kWidth) {
+    chunk.for_each_input(format, offset + kPrefetchElements,
+                         [](void* at) { __builtin_prefetch(at); });
     chunk.visit(format, offset, kWidth, totals[offset % kLanes / kWidth]);
   }
   if (offset < chunk.size()) {
@@ -70,7 +83,13 @@ void sweep(const Frame& frame, Threads threads) {
     const IeeeMode ieee_mode;
 #pragma omp for schedule(dynamic, kChunksPerRun) nowait
     for (int64_t chunk = 0; chunk < frame.chunks; ++chunk) {
-      sweep_chunk<Stage>(frame, frame.format, chunk);
+      if (is(frame.format, kAllFp32)) {
+        sweep_chunk<Stage>(frame, kAllFp32, chunk);
+      } else if (is(frame.format, kBf16WithMaster)) {
+        sweep_chunk<Stage>(frame, kBf16WithMaster, chunk);
+      } else {
+        sweep_chunk<Stage>(frame, frame.format, chunk);
+      }
     }
   }
 }

@@ -39,13 +39,15 @@ class Member(NamedTuple):
 class Batch:
     """Parameters that one kernel can serve together: one device, one program, one format.
 
-    A batch holds no tensor. It is valid as long as its members' state stays where it is.
+    A batch holds no tensor. It is valid as long as its members and their state stay in place.
     """
 
     device: torch.device
     program: Program
     format: Format
     members: Sequence[Member]
+    #: Rows whose parameter is a temporary copy, at a new address on every step.
+    moving_rows: Sequence[int]
 
 
 class Operands(NamedTuple):

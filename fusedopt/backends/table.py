@@ -129,8 +129,11 @@ class _Template:
             group: self.rows * self.width + 1 + i * len(program.options)
             for i, group in enumerate(operands.options)
         }
+        self._moving_rows = batch.moving_rows
         self._words = array("q")
-        for member, state in zip(batch.members, operands.states, strict=True):
+        for member, param, state in zip(
+            batch.members, operands.params, operands.states, strict=True
+        ):
             row = [0] * Column.STATE + [state[key].data_ptr() for key in state_keys]
             row[Column.NUMEL] = member.numel
             row[Column.FIRST_CHUNK] = self.chunks
@@ -139,6 +142,7 @@ class _Template:
             row[Column.ROUNDING_SEED] = member.rounding_seed
             row[Column.STEP] = state["step"].data_ptr()
             row[Column.MASTER] = state[master_key].data_ptr() if master_key else 0
+            row[Column.PARAM] = param.data_ptr()
             self._words.extend(row)
             self.chunks += -(-member.numel // CHUNK)
 
@@ -150,7 +154,8 @@ class _Template:
 
     def words(self, operands: Operands) -> array[int]:
         words = self._words[:]
-        words[Column.PARAM :: self.width] = array("q", map(Tensor.data_ptr, operands.params))
+        for row in self._moving_rows:
+            words[row * self.width + Column.PARAM] = operands.params[row].data_ptr()
         words[Column.GRAD :: self.width] = array("q", map(Tensor.data_ptr, operands.grads))
         words.append(0)
         for group in self._option_offsets:

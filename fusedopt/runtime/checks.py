@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedopt.backends import devices
 from fusedopt.backends.selection import LOADERS
 from fusedopt.runtime.types import Settings
 
@@ -56,7 +57,7 @@ def or_tensor(check: Check) -> Check:
             check(name, value)
         elif value.numel() != 1 or not value.is_floating_point():
             raise ValueError(f"a tensor {name} must hold one floating-point number")
-        elif value.is_cpu:
+        elif devices.is_host(value.device):
             check(name, value.item())
 
     return check_number_or_tensor

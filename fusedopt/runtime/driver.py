@@ -48,8 +48,6 @@ def step(
     if surveys or may_skip:
         verdict = _judge(tasks, surveys, found_inf, settings.skip_nonfinite)
 
-    # Autograd cannot see writes through an address.
-    torch.autograd.graph.increment_version(snapshot.params)
     for task in tasks:
         task.update(verdict)
     return Outcome(
@@ -69,14 +67,14 @@ class _Task:
     ) -> None:
         self.planned = planned
         self.device = planned.batch.device
-        self.positions = sum(snapshot.group_sizes)
-        self._params = [snapshot.params[i] for i in planned.indices]
+        self.positions = len(snapshot.params)
+        self._params = _pick(snapshot.params, planned.positions)
         program = planned.batch.program
         with devices.guard(self.device):
             self._operands = Operands(
                 _with_detours(self._params, planned.param_detours),
-                _with_detours([snapshot.grads[i] for i in planned.indices], planned.grad_detours),
-                [snapshot.states[i] or {} for i in planned.indices],
+                _with_detours(_pick(snapshot.grads, planned.positions), planned.grad_detours),
+                _pick(snapshot.states, planned.positions),
                 {index: _option_values(groups[index], program) for index in planned.groups},
             )
             self._job = planned.backend.prepare(planned.batch, self._operands)
@@ -90,11 +88,17 @@ class _Task:
             self._job.run(trace(Survey()), sums, None)
 
     def update(self, verdict: Verdict | None) -> None:
+        # Autograd cannot see writes through an address.
+        torch.autograd.graph.increment_version(self._params)
         with devices.guard(self.device):
             local_verdict = verdict and Verdict(verdict.memory.to(self.device))
             self._job.run(self.planned.batch.program, self._sums, local_verdict)
             for detour in self.planned.param_detours:
                 self._params[detour.row].copy_(self._operands.params[detour.row])
+
+
+def _pick(everyone: list[Any], positions: list[int]) -> list[Any]:
+    return everyone if len(positions) == len(everyone) else [everyone[i] for i in positions]
 
 
 def _with_detours(tensors: list[Tensor], detours: Sequence[Detour]) -> list[Tensor]:

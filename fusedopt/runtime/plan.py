@@ -32,15 +32,13 @@ class Detour(NamedTuple):
 class PlannedBatch:
     batch: Batch
     backend: Backend
-    #: Of its members, in the snapshot.
-    indices: list[int]
+    positions: list[int]
     groups: list[int]
     param_detours: list[Detour]
     grad_detours: list[Detour]
 
 
 class _Entry(NamedTuple):
-    snapshot_index: int
     name: str
     member: Member
     blueprint: Blueprint
@@ -58,15 +56,16 @@ class Planner:
         self, groups: Sequence[RuledGroup], states: States, settings: Settings
     ) -> tuple[Snapshot, list[PlannedBatch]]:
         snapshot = Snapshot.take(groups, states)
-        context = (settings, [(ruled.rule, ruled.group["rounding_seed"]) for ruled in groups])
-        signature = snapshot.signature()
+        context = [
+            (rule, len(group["params"]), group["rounding_seed"]) for group, rule, _ in groups
+        ]
         for known, batches in self._recent:
-            if signature is not None and known == (context, signature):
+            if snapshot.signature is not None and known == (settings, context, snapshot.signature):
                 return snapshot, batches
 
         batches = _make_plan(snapshot, groups, states, settings)
         snapshot = Snapshot.take(groups, states)
-        self._recent.insert(0, ((context, snapshot.signature()), batches))
+        self._recent.insert(0, ((settings, context, snapshot.signature), batches))
         del self._recent[self._REMEMBERED :]
         return snapshot, batches
 
@@ -76,7 +75,7 @@ def _make_plan(
 ) -> list[PlannedBatch]:
     checks.settings(settings)
     entries = list(_checked_entries(snapshot, groups, settings))
-    if (index := layout.first_overlap(snapshot.params)) is not None:
+    if (index := layout.first_overlap([e.blueprint.param for e in entries])) is not None:
         raise RuntimeError(
             f"{entries[index].name} shares memory with another parameter or with itself, so its "
             "updates would race; tie weights by using one Parameter in both places"
@@ -88,7 +87,7 @@ def _make_plan(
     batches = [_plan_batch(members, snapshot, settings) for members in alike.values()]
 
     # Every refusal is behind us: only now is anything written.
-    unmet = [e for e in entries if not e.blueprint.is_met(snapshot.states[e.snapshot_index] or {})]
+    unmet = [e for e in entries if not e.blueprint.is_met(snapshot.states[e.member.position] or {})]
     if any(map(devices.is_capturing, {entry.blueprint.param.device for entry in unmet})):
         raise RuntimeError(
             f"the state of {unmet[0].name} would be created inside a CUDA graph, and so be reset "
@@ -106,40 +105,45 @@ def _make_plan(
 def _checked_entries(
     snapshot: Snapshot, groups: Sequence[RuledGroup], settings: Settings
 ) -> Iterator[_Entry]:
-    places = [(g, i) for g, size in enumerate(snapshot.group_sizes) for i in range(size)]
-    for index, position in enumerate(snapshot.positions):
-        param, grad = snapshot.params[index], snapshot.grads[index]
-        group_index, index_in_group = places[position]
+    places = [(g, i) for g, ruled in enumerate(groups) for i in range(len(ruled.group["params"]))]
+    seen = set()
+    for position, (group_index, index_in_group) in enumerate(places):
+        param, grad = snapshot.params[position], snapshot.grads[position]
+        # A tied weight may be listed twice.
+        if grad is None or id(param) in seen:
+            continue
+        seen.add(id(param))
         group, rule, _ = groups[group_index]
         name = parameter_name(group, group_index, index_in_group)
         check_parameter(param, grad, name)
         blueprint = Blueprint.of(param, grad.dtype, rule, settings)
-        blueprint.check(snapshot.states[index] or {}, name)
+        blueprint.check(snapshot.states[position] or {}, name)
         numel = param.numel() * (2 if param.is_complex() else 1)
         member = Member(numel, group_index, position, group["rounding_seed"])
-        yield _Entry(index, name, member, blueprint)
+        yield _Entry(name, member, blueprint)
 
 
 def _plan_batch(entries: Sequence[_Entry], snapshot: Snapshot, settings: Settings) -> PlannedBatch:
     first = entries[0].blueprint
     members = [entry.member for entry in entries]
-    batch = Batch(first.param.device, trace(first.rule), first.format, members)
     param_detours, grad_detours = [], []
     for row, entry in enumerate(entries):
         param, strides = entry.blueprint.param, entry.blueprint.strides
         if not layout.has_layout(param, strides):
             param_detours.append(Detour(row, strides, param.dtype))
-        grad = snapshot.grads[entry.snapshot_index]
-        if ENCODINGS[grad.dtype] != batch.format.grad:
+        grad = snapshot.grads[entry.member.position]
+        if ENCODINGS[grad.dtype] != first.format.grad:
             grad_detours.append(
                 Detour(row, strides, torch.promote_types(param.dtype, torch.float32))
             )
         elif not layout.has_layout(grad, strides):
             grad_detours.append(Detour(row, strides, grad.dtype))
+    device, moving = first.param.device, [detour.row for detour in param_detours]
+    batch = Batch(device, trace(first.rule), first.format, members, moving)
     return PlannedBatch(
         batch,
         selection.select(settings.backend, batch.device, batch),
-        [entry.snapshot_index for entry in entries],
+        [entry.member.position for entry in entries],
         sorted({member.group for member in members}),
         param_detours,
         grad_detours,

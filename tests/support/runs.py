@@ -1,5 +1,7 @@
 """Feeds the same numbers to a target and to the reference."""
 
+import io
+
 import torch
 
 from tests.support.bits import assert_same_bits, assert_same_contents, parameters_of
@@ -67,6 +69,11 @@ def typical(target, name, shapes=((5, 7), (3,)), storage="fp32", **options):
     return Run(target, name, normal(shapes, 0), storage, **{**TYPICAL[name], **options})
 
 
+def pair(target, name, *args, **options):
+    """The same run twice, to treat in two ways that must end alike."""
+    return typical(target, name, *args, **options), typical(target, name, *args, **options)
+
+
 def assert_same_outcome(actual, expected, when=""):
     assert_same_contents(actual, expected, when)
     for name in ("grad_norm", "step_skipped"):
@@ -92,3 +99,21 @@ def assert_moved(run, values):
         now = run.optimizer.master_param(param)
         assert now.isfinite().all()
         assert param.numel() < 8 or not torch.equal(now, value.to(param.dtype).float())
+
+
+def saved(run):
+    """A checkpoint that has been through a file."""
+    file = io.BytesIO()
+    torch.save(
+        {"weights": [p.detach() for p in run.params], "optimizer": run.optimizer.state_dict()}, file
+    )
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def resume(run, checkpoint):
+    """The optimizer first: it must not count on the weights being in place."""
+    run.optimizer.load_state_dict(checkpoint["optimizer"])
+    for param, weight in zip(run.params, checkpoint["weights"], strict=True):
+        param.data.copy_(weight)
+    return run

@@ -1,0 +1,120 @@
+import copy
+import io
+import pickle
+import weakref
+
+import pytest
+import torch
+
+from fusedopt.runtime.state import Blueprint
+from tests.support.bits import assert_same_contents, contents
+from tests.support.cases import MAIN_STORAGE, TYPICAL
+from tests.support.runs import pair, resume, saved, typical
+from tests.support.targets import CPU, REFERENCE
+
+
+@pytest.mark.parametrize("storage", MAIN_STORAGE)
+def test_a_resumed_run_is_the_unbroken_run(backend, name, storage):
+    """Written by the reference, so that the back end changes too."""
+    unbroken = typical(REFERENCE, name, storage=storage, max_grad_norm=2.0).train([1, 2])
+    resumed = typical(backend, name, storage=storage, lr=123.0)
+    resumed.optimizer.param_groups[0]["rounding_seed"] = 99
+    resume(resumed, saved(unbroken))
+    assert_same_contents(resumed.optimizer, unbroken.optimizer, "as loaded")
+    assert_same_contents(resumed.train([3]).optimizer, unbroken.train([3]).optimizer)
+    assert_same_contents(resume(unbroken, saved(resumed)).optimizer, resumed.optimizer, "and back")
+
+
+def test_loading_shares_nothing_with_the_checkpoint(name):
+    source, run = (each.train([1]) for each in pair(CPU, name, storage="bf16-master"))
+    before = contents(source.optimizer)
+    run.optimizer.load_state_dict(source.optimizer.state_dict())
+    run.train([2])
+    assert_same_contents(source.optimizer, before)
+
+
+def test_the_old_state_is_gone_before_the_new_is_made(name, monkeypatch):
+    run = typical(CPU, name, storage="bf16-master").train([1])
+    checkpoint = saved(run)
+    old = [weakref.ref(value) for state in run.optimizer.state.values() for value in state.values()]
+    alive, copy_of = [], Blueprint.copy_of
+
+    def spy(*args):
+        alive.append(sum(ref() is not None for ref in old))
+        return copy_of(*args)
+
+    monkeypatch.setattr(Blueprint, "copy_of", spy)
+    resume(run, checkpoint)
+    assert alive == [0, 0]
+
+
+def assert_not_loaded(run, state_dict, message):
+    before, groups = (
+        contents(run.optimizer),
+        copy.deepcopy(run.optimizer.state_dict()["param_groups"]),
+    )
+    with pytest.raises(ValueError, match=message):
+        run.optimizer.load_state_dict(state_dict)
+    assert_same_contents(run.optimizer, before)
+    assert run.optimizer.state_dict()["param_groups"] == groups
+
+
+@pytest.mark.parametrize("shape", [(4,), (3, 1), (1,)])
+def test_a_checkpoint_of_another_shape(name, shape):
+    other = typical(CPU, name, [(5, 7), shape], lr=0.123).train([1, 2]).optimizer.state_dict()
+    assert_not_loaded(typical(CPU, name).train([1]), other, "parameter 1 of group 0")
+
+
+def test_a_checkpoint_of_another_optimizer(name):
+    run = typical(CPU, name).train([1])
+    adams = {"Adam", "AdamW", "FusedAdam"}
+    for other in TYPICAL.keys() - (adams if name in adams else {name}):
+        state_dict = typical(CPU, other).train([1]).optimizer.state_dict()
+        assert_not_loaded(run, state_dict, "parameter 0 of group 0")
+
+    torchs = [torch.optim.Adagrad, torch.optim.Adamax, torch.optim.NAdam, torch.optim.RMSprop]
+    for build in [*torchs, *[torch.optim.AdamW] * (name not in adams), sgd_with_momentum]:
+        optimizer = build(typical(CPU, name).train([1]).params)
+        optimizer.step()
+        assert_not_loaded(run, optimizer.state_dict(), "parameter 0 of group 0")
+
+
+def sgd_with_momentum(params):
+    return torch.optim.SGD(params, momentum=0.9)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda d: d["param_groups"].append(d["param_groups"][0]), "has 1 groups"),
+        (lambda d: d["param_groups"][0]["params"].pop(), "has 2 parameters"),
+        (lambda d: d["param_groups"][0].update(fusedopt_format=2), "upgrade fusedopt"),
+        (lambda d: d["param_groups"][0].update(lr=-1.0), "lr"),
+        (lambda d: d["state"][1].pop("exp_avg"), "parameter 1 .* lacks .*exp_avg"),
+        (lambda d: d["state"][1].update(step=-3), "count of parameter 1"),
+        (lambda d: d["state"][1].update(step=torch.ones(2)), "'step' of parameter 1"),
+        (lambda d: d["state"][1].update(exp_avg=torch.ones(3, dtype=torch.uint8)), "uint8"),
+        (lambda d: d["state"][1].update(exp_avg=[0.0] * 3), "must be a tensor"),
+    ],
+)
+def test_a_damaged_checkpoint(damage, message):
+    run = typical(CPU, "AdamW").train([1])
+    state_dict = saved(run)["optimizer"]
+    damage(state_dict)
+    assert_not_loaded(run, state_dict, message)
+
+
+def through_pickle(value):
+    return pickle.load(io.BytesIO(pickle.dumps(value)))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
+def test_a_copy_steps_as_the_original_does(backend, name, duplicate):
+    options = dict(adam_w_mode=False) if name == "FusedAdam" else {}
+    run = typical(backend, name, storage="bf16-split", skip_nonfinite=True, **options)
+    torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
+    twin = copy.copy(run.train([1]))
+    twin.params, twin.optimizer = duplicate((run.params, run.optimizer))
+    assert_same_contents(twin.train([2]).optimizer, run.train([2]).optimizer)
+    assert twin.optimizer.step_skipped is not None
+    assert twin.optimizer.backends_used == run.optimizer.backends_used

@@ -1,0 +1,67 @@
+import math
+
+import pytest
+import torch
+
+from tests.support.bits import assert_same_bits
+from tests.support.runs import Run, normal, typical
+
+WITH_MASTERS = ["bf16-master", "bf16-split", "fp16-master"]
+
+
+@pytest.mark.parametrize("storage", ["bf16-master", "bf16-split"])
+def test_steps_too_small_for_the_weight_add_up(backend, storage):
+    steps = 40 if backend.slow else 200
+    run = Run(backend, "Adam", [torch.ones(4)], storage, lr=1e-4)
+    for _ in range(steps):
+        run.step([torch.ones(4)])
+    (param,) = run.params
+    master = run.optimizer.master_param(param)
+    assert master.tolist() == pytest.approx([1 - steps * 1e-4] * 4, abs=1e-5)
+    assert_same_bits(param, master.bfloat16())
+    assert (param < 1).all()
+
+
+@pytest.mark.parametrize("storage", WITH_MASTERS)
+def test_weights_written_from_outside_stay(backend, name, storage):
+    run = typical(backend, name, [(64,), (64,)], storage).train([1])
+    run.optimizer.param_groups[0]["lr"] = 0.0
+    untouched = run.optimizer.master_param(run.params[0])[32:]
+    new = [value.to(run.dtype) for value in normal([32, 64], 9)]
+    run.params[0].data[:32] = new[0]
+    torch.nn.ParameterList(run.params[1:]).load_state_dict({"0": new[1]})
+    run.train([2])
+    assert_same_bits(run.params[0][:32], new[0])
+    assert_same_bits(run.params[1], new[1])
+    assert_same_bits(run.optimizer.master_param(run.params[0])[32:], untouched)
+
+
+@pytest.mark.parametrize("weight", [0.0, -0.0, math.inf, -math.inf, 3.38e38, 1e-40])
+def test_leftover_low_bits_never_make_a_nan(backend, weight):
+    run = Run(backend, "LARS", [torch.ones(5)], "bf16-split", lr=0.0).train([1])
+    (param,) = run.params
+    run.optimizer.state[param]["master_low_bits"].copy_(torch.tensor([-32768, -1, 0, 1, 32767]))
+    param.data.fill_(weight)
+    run.train([2])
+    assert torch.equal(param.cpu(), torch.full((5,), weight).bfloat16())
+    assert not run.optimizer.master_param(param).isnan().any()
+
+
+@pytest.mark.parametrize(("storage", "ulp"), [("bf16-master", 2**-7), ("fp16-master", 2**-10)])
+def test_a_master_is_fresh_beside_either_nearest_weight(backend, storage, ulp):
+    run = Run(backend, "LARS", [torch.ones(4)], storage, lr=0.0).train([1])
+    (param,) = run.params
+    tie, below_tie = 1 + ulp / 2, 1 + ulp / 2 - 2**-23
+    run.optimizer.state[param]["master_param"].copy_(torch.tensor([tie, tie, below_tie, tie]))
+    param.data.copy_(torch.tensor([1, 1 + ulp, 1 + ulp, 1 + 2 * ulp]))
+    run.train([2])
+    assert run.optimizer.state[param]["master_param"].tolist() == [tie, tie, 1 + ulp, 1 + 2 * ulp]
+
+
+def test_masters_are_made_from_the_weights_at_the_first_step(backend, name):
+    """DDP broadcasts its weights after the optimizer has been built."""
+    late = Run(backend, name, [torch.zeros(5)], "bf16-master")
+    late.params[0].data.fill_(3)
+    early = Run(backend, name, [torch.full((5,), 3.0)], "bf16-master")
+    masters = (run.train([1]).optimizer.master_param(run.params[0]) for run in (late, early))
+    assert_same_bits(*masters)

@@ -1,0 +1,102 @@
+import pytest
+import torch
+
+from fusedopt.runtime import plan
+from tests.support.bits import assert_same_bits, assert_same_contents
+from tests.support.runs import normal, pair, typical
+from tests.support.targets import CPU, REFERENCE
+
+
+def test_a_group_added_later_trains_with_masters(backend, name):
+    late = typical(backend, name, storage="bf16-master", groups=lambda params: params[:1])
+    late.train([1]).optimizer.add_param_group({"params": late.params[1:]})
+    always = typical(backend, name, storage="bf16-master").step([normal([(5, 7)], 1)[0], None])
+    assert_same_contents(late.train([2]).optimizer, always.train([2]).optimizer)
+    assert "master_param" in late.optimizer.state[late.params[1]]
+
+
+def test_a_weight_listed_twice_is_updated_once(backend, name):
+    with pytest.warns(UserWarning, match="duplicate parameters"):
+        tied = typical(backend, name, groups=lambda params: [*params, params[0]], max_grad_norm=1.0)
+    once = typical(backend, name, max_grad_norm=1.0).train([1, 2])
+    tied.train([1, 2]).optimizer.param_groups[0]["params"].pop()
+    assert_same_contents(tied.optimizer, once.optimizer)
+
+
+def test_autograd_notices_a_step_before_backward(backend, name):
+    run = typical(backend, name).train([1])
+    loss = run.params[0].square().sum()
+    run.optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("as_tensor", [False, True], ids=["numbers", "tensors"])
+def test_options_are_read_on_every_step(backend, name, as_tensor, monkeypatch):
+    def given(number):
+        return (
+            torch.tensor(number, dtype=torch.float64, device=backend.device)
+            if as_tensor
+            else number
+        )
+
+    run = typical(backend, name).train([1])
+    for seed, lr, beta in [(2, 0.0, 0.5), (3, 0.3, 0.7)]:
+        # A new optimizer cannot be holding on to old options.
+        fresh = typical(REFERENCE, name)
+        fresh.optimizer.load_state_dict(run.optimizer.state_dict())
+        for param, twin in zip(fresh.params, run.params, strict=True):
+            param.data.copy_(twin)
+        for each, convert in ((fresh, float), (run, given)):
+            group = each.optimizer.param_groups[0]
+            group["lr"] = convert(lr)
+            if "betas" in group:
+                group["betas"] = (convert(beta), *group["betas"][1:])
+        fresh.train([seed])
+        with monkeypatch.context() as patch:
+            patch.delattr(plan, "_make_plan")
+            run.train([seed])
+        assert_same_contents(run.optimizer, fresh.optimizer)
+
+
+def test_schedulers_follow_each_groups_own_tensor_lr(name):
+    def scheduled(lr):
+        run = typical(CPU, name, groups=lambda params: [{"params": [p]} for p in params], lr=lr)
+        schedule = torch.optim.lr_scheduler.LambdaLR(run.optimizer, [lambda t: 1, lambda t: 0.5**t])
+        for seed in (1, 2, 3):
+            run.train([seed])
+            schedule.step()
+        return run.optimizer
+
+    with pytest.warns(UserWarning, match="cannot share one lr tensor"):
+        assert_same_contents(scheduled(torch.tensor(0.25)), scheduled(0.25))
+
+
+def test_gradients_are_left_as_they_were(backend, name):
+    run = typical(backend, name, max_grad_norm=0.1, maximize=True).train([1])
+    grad = run.params[0].grad
+    before, version = grad.clone(), grad._version
+    run.optimizer.grad_scale = torch.tensor(8.0, device=backend.device)
+    run.optimizer.step()
+    assert run.params[0].grad is grad
+    assert grad._version == version
+    assert_same_bits(grad, before)
+
+
+def test_a_closure_and_hooks_run_once(name):
+    run, direct = pair(CPU, name)
+    calls = []
+    run.optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    run.optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+
+    def closure():
+        calls.append("closure")
+        loss = sum(param.sum() for param in run.params)
+        loss.backward()
+        return loss
+
+    with torch.no_grad():
+        assert run.optimizer.step(closure).requires_grad
+    assert calls == ["before", "closure", "after"]
+    direct.step([torch.ones_like(param) for param in direct.params])
+    assert_same_contents(run.optimizer, direct.optimizer)

@@ -12,9 +12,8 @@ from torch.optim.optimizer import ParamsT
 
 from fusedopt.backends import selection
 from fusedopt.lang import Rule
-from fusedopt.runtime import checkpoint, checks, driver
-from fusedopt.runtime.device_lr import DeviceLearningRates
-from fusedopt.runtime.plan import Planner
+from fusedopt.runtime import capture, checkpoint, checks
+from fusedopt.runtime.driver import Driver
 from fusedopt.runtime.state import full_precision
 from fusedopt.runtime.types import Group, MasterWeights, RuledGroup, Settings, State
 
@@ -85,7 +84,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             defaults, max_grad_norm=max_grad_norm, maximize=maximize, rounding_seed=rounding_seed
         )
         self._check_new_group(defaults)
-        self._reset_runtime()
+        self._driver = Driver(self._checks)
         super().__init__(params, defaults)
 
     # What an optimizer defines.
@@ -119,37 +118,45 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        try:
+            with torch.no_grad():
+                self._step()
+        except Exception:
+            # GradScaler cleans up only after a step that returns. A retry would unscale twice.
+            if vars(self).pop("found_inf", None) is not None:
+                vars(self).pop("grad_scale", None)
+            raise
+        return loss
+
+    def _step(self) -> None:
         for group in self.param_groups:
             self._check_group(group)
+        self._move_learning_rates()
         # GradScaler sets these two for the duration of the call.
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         scaling = {"grad_scale": 1 if grad_scale is None else grad_scale}
-        with torch.no_grad():
-            self._settle_learning_rates()
-            groups = [
-                RuledGroup(group, self._rule(group), self._rule_options(group) | scaling)
-                for group in self.param_groups
-            ]
-            self._last = driver.step(self._planner, groups, self.state, self._settings(), found_inf)
-        self._captured |= self._last.captured
-        for index in self._last.stepped_groups if self._mirrors_step else ():
+        groups = [
+            RuledGroup(group, self._rule(group), self._rule_options(group) | scaling)
+            for group in self.param_groups
+        ]
+        self._driver.step(groups, self.state, self._settings(), found_inf)
+        for index in self._driver.last.stepped_groups if self._mirrors_step else ():
             self.param_groups[index]["step"] = self.param_groups[index].get("step", 0) + 1
-        return loss
 
     @property
     def grad_norm(self) -> Tensor | None:
         """The last step's norm of all gradients, unscaled and unclipped; None if not computed."""
-        return self._last.grad_norm
+        return self._driver.last.grad_norm
 
     @property
     def step_skipped(self) -> Tensor | None:
         """Whether the last step was skipped, as a 0-d bool tensor; None if nothing could skip."""
-        return self._last.skipped
+        return self._driver.last.skipped
 
     @property
     def backends_used(self) -> frozenset[str]:
         """The names of the back ends that ran the last step."""
-        return self._last.backends
+        return self._driver.last.backends
 
     def master_param(self, param: Tensor) -> Tensor:
         """A copy of the full-precision value that `param` stands for."""
@@ -188,7 +195,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 'change it through group["lr"]',
                 stacklevel=2,
             )
-        self._settle_learning_rates()
+        self._move_learning_rates()
 
     def _check_new_group(self, group: Group) -> None:
         """Unlike a step, this may wait for a GPU to read a tensor."""
@@ -225,7 +232,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this optimizer, or of its upstreams. On an error nothing changes."""
         entries: list[checkpoint.SavedState] = []
-        captured = self.state if self._captured else None
+        captured = self.state if self._driver.captures else None
 
         # torch's loader would cast the state to each parameter's dtype. So the state goes around
         # it, between the user's hooks, and torch loads only the groups.
@@ -233,11 +240,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             groups = self._read_checkpoint(saved, entries)
             if captured is not None:
                 checkpoint.check_fits_in_place(entries, captured)
+                self._driver.captures.check_loadable(groups)
             return {"state": {}, "param_groups": groups}
 
         def put_state(_: Any) -> None:
             checkpoint.install(entries, self.state, captured)
-            self._settle_learning_rates()
+            self._driver.captures.take_loaded(self.param_groups)
+            self._move_learning_rates()
 
         with (
             self.register_load_state_dict_pre_hook(take_state),
@@ -262,6 +271,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             entries += checkpoint.read_group(
                 index, own, group, saved["state"], rule, self._settings(), self._adopt_state
             )
+            if not self._mirrors_step:
+                group.pop("step", None)
             # An option that the checkpoint's writer did not have keeps its present value.
             group = {name: own[name] for name in self.defaults if name in own} | self._adopt_group(
                 group
@@ -278,18 +289,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # torch's loader comes through here too.
-        if "_planner" not in vars(self):
-            self._reset_runtime()
+        if "_driver" not in vars(self):
+            self._driver = Driver(self._checks)
 
-    def _reset_runtime(self) -> None:
-        self._planner = Planner()
-        self._learning_rates = DeviceLearningRates()
-        self._last = driver.Outcome()
-        self._captured = False
-
-    def _settle_learning_rates(self) -> None:
+    def _move_learning_rates(self) -> None:
         if self.capturable:
-            self._learning_rates.settle(self.param_groups)
+            capture.move_learning_rates(self.param_groups)
 
     def _settings(self) -> Settings:
         return Settings(*(getattr(self, name) for name in Settings._fields))

@@ -117,6 +117,13 @@ def test_state_laid_out_as_other_libraries_do(name, rewrite, storage):
     assert_same_contents(resumed.train([4]).optimizer, unbroken.train([4]).optimizer)
 
 
+def test_adam_goes_on_with_fused_adams_kind_of_decay():
+    unbroken = typical(CPU, "FusedAdam").train([1])
+    resumed = resume(typical(CPU, "Adam", amsgrad=False), saved(unbroken))
+    assert_same_contents(resumed.train([2]).optimizer, unbroken.train([2]).optimizer)
+    assert "step" not in resumed.optimizer.param_groups[0], "a count that nothing keeps up"
+
+
 def test_lmflows_adan_keeps_the_previous_gradient_with_the_other_sign():
     unbroken, resumed = pair(CPU, "Adan")
     checkpoint = saved(unbroken.train([1, 2]))

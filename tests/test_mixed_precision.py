@@ -119,6 +119,17 @@ def test_the_fused_protocol_is_on_only_where_wanted(name, dtype, options, expect
     assert optimizer._step_supports_amp_scaling is expected
 
 
+def test_a_step_retried_after_a_refusal_is_unscaled_once():
+    retried, plain = pair(CPU, "LARS", fused=True, weight_decay=0)
+    scaler, group = torch.amp.GradScaler("cpu"), retried.optimizer.param_groups[0]
+    lr, group["lr"] = group["lr"], -1.0
+    with pytest.raises(ValueError, match="lr"):
+        scaled_step(retried, scaler, normal(SHAPES, 1))
+    group["lr"] = lr
+    scaler.step(retried.optimizer)
+    assert_same_contents(retried.optimizer, plain.train([1]).optimizer)
+
+
 def test_grad_scaler_with_no_gradients():
     run, scaler = typical(CPU, "AdamW", fused=True), torch.amp.GradScaler("cpu")
     scaler.scale(torch.ones(()))

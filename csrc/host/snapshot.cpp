@@ -125,7 +125,7 @@ class Observer {
 
   // DLPack shows neither a negated view nor freed storage. Elsewhere the address gives those away.
   void note_gradient(py::handle grad, Signature& signature) const {
-    note_form(grad, signature);
+    signature.push_back(note_form(grad, signature) == 0);  // autograd's zeros have no memory
     signature.push_back(call(grad, is_neg_).is(py::handle(Py_True)));
     signature.push_back(PyLong_AsLongLong(call(grad, storage_offset_).ptr()));
     signature.push_back(PyLong_AsLongLong(call(call(grad, untyped_storage_), nbytes_).ptr()));

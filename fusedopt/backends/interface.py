@@ -104,8 +104,10 @@ class Backend(ABC):
         """Do all that could fail, such as allocating, and write to no operand."""
 
     @abstractmethod
-    def judge(self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool) -> Verdict:
-        """Turn the survey's sums and a gradient scaler's float32 flag into a verdict."""
+    def judge(
+        self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool, verdict: Verdict
+    ) -> None:
+        """Turn the survey's sums and a gradient scaler's float32 flag into `verdict`."""
 
     @abstractmethod
     def describe(self) -> str:

@@ -59,8 +59,9 @@ class NativeBackend(TableBackend):
         target = self.target(frame.table.device)
         return _NativeKernels(self._engine, self._stages, native_frame, target)
 
-    def judge(self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool) -> Verdict:
-        verdict = Verdict.allocate(survey.device)
+    def judge(
+        self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool, verdict: Verdict
+    ) -> None:
         self._engine.judge(
             survey.data_ptr(),
             survey.shape[1],
@@ -69,7 +70,6 @@ class NativeBackend(TableBackend):
             verdict.memory.data_ptr(),
             self.target(survey.device),
         )
-        return verdict
 
 
 class _NativeKernels(NamedTuple):

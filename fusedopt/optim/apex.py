@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 from fusedopt.keywords import CoreKeywords
 from fusedopt.optim.adam import AdamFamily
 from fusedopt.runtime import checks
-from fusedopt.runtime.types import Group, MasterWeights
+from fusedopt.runtime.types import MasterWeights
 
 _RETIRED_STEP_ARGUMENTS = ("grads", "output_params", "scale", "grad_norms", "grad_scaler")
 
@@ -49,10 +49,14 @@ class FusedAdam(AdamFamily):
             raise RuntimeError("FusedAdam has no amsgrad, as in apex; Adam and AdamW have it")
         checks.switch("adam_w_mode", adam_w_mode)
         checks.switch("set_grad_none", set_grad_none)
-        self.adam_w_mode = int(adam_w_mode)
         self.set_grad_none = set_grad_none
         defaults = dict(
-            lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay
+            lr=lr,
+            bias_correction=bias_correction,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=bool(adam_w_mode),
         )
         super().__init__(
             params,
@@ -62,8 +66,15 @@ class FusedAdam(AdamFamily):
             **common,
         )
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {**super()._rule_options(group), "decoupled_weight_decay": self.adam_w_mode}
+    @property
+    def adam_w_mode(self) -> int:
+        """Kept in the groups under torch's name for it, so that checkpoints carry it."""
+        return int(self.param_groups[0]["decoupled_weight_decay"])
+
+    @adam_w_mode.setter
+    def adam_w_mode(self, decoupled: int) -> None:
+        for group in (self.defaults, *self.param_groups):
+            group["decoupled_weight_decay"] = bool(decoupled)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Clear the gradients; `set_to_none` defaults to the constructor's `set_grad_none`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from fusedopt.backends import devices
 from fusedopt.backends.interface import Operands, Verdict
 from fusedopt.lang.survey import Survey
 from fusedopt.lang.tracer import Program, trace
-from fusedopt.runtime import layout
+from fusedopt.runtime import capture, layout
 from fusedopt.runtime.plan import Detour, PlannedBatch, Planner
 from fusedopt.runtime.snapshot import Snapshot
 from fusedopt.runtime.types import RuledGroup, Settings, States
@@ -22,41 +22,69 @@ from fusedopt.runtime.types import RuledGroup, Settings, States
 class Outcome(NamedTuple):
     stepped_groups: frozenset[int] = frozenset()
     backends: frozenset[str] = frozenset()
-    captured: bool = False
     grad_norm: Tensor | None = None
     skipped: Tensor | None = None
 
 
-def step(
-    planner: Planner,
-    groups: Sequence[RuledGroup],
-    states: States,
-    settings: Settings,
-    found_inf: Tensor | None,
-) -> Outcome:
-    snapshot, batches = planner.plan(groups, states, settings)
-    if not batches:
-        return Outcome()
-    captured = any(map(devices.is_capturing, {planned.batch.device for planned in batches}))
-    if captured:
-        _check_capture(batches, groups, settings)
-    tasks = [_Task(planned, snapshot, groups) for planned in batches]
+class Driver:
+    """What an optimizer remembers from step to step. None of it belongs in a checkpoint."""
 
-    surveys = settings.skip_nonfinite or any(ruled.options["max_grad_norm"] for ruled in groups)
-    may_skip = settings.skip_nonfinite or found_inf is not None
-    verdict = None
-    if surveys or may_skip:
-        verdict = _judge(tasks, surveys, found_inf, settings.skip_nonfinite)
+    def __init__(self, option_names: Collection[str]) -> None:
+        self.last = Outcome()
+        self.captures = capture.Captures()
+        self._planner = Planner()
+        self._option_names = option_names
 
-    for task in tasks:
-        task.update(verdict)
-    return Outcome(
-        frozenset(group for planned in batches for group in planned.groups),
-        frozenset(planned.backend.name for planned in batches),
-        captured,
-        verdict.grad_norm if verdict and surveys else None,
-        verdict.skip if verdict and may_skip else None,
-    )
+    def step(
+        self,
+        groups: Sequence[RuledGroup],
+        states: States,
+        settings: Settings,
+        found_inf: Tensor | None,
+    ) -> None:
+        snapshot, batches = self._planner.plan(groups, states, settings)
+        plain_groups = [ruled.group for ruled in groups]
+        if any(map(devices.is_capturing, {planned.batch.device for planned in batches})):
+            capture.check(batches, plain_groups, settings)
+            self.captures.record(plain_groups, self._option_names)
+        elif self.captures:
+            self.captures.warn_of_changes(plain_groups)
+        tasks = [_Task(planned, snapshot, groups) for planned in batches]
+
+        surveys = settings.skip_nonfinite or any(ruled.options["max_grad_norm"] for ruled in groups)
+        may_skip = settings.skip_nonfinite or found_inf is not None
+        verdict = None
+        if tasks and (surveys or may_skip):
+            verdict = self._judge(tasks, surveys, found_inf, bool(settings.skip_nonfinite))
+        for task in tasks:
+            task.update(verdict)
+        self.last = Outcome(
+            frozenset(group for planned in batches for group in planned.groups),
+            frozenset(planned.backend.name for planned in batches),
+            verdict.grad_norm if verdict and surveys else None,
+            verdict.skip if verdict and may_skip else None,
+        )
+
+    def _judge(
+        self, tasks: Sequence[_Task], surveys: bool, found_inf: Tensor | None, skip_nonfinite: bool
+    ) -> Verdict:
+        """One verdict for all devices. A parameter with no gradient counts as zeros."""
+        lead = max(tasks, key=lambda task: not devices.is_host(task.device))
+        shape = (trace(Survey()).sum_count, lead.positions if surveys else 1)
+        sums = {
+            device: torch.zeros(shape, dtype=torch.float64, device=device)
+            for device in {task.device for task in (tasks if surveys else [lead])}
+        }
+        for task in tasks if surveys else ():
+            task.survey(sums[task.device])
+        with devices.guard(lead.device):
+            # Each position is zero on all devices but one, so this sum is exact in any order.
+            survey = functools.reduce(torch.add, (part.to(lead.device) for part in sums.values()))
+            if found_inf is not None:
+                found_inf = torch.as_tensor(found_inf).to(lead.device, torch.float32)
+            verdict = self.captures.verdict(lead.device)
+            lead.planned.backend.judge(survey, found_inf, skip_nonfinite, verdict)
+        return verdict
 
 
 class _Task:
@@ -112,44 +140,3 @@ def _option_values(ruled: RuledGroup, program: Program) -> list[Any]:
     values = [ruled.options[name] for name in program.options]
     # Copying a CPU tensor to a GPU would wait for the GPU; reading it waits for nothing.
     return [v.item() if isinstance(v, Tensor) and devices.is_host(v.device) else v for v in values]
-
-
-def _judge(
-    tasks: Sequence[_Task], surveys: bool, found_inf: Tensor | None, skip_nonfinite: bool
-) -> Verdict:
-    """One verdict for all devices. A parameter with no gradient counts as zeros."""
-    lead = max(tasks, key=lambda task: not devices.is_host(task.device))
-    shape = (trace(Survey()).sum_count, lead.positions if surveys else 1)
-    sums = {
-        device: torch.zeros(shape, dtype=torch.float64, device=device)
-        for device in {task.device for task in (tasks if surveys else [lead])}
-    }
-    for task in tasks if surveys else ():
-        task.survey(sums[task.device])
-    with devices.guard(lead.device):
-        # Each position is zero on all devices but one, so this sum is exact in any order.
-        survey = functools.reduce(torch.add, (part.to(lead.device) for part in sums.values()))
-        if found_inf is not None:
-            found_inf = torch.as_tensor(found_inf).to(lead.device, torch.float32)
-        return lead.planned.backend.judge(survey, found_inf, bool(skip_nonfinite))
-
-
-def _check_capture(
-    batches: Sequence[PlannedBatch], groups: Sequence[RuledGroup], settings: Settings
-) -> None:
-    if not settings.capturable:
-        raise RuntimeError("capturing a step in a CUDA graph needs capturable=True")
-    for planned in batches:
-        device = planned.batch.device
-        if planned.backend.name == "reference" or not devices.is_capturing(device):
-            raise RuntimeError(
-                f"the {planned.backend.name!r} back end on {device} cannot be part of this "
-                "CUDA graph: its parameters would not move on replay"
-            )
-        for index in planned.groups:
-            lr = groups[index].options["lr"]
-            if not isinstance(lr, Tensor) or devices.is_host(lr.device):
-                raise RuntimeError(
-                    f"lr of group {index} is not on the GPU, so a CUDA graph would freeze it; "
-                    "take one ordinary step after assigning it"
-                )

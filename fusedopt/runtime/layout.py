@@ -35,7 +35,8 @@ def dense_like(tensor: Tensor) -> Strides:
 
 def has_layout(tensor: Tensor, strides: Strides) -> bool:
     """Whether memory holds the values of `tensor` just as `strides` say."""
-    if tensor.is_conj() or tensor.is_neg():
+    # The last is autograd's constant zero, which has no memory.
+    if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
         return False
     dims = zip(tensor.shape, tensor.stride(), strides, strict=True)
     return tensor.numel() == 0 or all(size == 1 or own == other for size, own, other in dims)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fusedopt.backends import devices, selection
 from fusedopt.backends.formats import ENCODINGS
@@ -86,20 +88,35 @@ def _make_plan(
         alike[blueprint.param.device, blueprint.rule, blueprint.format].append(entry)
     batches = [_plan_batch(members, snapshot, settings) for members in alike.values()]
 
-    # Every refusal is behind us: only now is anything written.
-    unmet = [e for e in entries if not e.blueprint.is_met(snapshot.states[e.member.position] or {})]
-    if any(map(devices.is_capturing, {entry.blueprint.param.device for entry in unmet})):
+    # Last, because nothing may be written before a refusal.
+    _provide_state(entries, groups, states)
+    return batches
+
+
+def _provide_state(entries: Sequence[_Entry], groups: Sequence[RuledGroup], states: States) -> None:
+    unmet = []
+    taken: set[int] = set()
+    for entry in entries:
+        state = states.get(entry.blueprint.param, {})
+        addresses = {v.data_ptr() for v in state.values() if isinstance(v, Tensor) and v.numel()}
+        # A shallow copy of another parameter's state would be updated twice.
+        shared = not taken.isdisjoint(addresses)
+        taken |= addresses
+        if shared or not entry.blueprint.is_met(state):
+            unmet.append((entry, shared))
+    if any(map(devices.is_capturing, {entry.blueprint.param.device for entry, _ in unmet})):
         raise RuntimeError(
-            f"the state of {unmet[0].name} would be created inside a CUDA graph, and so be reset "
-            "by every replay; take one step before capturing"
+            f"the state of {unmet[0][0].name} would be created inside a CUDA graph, and so be "
+            "reset by every replay; take one step before capturing"
         )
-    for entry in unmet:
+    for entry, shared in unmet:
         state = states[entry.blueprint.param]
+        if shared:
+            state = states[entry.blueprint.param] = copy.deepcopy(state)
         # Hosts fill in moments and leave the count in the group. A newcomer starts from 0.
         prefilled = any(key in state for key in entry.blueprint.rule.state)
         group = groups[entry.member.group].group
         entry.blueprint.fulfil(state, group.get("step", 0) if prefilled else 0)
-    return batches
 
 
 def _checked_entries(

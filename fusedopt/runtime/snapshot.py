@@ -31,6 +31,7 @@ _GRADIENT_FORM = (
     *_FORM,
     Tensor.is_conj,
     Tensor.is_neg,
+    Tensor._is_zerotensor,
     Tensor.storage_offset,
     lambda grad: grad.untyped_storage().nbytes(),
 )

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib.util
 import math
+import weakref
 
 import pytest
 import torch
@@ -100,20 +101,42 @@ def test_ten_replays_equal_ten_steps(on_device, name, storage):
 
 
 def test_a_graph_survives_eager_steps_and_a_load(on_device, name):
-    graphed, eager = (run.train([1]) for run in pair(on_device, name, capturable=True))
+    graphed, eager = (
+        run.train([1]) for run in pair(on_device, name, capturable=True, skip_nonfinite=True)
+    )
     replay = graphs.capture(on_device, graphed.optimizer.step)
     saved = copy.deepcopy(eager.optimizer.state_dict())
     grads = [param.grad for param in graphed.params]
     for run in (graphed, eager):
-        run.optimizer.param_groups[0]["lr"] = 0.2
+        run.optimizer.param_groups[0]["lr"].fill_(0.2)
         run.train([2]).optimizer.load_state_dict(saved)
     replay()
-    assert_same_contents(graphed.optimizer, eager.step(grads).optimizer)
+    assert_same_outcome(graphed.optimizer, eager.step(grads).optimizer)
 
     before = contents(graphed.optimizer)
     with pytest.raises(RuntimeError, match="capture again"):
         graphed.optimizer.load_state_dict(typical(on_device, name).optimizer.state_dict())
+    saved["param_groups"][0]["weight_decay"] = 0.5
+    with pytest.raises(RuntimeError, match="frozen weight_decay"):
+        graphed.optimizer.load_state_dict(saved)
     assert_same_contents(graphed.optimizer, before)
+
+    captured_lr = weakref.ref(graphed.optimizer.param_groups[0]["lr"])
+    graphed.optimizer.param_groups[0]["lr"] = 0.3
+    with pytest.warns(UserWarning, match="replays will not follow"):
+        graphed.train([3])
+    assert captured_lr() is not None
+
+
+def test_capturable_never_overwrites_an_lr_that_the_user_holds(backend):
+    runs = [typical(backend, "AdamW", capturable=capturable) for capturable in (True, False)]
+    for run in runs:
+        group = run.optimizer.param_groups[0]
+        base = group["lr"]
+        for step in range(3):
+            group["lr"] = step * base / 2 if step else 0.0
+            run.train([step])
+    assert_same_contents(runs[0].optimizer, runs[1].optimizer)
 
 
 def test_unsafe_captures_are_refused(on_device, name):

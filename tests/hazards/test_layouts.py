@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -151,6 +153,22 @@ def test_a_gradient_that_changes_form_in_place_is_noticed(backend):
         changed.optimizer.step()
         untouched.step([view.float().resolve_neg().contiguous()])
     assert_same_contents(changed.optimizer, untouched.optimizer)
+
+
+@pytest.mark.usefixtures("either_snapshot")
+def test_a_gradient_of_zeros_that_has_no_memory(backend):
+    run, expected = (each.train([1]) for each in pair(backend, "AdamW", [(4,)]))
+    run.optimizer.zero_grad()
+    run.params[0].sgn().sum().backward()
+    run.optimizer.step()
+    assert_same_contents(run.optimizer, expected.step([torch.zeros(4)]).optimizer)
+
+
+def test_state_shared_by_a_shallow_copy_is_separated(backend):
+    shallow, deep = (run.train([1]) for run in pair(backend, "AdamW", [(4,), (4,)]))
+    for run, duplicate in ((shallow, copy.copy), (deep, copy.deepcopy)):
+        run.optimizer.state[run.params[1]] = duplicate(run.optimizer.state[run.params[0]])
+    assert_same_contents(shallow.train([2]).optimizer, deep.train([2]).optimizer)
 
 
 def test_a_model_cast_between_steps(backend, name):

@@ -96,7 +96,7 @@ def assert_parity(target, name, values, gradients, **settings):
 def assert_moved(run, values):
     """So that two optimizers that do nothing, or make all NaN, cannot pass for equal."""
     for param, value in zip(parameters_of(run.optimizer), values, strict=True):
-        now = run.optimizer.master_param(param)
+        now = run.optimizer.master_param(param).cpu()
         assert now.isfinite().all()
         assert param.numel() < 8 or not torch.equal(now, value.to(param.dtype).float())
 

@@ -32,16 +32,22 @@ class AbsentDriver:
         self.get_current_stream = lambda device: 0
 
 
-def main(target_name, directory, contract=False):
-    target = TARGETS[target_name]
+def intercept_launches(target_name, instead, **overrides):
+    """From now on a launch only compiles, and calls `instead(compiled, grid, arguments)`."""
+    target, launch = TARGETS[target_name], triton.JITFunction.run
     triton.runtime.driver.set_active(AbsentDriver(target))
     torch.version.hip = "6.0" if target.backend == "hip" else None
-    selection.LOADERS["triton"] = lambda device: TritonBackend()
-    launch, label = triton.JITFunction.run, ""
 
     def compile_only(kernel, *args, **kwargs):
-        overrides = dict(warmup=True, **({"enable_fp_fusion": True} if contract else {}))
-        compiled = launch(kernel, *args, **kwargs | overrides)
+        instead(
+            launch(kernel, *args, **kwargs | overrides | {"warmup": True}), kwargs["grid"], args
+        )
+
+    triton.JITFunction.run = compile_only
+
+
+def main(target_name, directory, contract=False):
+    def save(compiled, grid, arguments):
         stem = f"{compiled.name}-{label if compiled.name == 'sweep' else ''}-{compiled.hash[:8]}"
         for suffix in compiled.asm.keys() & {"ptx", "cubin", "amdgcn"}:
             code = compiled.asm[suffix]
@@ -49,7 +55,8 @@ def main(target_name, directory, contract=False):
                 code if suffix == "cubin" else code.encode()
             )
 
-    triton.JITFunction.run = compile_only
+    intercept_launches(target_name, save, **({"enable_fp_fusion": True} if contract else {}))
+    selection.LOADERS["triton"] = lambda device: TritonBackend()
     cases = [(name, "bf16-master", TYPICAL[name]) for name in ("Adam", "Lamb", "Adan", "LARS")]
     cases += [("LARS", "fp32", dict(skip_nonfinite=True))]
     cases += [("AdamW", storage, dict(max_grad_norm=1.0)) for storage in MAIN_STORAGE]

@@ -35,7 +35,7 @@ _SHARED: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "eq", "ne")
 } | {"and": operator.and_, "or": operator.or_}
 
-ON_SCALARS = _SHARED | {
+ON_SCALARS: dict[str, Callable[..., Any]] = _SHARED | {
     "div": _divide,
     "sqrt": lambda x: math.sqrt(x) if x >= 0 else math.nan,
     "powi": _powi,
@@ -44,7 +44,7 @@ ON_SCALARS = _SHARED | {
 }
 
 #: Every operand is a tensor on the device: with a Python number, torch divides inexactly.
-ON_ELEMENTS = _SHARED | {
+ON_ELEMENTS: dict[str, Callable[..., Any]] = _SHARED | {
     "div": operator.truediv,
     "sqrt": _tensor_sqrt,
     "not": operator.invert,

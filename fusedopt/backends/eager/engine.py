@@ -26,12 +26,12 @@ class ReferenceBackend(Backend):
     def prepare(self, batch: Batch, operands: Operands) -> Job:
         return _ReferenceJob(batch, operands)
 
-    def judge(self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool) -> Verdict:
+    def judge(
+        self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool, verdict: Verdict
+    ) -> None:
         squares, nonfinite = map(fold, survey)
-        verdict = Verdict.allocate(survey.device)
         verdict.grad_norm.copy_(torch.tensor(ON_SCALARS["sqrt"](squares), dtype=torch.float64))
         verdict.skip.fill_(bool(found_inf) or (skip_nonfinite and nonfinite != 0))
-        return verdict
 
     def describe(self) -> str:
         return "plain PyTorch"

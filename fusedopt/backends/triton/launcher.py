@@ -51,11 +51,11 @@ class TritonBackend(TableBackend):
     def bind(self, frame: Frame) -> Kernels:
         return _TritonKernels(frame)
 
-    def judge(self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool) -> Verdict:
-        verdict = Verdict.allocate(survey.device)
+    def judge(
+        self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool, verdict: Verdict
+    ) -> None:
         args = (survey, survey.shape[1], found_inf, verdict.memory)
         launch(kernels.judge, (1,), _SMALL_THREADS, *args, SKIP_NONFINITE=skip_nonfinite)
-        return verdict
 
     def describe(self) -> str:
         return f"Triton {triton.__version__}{', interpreted' * triton.knobs.runtime.interpret}"

@@ -1,0 +1,98 @@
+"""Back ends whose kernels are the GPU compilers' PTX, run by the interpreter on CPU tensors."""
+
+import struct
+
+import torch
+
+from fusedopt.backends.native import NativeBackend, import_native
+from tests.ptx.parser import parse
+from tests.support.machine_code import cuobjdump
+
+_THREADS = 128
+
+
+class _NvccModule:
+    """Stands in for csrc/cuda/launcher.cu and its bindings."""
+
+    def __init__(self, machine):
+        module = import_native("_cuda")
+        self.stage_ids = module.engine.stage_ids
+        self._kernels, self._machine = parse(cuobjdump("-ptx", module.__file__)), machine
+
+    @staticmethod
+    def Frame(*fields):
+        return fields
+
+    def _launch(self, name, grid, *arguments, stage=None):
+        words = [name]
+        if stage is not None:
+            *rule, index, _ = self.stage_ids[stage].split("_")
+            struct_name = f"{''.join(map(str.title, rule))}Stage{index}"
+            words.append(f"{len(struct_name)}{struct_name}")
+        (kernel,) = (k for key, k in self._kernels.items() if all(word in key for word in words))
+        self._machine.launch(kernel, grid, _THREADS, arguments)
+
+    def finish(self, stage, frame, target):
+        self._launch("finish_kernel", [-(-frame[1] // _THREADS)], _packed(frame), stage=stage)
+
+    def sweep(self, stage, frame, target):
+        self._launch("sweep_kernel", [frame[3]], _packed(frame), stage=stage)
+
+    def fold(self, frame, first_sum, terms, target):
+        self._launch("fold_kernel", [frame[1], terms], _packed(frame), struct.pack("i", first_sum))
+
+    def judge(self, *evidence):
+        self._launch("judge_kernel", [1], struct.pack("QqQ?Q", *evidence[:-1]))
+
+    def deliver(self, words, table):
+        parcel = struct.pack("Qq", table.data_ptr(), len(words)) + words.tobytes()
+        self._launch("deliver_kernel", [-(-len(words) // _THREADS)], parcel)
+
+
+def _packed(frame):
+    return struct.pack("Q3q4i3QqQ", *frame)
+
+
+class NvccPtxBackend(NativeBackend):
+    name = "nvcc-ptx"
+
+    def __init__(self, machine):
+        module = _NvccModule(machine)
+        super().__init__(module, module)
+
+    def target(self, device):
+        return None
+
+    def upload(self, words, device):
+        table = torch.empty(len(words), dtype=torch.int64)
+        self._module.deliver(words, table)
+        return table
+
+    def describe(self):
+        return "nvcc's PTX, interpreted"
+
+
+def triton_ptx_backend(machine, architecture):
+    """For a process in which Triton is not in its own interpreter. It takes over every launch."""
+    from fusedopt.backends.triton.launcher import TritonBackend
+    from tests.support.triton_aot import intercept_launches
+
+    parsed = {}
+
+    def interpret(compiled, grid, arguments):
+        if compiled.hash not in parsed:
+            (parsed[compiled.hash],) = parse(compiled.asm["ptx"]).values()
+        kernel = parsed[compiled.hash]
+        kinds = compiled.src.signature.values()
+        numbers = [
+            argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
+            for argument, kind in zip(arguments, kinds, strict=False)
+            if kind != "constexpr"
+        ]
+        # Triton adds pointers to scratch memory, which these kernels do not use.
+        numbers += [0] * (len(kernel.parameters) - len(numbers))
+        threads = 32 * compiled.metadata.num_warps
+        machine.launch(kernel, grid, threads, [struct.pack("q", number) for number in numbers])
+
+    intercept_launches(architecture, interpret)
+    return TritonBackend()

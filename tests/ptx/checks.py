@@ -1,0 +1,91 @@
+"""What interpreted PTX must do. As a program, for Triton: python -m tests.ptx.checks sm_90"""
+
+import math
+import sys
+
+import torch
+
+from fusedopt.backends import selection
+from fusedopt.backends.interface import CHUNK, LANES
+from tests.ptx.backends import triton_ptx_backend
+from tests.ptx.machine import Machine
+from tests.support.cases import MAIN_STORAGE, TYPICAL
+from tests.support.runs import assert_moved, assert_parity, normal, typical
+from tests.support.targets import Target
+
+CASES = [(name, "bf16-master") for name in ("Adam", "Lamb", "Adan", "LARS")]
+CASES += [("AdamW", storage) for storage in MAIN_STORAGE]
+
+#: Name, storage and options; then the fewest bytes an element that must be read, and written.
+LEAST_TRAFFIC = [
+    ("AdamW", "fp32", {}, 16, 12),
+    ("AdamW", "fp32", {"max_grad_norm": 1.0}, 20, 12),
+    ("Adam", "fp32", {}, 20, 16),
+    ("Lamb", "fp32", {}, 28, 12),
+    ("Adan", "fp32", {}, 24, 20),
+    ("LARS", "fp32", {}, 20, 8),
+    # The weight is read beside its master, to notice writes from outside.
+    ("AdamW", "bf16-master", {"max_grad_norm": 1.0, "skip_nonfinite": True}, 18, 14),
+    ("AdamW", "bf16-split", {}, 14, 12),
+    ("AdamW", "bf16-stochastic", {}, 8, 6),
+]
+
+
+def register(backend):
+    selection.LOADERS["ptx"] = lambda device: backend
+    selection.availability.cache_clear()
+    return Target("ptx", "ptx")
+
+
+def assert_exact(target, name, storage):
+    shapes = [(CHUNK + LANES + 5,), (0,), (3,)]
+    values, options = normal(shapes, 0), dict(TYPICAL[name], storage=storage)
+    overflow = [*normal(shapes, 3)[:2], torch.tensor([0, math.inf, 0])]
+    gradients = [normal(shapes, 1), overflow, normal(shapes, 2)]
+    run = assert_parity(
+        target, name, values, gradients, max_grad_norm=9, skip_nonfinite=True, **options
+    )
+    assert_moved(run, values)
+
+    special = torch.tensor(
+        [0.0, -0.0, 1e-45, -1e-40, 1e-22, 6e-8, 1, 65520, 3e38, math.inf, math.nan]
+    )
+    values, grads = special.repeat(len(special)), special.repeat_interleave(len(special))
+    assert_parity(
+        target, name, [values, special[:7]], [[grads, special[:7]]] * 2, offset=1, **options
+    )
+
+
+def measure(machine, target, name, storage, options):
+    """Bytes by direction and width, and instructions, for each element of a whole chunk."""
+    run = typical(target, name, [(CHUNK,)], storage, **options).train([1])
+    (param,) = run.params
+    tensors = [param, param.grad, *(t for t in run.optimizer.state[param].values() if t.ndim)]
+    machine.watched = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors]
+    machine.traffic.clear()
+    machine.executed = 0
+    run.optimizer.step()
+    machine.watched = []
+    return {key: count / CHUNK for key, count in machine.traffic.items()}, machine.executed / CHUNK
+
+
+def assert_least_traffic(machine, target, case, widths=(16,)):
+    *setting, read, written = case
+    traffic, _ = measure(machine, target, *setting)
+    assert {width for _, width in traffic} <= set(widths), traffic
+    for direction, expected in (("ld", read), ("st", written)):
+        assert sum(traffic.get((direction, width), 0) for width in widths) == expected, traffic
+
+
+def main(architecture):
+    machine = Machine()
+    target = register(triton_ptx_backend(machine, architecture))
+    for case in CASES:
+        assert_exact(target, *case)
+    for case in LEAST_TRAFFIC:
+        # Triton moves four elements at a time, which is 8 bytes of a 16-bit tensor.
+        assert_least_traffic(machine, target, case, (16,) if case[1] == "fp32" else (8, 16))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

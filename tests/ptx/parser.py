@@ -1,0 +1,52 @@
+"""PTX text to lists of instructions."""
+
+import re
+from typing import NamedTuple
+
+from tests.support.machine_code import functions
+
+
+class Instruction(NamedTuple):
+    guard: str | None
+    operation: str
+    modifiers: tuple[str, ...]
+    #: Strings; or, for a vector, a tuple of them. An address keeps its brackets.
+    operands: tuple
+
+
+class Kernel(NamedTuple):
+    parameters: list[str]
+    shared: list[str]
+    instructions: list[Instruction]
+    labels: dict[str, int]
+
+
+def parse(ptx):
+    """Every kernel in `ptx`, by name."""
+    ptx = re.sub(r"//.*|^\s*\.(?:loc|file)\s.*", "", ptx, flags=re.MULTILINE)
+    shared = list(dict.fromkeys(re.findall(r"\.shared .*?(\w+)\[", ptx)))
+    return {name: _kernel(text, shared) for name, text in functions(ptx, r"\.entry").items()}
+
+
+def _kernel(text, shared):
+    head, body = text.split("{", 1)
+    parameters = re.findall(r"\.param .*?(\w+_param_\d+)", head)
+    instructions, labels = [], {}
+    for statement in body.split(".section")[0].split(";"):
+        # Labels and the braces of inner scopes may stand before an instruction.
+        prefix, statement = re.match(r"((?:[\s{}]|\$?\w+:)*)(.*)", statement, re.DOTALL).groups()
+        labels |= dict.fromkeys(re.findall(r"(\$?\w+):", prefix), len(instructions))
+        if statement and not statement.startswith("."):
+            guard, opcode, rest = re.match(
+                r"(?:@(\S+)\s+)?(\S+)(.*)", statement, re.DOTALL
+            ).groups()
+            operands = re.findall(r"\{[^}]*\}|\[[^]]*\]|[^,]+", re.sub(r"\s", "", rest))
+            operation, *modifiers = opcode.split(".")
+            instructions.append(
+                Instruction(guard, operation, (*modifiers,), (*map(_operand, operands),))
+            )
+    return Kernel(parameters, shared, instructions, labels)
+
+
+def _operand(text):
+    return tuple(text[1:-1].split(",")) if text.startswith("{") else text

@@ -1,0 +1,45 @@
+"""The PTX that nvcc and Triton really emit, executed against the reference."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from tests.ptx import backends, checks
+from tests.ptx.arithmetic import InexactError
+from tests.ptx.machine import Machine
+from tests.support.environment import ROOT, environment_without_interpreter, require
+
+
+@pytest.fixture
+def machine():
+    require(importlib.util.find_spec("fusedopt._cuda"), "fusedopt was built without nvcc")
+    return Machine()
+
+
+@pytest.mark.parametrize("case", checks.CASES, ids="-".join)
+def test_nvcc_is_exact(machine, case):
+    checks.assert_exact(checks.register(backends.NvccPtxBackend(machine)), *case)
+
+
+@pytest.mark.parametrize("case", checks.LEAST_TRAFFIC, ids=lambda c: "-".join([*c[:2], *c[2]]))
+def test_nvcc_moves_the_fewest_bytes_sixteen_at_a_time(machine, case):
+    checks.assert_least_traffic(machine, checks.register(backends.NvccPtxBackend(machine)), case)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "error"),
+    [("div.rn.f32", "div.full.f32", InexactError), ("sub.rn.f32", "add.rn.f32", AssertionError)],
+)
+def test_tampered_ptx_is_noticed(machine, monkeypatch, old, new, error):
+    genuine = backends.cuobjdump
+    monkeypatch.setattr(backends, "cuobjdump", lambda *args: genuine(*args).replace(old, new))
+    with pytest.raises(error):
+        checks.assert_exact(checks.register(backends.NvccPtxBackend(machine)), "AdamW", "fp32")
+
+
+def test_triton_is_exact_and_moves_the_fewest_bytes():
+    require(importlib.util.find_spec("triton"), "triton is not installed")
+    command = [sys.executable, "-m", "tests.ptx.checks", "sm_90"]
+    subprocess.run(command, check=True, cwd=ROOT, env=environment_without_interpreter())

@@ -1,15 +1,15 @@
-# Every target sets up .venv and builds first. To use an environment that you have already,
-# activate it and pass VENV= (empty).
+# Every target but gpu-check sets up .venv and builds first. To use an environment that you have
+# already, activate it and pass VENV= (empty).
 
 VENV ?= .venv
 PYTHON := $(if $(VENV),$(VENV)/bin/python,python3)
 ENVIRONMENT := $(if $(VENV),$(VENV)/.installed)
 BUILT := $(if $(VENV),$(VENV),build)/.built
 NATIVE_SOURCES := $(wildcard csrc/*/* cmake/*) CMakeLists.txt setup.py pyproject.toml
-HANDWRITTEN_CPP := $(filter-out csrc/generated/%,$(wildcard csrc/*/* tests/cuda_shim/*))
+HANDWRITTEN_CPP := $(filter-out csrc/generated/%,$(wildcard csrc/*/* tests/cuda_shim/* benchmarks/*.cpp))
 TOOL := $(if $(VENV),$(VENV)/bin/)
 
-.PHONY: build demo test lint format generate faults clean
+.PHONY: build demo test lint format generate faults bench kernel-report gpu-check clean
 
 build: $(BUILT)
 
@@ -35,6 +35,18 @@ generate: $(ENVIRONMENT)
 
 faults: build
 	$(PYTHON) tools/plant_faults.py $(ARGS)
+
+bench: build
+	$(PYTHON) -m benchmarks $(ARGS)
+
+kernel-report: build
+	$(PYTHON) -m tests.ptx.report
+
+# For a machine with no network, so it takes the active Python as it is.
+OUT ?= build/gpu-check
+gpu-check:
+	rm -f $(BUILT)
+	python3 tools/gpu_check.py $(OUT) $(ARGS)
 
 clean:
 	rm -rf build fusedopt/*.so $(BUILT)

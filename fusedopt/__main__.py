@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import platform
+import sys
 from functools import partial
 
 import torch
 
 import fusedopt
+from fusedopt import selfcheck
 from fusedopt.backends import selection
 from fusedopt.backends.interface import UnavailableError
 from fusedopt.backends.native import import_native
@@ -45,10 +47,15 @@ def _report(device: torch.device, title: str) -> None:
             chosen = True
 
 
+def check() -> None:
+    sys.exit(0 if selfcheck.run() else 1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m fusedopt")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="the back ends here, and why").set_defaults(run=info)
+    commands.add_parser("check", help="prove parity on this hardware").set_defaults(run=check)
     parser.parse_args().run()
 
 

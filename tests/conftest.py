@@ -27,6 +27,13 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests that need 17 GiB")
+    parser.addoption("--shard", default="1/1", help="K/N: run the Kth of every N tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    shard, shards = map(int, config.getoption("--shard").split("/"))
+    items[:] = items[shard - 1 :: shards]
 
 
 def _fixture_over(chosen):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import inspect
+import sys
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from fusedopt.lang.rule import Rule, execute
@@ -175,7 +176,8 @@ def _identify(payloads: Iterable[Node | float]) -> list[int | str]:
 def _borrow_local_names() -> None:
     """Name nodes after the rule's variables, so that generated code reads like its source."""
     frames = []
-    frame = inspect.currentframe()
+    # Not this function's own frame: holding it would make a cycle that keeps every caller alive.
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not execute.__code__:
         if frame.f_globals["__name__"] not in ("fusedopt.lang.values", "fusedopt.lang.functions"):
             frames.append(frame)

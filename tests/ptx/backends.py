@@ -72,7 +72,7 @@ class NvccPtxBackend(NativeBackend):
         return "nvcc's PTX, interpreted"
 
 
-def triton_ptx_backend(machine, architecture):
+def triton_ptx_backend(machine, architecture, cubins=None):
     """For a process in which Triton is not in its own interpreter. It takes over every launch."""
     from fusedopt.backends.triton.launcher import TritonBackend
     from tests.support.triton_aot import intercept_launches
@@ -83,6 +83,8 @@ def triton_ptx_backend(machine, architecture):
         if compiled.hash not in parsed:
             (parsed[compiled.hash],) = parse(compiled.asm["ptx"]).values()
         kernel = parsed[compiled.hash]
+        if cubins is not None:
+            cubins[id(kernel)] = compiled.asm["cubin"]
         kinds = compiled.src.signature.values()
         numbers = [
             argument.data_ptr() if isinstance(argument, torch.Tensor) else argument

@@ -25,6 +25,7 @@ LEAST_TRAFFIC = [
     ("Adan", "fp32", {}, 24, 20),
     ("LARS", "fp32", {}, 20, 8),
     # The weight is read beside its master, to notice writes from outside.
+    ("AdamW", "bf16-master", {}, 16, 14),
     ("AdamW", "bf16-master", {"max_grad_norm": 1.0, "skip_nonfinite": True}, 18, 14),
     ("AdamW", "bf16-split", {}, 14, 12),
     ("AdamW", "bf16-stochastic", {}, 8, 6),
@@ -57,21 +58,20 @@ def assert_exact(target, name, storage):
 
 
 def measure(machine, target, name, storage, options):
-    """Bytes by direction and width, and instructions, for each element of a whole chunk."""
+    """Bytes by direction and width, for each element of a whole chunk."""
     run = typical(target, name, [(CHUNK,)], storage, **options).train([1])
     (param,) = run.params
     tensors = [param, param.grad, *(t for t in run.optimizer.state[param].values() if t.ndim)]
     machine.watched = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors]
     machine.traffic.clear()
-    machine.executed = 0
     run.optimizer.step()
     machine.watched = []
-    return {key: count / CHUNK for key, count in machine.traffic.items()}, machine.executed / CHUNK
+    return {key: count / CHUNK for key, count in machine.traffic.items()}
 
 
 def assert_least_traffic(machine, target, case, widths=(16,)):
     *setting, read, written = case
-    traffic, _ = measure(machine, target, *setting)
+    traffic = measure(machine, target, *setting)
     assert {width for _, width in traffic} <= set(widths), traffic
     for direction, expected in (("ld", read), ("st", written)):
         assert sum(traffic.get((direction, width), 0) for width in widths) == expected, traffic

@@ -1,0 +1,1 @@
+"""Times fusedopt beside its peers and the machine's own limit: python -m benchmarks --help"""

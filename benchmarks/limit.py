@@ -1,0 +1,83 @@
+"""The machine's own limit for the bytes that a step must move."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedopt import FusedOptimizer
+from fusedopt.lang.survey import Survey
+from fusedopt.lang.tracer import trace
+
+#: For each parameter, the tensors that a sweep reads, and whether it writes them too.
+Sweep = list[list[tuple[Tensor, bool]]]
+
+_PIECE = 1 << 16
+
+
+def sweeps_of(optimizer: FusedOptimizer) -> list[Sweep]:
+    """A 16-bit weight counts as read, as it must be to notice writes from outside."""
+    (group,) = optimizer.param_groups
+    rule = optimizer._rule(group)
+    stages = (*(trace(Survey()).stages if group["max_grad_norm"] else ()), *trace(rule).stages)
+
+    def streams(param: Tensor, reads: int, writes: int) -> list[tuple[Tensor, bool]]:
+        state = optimizer.state[param]
+        slots: list[tuple[int, Any]] = [
+            *enumerate([param, param.grad, *(state[key] for key in rule.state)])
+        ]
+        slots += [(0, state["master_param"])] if "master_param" in state else []
+        return [(t, bool(writes >> slot & 1)) for slot, t in slots if reads >> slot & 1]
+
+    return [[streams(p, stage.reads, stage.writes) for p in group["params"]] for stage in stages]
+
+
+def bytes_moved(sweeps: list[Sweep]) -> int:
+    streams = (stream for sweep in sweeps for tensors in sweep for stream in tensors)
+    return sum(tensor.nbytes * (1 + written) for tensor, written in streams)
+
+
+def limits(sweeps: list[Sweep], device: torch.device) -> list[Callable[[], object]]:
+    """Ways to move those bytes. The fastest is the limit."""
+    if device.type == "cuda":
+        source = torch.zeros(bytes_moved(sweeps) // 2, dtype=torch.uint8, device=device)
+        return [functools.partial(torch.empty_like(source).copy_, source)]
+    tables = [(_pieces(sweep), len(sweep[0])) for sweep in sweeps]
+
+    def move(prefetch_elements: int) -> None:
+        for table, count in tables:
+            address, words = table.buffer_info()
+            pieces = ctypes.c_void_p(address), ctypes.c_int64(words // (1 + 3 * count))
+            _library().move_bytes(*pieces, count, 0, prefetch_elements, torch.get_num_threads())
+
+    return [functools.partial(move, prefetch_elements) for prefetch_elements in (0, 512)]
+
+
+def _pieces(sweep: Sweep) -> array[int]:
+    table = array("q")
+    for streams in sweep:
+        numel = streams[0][0].numel()
+        for first in range(0, numel, _PIECE):
+            table.append(min(_PIECE, numel - first))
+            for tensor, written in streams:
+                size = tensor.element_size()
+                table.extend([tensor.data_ptr() + first * size, size, written])
+    return table
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as directory:
+        source, library = Path(__file__).with_suffix(".cpp"), f"{directory}/limit.so"
+        flags = ["-std=c++17", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run(["c++", *flags, str(source), "-o", library], check=True)
+        return ctypes.CDLL(library)

@@ -1,0 +1,156 @@
+"""Runs one case. All contenders take turns on the same parameters, gradients and moments."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks import limit
+from benchmarks.cases import Case
+from benchmarks.peers import Builder, Contender
+
+Step = Callable[[], object]
+
+# Below this many elements a tensor, a step on the CPU is host time and nothing else.
+_HOST_BOUND = 64
+
+
+class Row(NamedTuple):
+    case: str
+    contender: str
+    median_ms: float | None = None
+    #: Between the quartiles, as a share of the median.
+    spread: float | None = None
+    #: Its time over that of the first contender, fusedopt: the median over the rounds.
+    time_over_ours: float | None = None
+    gb_per_s: float | None = None
+    share_of_limit: float | None = None
+    host_us_per_tensor: float | None = None
+    launches: int | None = None
+    peak_extra_mb: float | None = None
+    not_run: str | None = None
+
+
+def measure(
+    case: Case, device: torch.device, builders: Iterable[tuple[str, Builder]], rounds: int
+) -> list[Row]:
+    params = case.parameters(device)
+    contenders, absent = _warmed_up(case, params, builders)
+    ours = next(iter(contenders.values())).optimizer
+    sweeps = limit.sweeps_of(ours)
+    moved = limit.bytes_moved(sweeps)
+    host_bound = case.numel < _HOST_BOUND * len(params)
+    limits = {
+        f"limit {i}": s for i, s in enumerate([] if host_bound else limit.limits(sweeps, device))
+    }
+    steps = {name: contender.step for name, contender in contenders.items()} | limits
+
+    moments = [value for state in ours.state.values() for value in state.values() if value.ndim]
+    times, host_times = _take_turns(
+        steps, lambda: case.before_step(params, moments), device, rounds
+    )
+    if limits:
+        times["limit"] = min((times.pop(name) for name in limits), key=statistics.median)
+
+    def ratio(a: str, b: str) -> float:
+        return statistics.median(x / y for x, y in zip(times[a], times[b], strict=True))
+
+    rows = []
+    for name, samples in times.items():
+        lower, median, upper = statistics.quantiles(samples, n=4)
+        row = Row(case.name, name, 1e3 * median, (upper - lower) / median)
+        row = row._replace(time_over_ours=ratio(name, next(iter(times))))
+        if limits:
+            row = row._replace(gb_per_s=moved / median / 1e9, share_of_limit=ratio("limit", name))
+        if name in contenders:
+            launches, extra_bytes = _footprint(steps[name], device)
+            row = row._replace(launches=launches, peak_extra_mb=extra_bytes / 1e6)
+            if host_bound or device.type == "cuda":
+                host = statistics.median(host_times[name])
+                row = row._replace(host_us_per_tensor=1e6 * host / len(params))
+        rows.append(row)
+    return rows + absent
+
+
+def _warmed_up(
+    case: Case, params: list[Tensor], builders: Iterable[tuple[str, Builder]]
+) -> tuple[dict[str, Contender], list[Row]]:
+    contenders: dict[str, Contender] = {}
+    absent = []
+    for name, build in builders:
+        try:
+            contender = build(params)
+            contender.step()
+            if contenders:
+                _share_moments(next(iter(contenders.values())), contender)
+            contender.step()
+            contenders[name] = contender
+        except Exception as error:
+            if not contenders:
+                raise
+            # A peer may be missing, or fail to build its own kernels.
+            reason = f"{type(error).__name__}: {error}".splitlines()[0][:100]
+            absent.append(Row(case.name, name, not_run=reason))
+    return contenders, absent
+
+
+def _share_moments(ours: Contender, other: Contender) -> None:
+    """So that all read the same pages, and so that the large models fit in memory."""
+    for own, theirs in zip(
+        ours.optimizer.state.values(), other.optimizer.state.values(), strict=False
+    ):
+        for key in own.keys() & theirs.keys():
+            if own[key].ndim and own[key].shape == theirs[key].shape:
+                theirs[key] = own[key]
+
+
+def _take_turns(
+    steps: dict[str, Step], prepare: Step, device: torch.device, rounds: int
+) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
+    """Seconds until each step is done, and until it returns."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    host_times: dict[str, list[float]] = {name: [] for name in steps}
+    order = random.Random(0)
+    for _ in range(1 + rounds):
+        # Shuffled, so that none always finds the caches as one other left them.
+        for name in order.sample(list(steps), len(steps)):
+            prepare()
+            wait()
+            start = time.perf_counter()
+            steps[name]()
+            host_times[name].append(time.perf_counter() - start)
+            wait()
+            times[name].append(time.perf_counter() - start)
+    return {name: samples[1:] for name, samples in times.items()}, host_times
+
+
+def _footprint(step: Step, device: torch.device) -> tuple[int | None, int]:
+    """Kernels launched on a GPU; and the most memory held at once, by tensors and by Python."""
+    tracemalloc.start()
+    step()
+    python_peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            step()
+            torch.cuda.synchronize()
+        launches = sum(event.device_type.name == "CUDA" for event in profiler.events())
+        return launches, python_peak + torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step()
+    assert profiler.profiler is not None
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return None, python_peak + max(itertools.accumulate(changes, initial=0))

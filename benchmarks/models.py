@@ -1,0 +1,56 @@
+"""The parameter shapes of real models."""
+
+from __future__ import annotations
+
+Shapes = list[tuple[int, ...]]
+
+
+def _linear(outputs: int, inputs: int) -> Shapes:
+    return [(outputs, inputs), (outputs,)]
+
+
+def _norm(width: int) -> Shapes:
+    return [(width,), (width,)]
+
+
+def _gpt2(d: int = 768) -> Shapes:
+    attention = _norm(d) + _linear(3 * d, d) + _linear(d, d)
+    mlp = _norm(d) + _linear(4 * d, d) + _linear(d, 4 * d)
+    return [(50257, d), (1024, d), *(attention + mlp) * 12, *_norm(d)]
+
+
+def _bert_large(d: int = 1024) -> Shapes:
+    layer = _linear(d, d) * 4 + _norm(d) + _linear(4 * d, d) + _linear(d, 4 * d) + _norm(d)
+    return [(30522, d), (512, d), (2, d), *_norm(d), *layer * 24, *_linear(d, d)]
+
+
+def _resnet50() -> Shapes:
+    def convolution(outputs: int, inputs: int, size: int) -> Shapes:
+        return [(outputs, inputs, size, size), *_norm(outputs)]
+
+    shapes, channels = convolution(64, 3, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            shapes += convolution(width, channels, 1) + convolution(width, width, 3)
+            shapes += convolution(4 * width, width, 1)
+            shapes += convolution(4 * width, channels, 1) if block == 0 else []
+            channels = 4 * width
+    return shapes + _linear(1000, channels)
+
+
+def _llama_7b_layers(layers: int, d: int = 4096, hidden: int = 11008) -> Shapes:
+    layer: Shapes = [*[(d, d)] * 4, (hidden, d), (hidden, d), (d, hidden), (d,), (d,)]
+    return layer * layers
+
+
+MODELS: dict[str, Shapes] = {
+    "gpt2": _gpt2(),
+    "resnet50": _resnet50(),
+    "bert-large": _bert_large(),
+    "llama-2-layers": _llama_7b_layers(2),
+    "lora": [(8, 768)] * 512,
+    "tiny-2000": [(16,)] * 2_000,
+    "tiny-20000": [(16,)] * 20_000,
+    "wide-40m": [(1000, 1000)] * 40,
+    "wide-400m": [(10_000, 1000)] * 40,
+}

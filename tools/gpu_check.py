@@ -1,0 +1,137 @@
+"""Everything that needs a real GPU, in under eight minutes and with no network: `make gpu-check`.
+
+It uses the active Python, which must have torch, triton, cmake, ninja, pybind11, pytest and
+hypothesis. A part that fails or runs out of time does not stop the others.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+PYTHON = sys.executable
+
+
+class Part(NamedTuple):
+    name: str
+    command: list[str]
+    seconds: float
+    environment: tuple[tuple[str, str], ...] = ()
+
+
+def phases(out: Path, architecture: str, on_gpu: bool) -> list[list[Part]]:
+    """The parts of a phase run side by side; whatever is timed has a phase to itself."""
+    build = [PYTHON, "setup.py", "build_ext", "--inplace"]
+    only_this_gpu = (("FUSEDOPT_CUDA", "ON"), ("CUDAARCHS", architecture))
+    shards = min(8, os.cpu_count() or 1)
+    chosen = ["--huge", "-k", "gpu"] if on_gpu else ["-k", "gpu or interpreter or shim and devices"]
+    tests = [
+        Part(
+            f"tests-{shard}",
+            [PYTHON, "-m", "pytest", "-q", "--tb=short", f"--shard={shard}/{shards}", *chosen],
+            170,
+            (("OMP_NUM_THREADS", "1"),),
+        )
+        for shard in range(1, shards + 1)
+    ]
+    check = [PYTHON, "-m", "fusedopt", "check"]
+    sanitizers = [
+        Part(
+            f"compute-sanitizer-{tool}",
+            [_cuda_tool("compute-sanitizer"), "--tool", tool, "--error-exitcode", "1", *check],
+            170,
+            # Otherwise an overrun lands inside a block of torch's allocator, and goes unseen.
+            (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),),
+        )
+        for tool in ("memcheck", "racecheck")
+    ]
+    benchmark = [PYTHON, "-m", "benchmarks"]
+    most = [*benchmark, "*" if on_gpu else "*/lora/*", "--without", "torch compiled"]
+    tuning = [PYTHON, "-m", "benchmarks.tuning", architecture, "--out", str(out)]
+    compiled = [*benchmark, "AdamW/gpt2/fp32", "--out", str(out / "compiled")]
+    return [
+        [Part("build", build, 90, only_this_gpu)],
+        [
+            Part("info", [PYTHON, "-m", "fusedopt", "info"], 60),
+            Part("check", check, 90),
+            *tests,
+            *sanitizers,
+        ],
+        [Part("benchmark", [*most, "--out", str(out)], 150)],
+        [Part("tuning", tuning, 100)],
+        [Part("benchmark-compiled", compiled, 120)],
+    ]
+
+
+def _cuda_tool(name: str) -> str:
+    return shutil.which(name) or str(
+        Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin", name)
+    )
+
+
+def run(part: Part, out: Path, seconds: float) -> str:
+    if not shutil.which(part.command[0]):
+        return f"NOT RUN: {part.command[0]} was not found"
+    if seconds <= 0:
+        return "NOT RUN: no time was left"
+    with (out / f"{part.name}.log").open("w") as log:
+        process = subprocess.Popen(
+            part.command,
+            cwd=ROOT,
+            env={**os.environ, **dict(part.environment)},
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            return "passed" if process.wait(seconds) == 0 else "FAILED"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return "TIMED OUT"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="the folder for logs and results")
+    parser.add_argument("--rehearse", action="store_true", help="with no GPU, run what can run")
+    parser.add_argument("--patience", type=float, default=1, help="a factor on every time limit")
+    arguments = parser.parse_args()
+    deadline = time.monotonic() + 465 * arguments.patience
+    on_gpu = torch.cuda.is_available()
+    if not (on_gpu or arguments.rehearse):
+        parser.error("torch sees no GPU; --rehearse runs the rest")
+    architecture = "".join(map(str, torch.cuda.get_device_capability())) if on_gpu else "90"
+    out = arguments.out.resolve()
+    out.mkdir(parents=True, exist_ok=True)
+
+    def timed(part: Part) -> tuple[str, str]:
+        start = time.monotonic()
+        outcome = run(part, out, min(part.seconds * arguments.patience, deadline - start))
+        return outcome, f"{part.name}: {outcome} ({time.monotonic() - start:.0f} s)"
+
+    lines = [torch.cuda.get_device_name() if on_gpu else "REHEARSAL: nothing ran on a GPU"]
+    print(lines[0])
+    outcomes = set()
+    for phase in phases(out, architecture, on_gpu):
+        with ThreadPoolExecutor(len(phase)) as pool:
+            for outcome, line in pool.map(timed, phase):
+                outcomes.add(outcome)
+                lines.append(line)
+                print(line, flush=True)
+                (out / "summary.txt").write_text("\n".join(lines) + "\n")
+    sys.exit(outcomes != {"passed"})
+
+
+if __name__ == "__main__":
+    main()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ class Case(NamedTuple):
     optimizer: str
     model: str
     #: "fp32"; "mixed" for bf16 with fp32 masters and clipping; or fp32 with "new-grads",
-    #: "misaligned", "zero-state" or "denormal-state".
+    #: "some-grads" (another tenth is missing on every step), "misaligned", "zero-state" or
+    #: "denormal-state".
     condition: str = "fp32"
 
     @property
@@ -52,6 +54,9 @@ class Case(NamedTuple):
             for param in params:
                 assert param.grad is not None
                 param.grad = param.grad.clone()
+        if self.condition == "some-grads":
+            for param in params:
+                param.grad = None if random.random() < 0.1 else torch.full_like(param, 1e-3)
         if self.condition == "denormal-state":
             # Where a moment comes to rest after a long run of zero gradients.
             for tensor in state:
@@ -62,6 +67,7 @@ CASES = [
     *(Case("AdamW", model) for model in MODELS),
     *(Case("AdamW", model, "mixed") for model in ("gpt2", "bert-large", "lora")),
     *(Case("AdamW", model, "new-grads") for model in ("gpt2", "lora", "tiny-2000")),
+    Case("AdamW", "lora", "some-grads"),
     *(Case("AdamW", "gpt2", c) for c in ("misaligned", "zero-state", "denormal-state")),
     *(
         Case(optimizer, model)

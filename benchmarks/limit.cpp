@@ -1,47 +1,63 @@
-// The CPU's limit for a sweep: the same bytes of the same tensors, with one addition each.
+// The CPU's limit for a sweep: the same bytes of the same tensors, with one operation on each.
+//
+// Compiled for each sweep, with STREAMS as a list of {bytes an element, written}, and PREFETCH as
+// a distance in elements or 0.
 
 #include <cstdint>
 #include <cstring>
+#include <iterator>
 
 namespace {
 
-using Line = uint32_t __attribute__((vector_size(64)));
+#ifdef __AVX512F__
+using Vector = uint32_t __attribute__((vector_size(64)));
+#else
+using Vector = uint32_t __attribute__((vector_size(32)));
+#endif
+
+constexpr struct {
+  int element_bytes;
+  bool written;
+} kStreams[] = {STREAMS};
+constexpr int kCount = std::size(kStreams);
 
 // Elements that fill whole cache lines at either width.
-constexpr int64_t kBlock = 32;
+constexpr int kBlock = 32, kLine = 64;
 
-struct Stream {
-  char* start;
-  int64_t element_bytes, written;
+struct Piece {
+  int64_t size;
+  char* starts[kCount];
 };
 
 }  // namespace
 
-// A piece is a number of elements, then `count` streams. `zero` must be 0; the compiler cannot know
-// that, so it keeps every load and store, and the tensors keep their values.
-extern "C" void move_bytes(const int64_t* pieces, int64_t piece_count, int count, uint32_t zero,
-                           int prefetch_elements, int threads) {
+// `zero` must be 0. The compiler cannot know that, so it keeps every load and store, and the
+// tensors keep their values.
+extern "C" void move_bytes(const Piece* pieces, int64_t count, uint32_t zero, int threads) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (int64_t index = 0; index < piece_count; ++index) {
-    const int64_t* piece = pieces + index * (1 + 3 * count);
-    Stream streams[8];
-    std::memcpy(streams, piece + 1, count * sizeof(Stream));
-    const int64_t size = piece[0];
-    Line sum = {};
-    for (int64_t first = 0; first + kBlock <= size; first += kBlock) {
-      for (int i = 0; i < count; ++i) {
-        const auto [start, bytes, written] = streams[i];
-        for (int64_t offset = 0; offset < kBlock * bytes; offset += sizeof(Line)) {
-          char* at = start + first * bytes + offset;
-          if (prefetch_elements) __builtin_prefetch(at + prefetch_elements * bytes);
-          Line line;
-          std::memcpy(&line, at, sizeof line);
-          sum |= line & zero;
-          line += sum;
-          if (written) std::memcpy(at, &line, sizeof line);
+  for (int64_t index = 0; index < count; ++index) {
+    const Piece piece = pieces[index];
+    Vector seen = {};
+    for (int64_t first = 0; first + kBlock <= piece.size; first += kBlock) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kCount; ++i) {
+        const int bytes = kStreams[i].element_bytes;
+#pragma GCC unroll 16
+        for (int offset = 0; offset < kBlock * bytes; offset += sizeof(Vector)) {
+          char* at = piece.starts[i] + first * bytes + offset;
+          if (PREFETCH && offset % kLine == 0) __builtin_prefetch(at + PREFETCH * bytes);
+          Vector vector;
+          std::memcpy(&vector, at, sizeof vector);
+          vector += zero;
+          if (kStreams[i].written) {
+            std::memcpy(at, &vector, sizeof vector);
+          } else {
+            seen ^= vector;
+          }
         }
       }
     }
-    asm volatile("" : : "m"(sum));
+    const Vector kept = seen;
+    asm volatile("" : : "m"(kept));
   }
 }

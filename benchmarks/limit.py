@@ -6,7 +6,6 @@ import ctypes
 import functools
 import subprocess
 import tempfile
-from array import array
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -51,33 +50,42 @@ def limits(sweeps: list[Sweep], device: torch.device) -> list[Callable[[], objec
     if device.type == "cuda":
         source = torch.zeros(bytes_moved(sweeps) // 2, dtype=torch.uint8, device=device)
         return [functools.partial(torch.empty_like(source).copy_, source)]
-    tables = [(_pieces(sweep), len(sweep[0])) for sweep in sweeps]
+    tables = [_pieces(sweep) for sweep in sweeps]
 
-    def move(prefetch_elements: int) -> None:
-        for table, count in tables:
-            address, words = table.buffer_info()
-            pieces = ctypes.c_void_p(address), ctypes.c_int64(words // (1 + 3 * count))
-            _library().move_bytes(*pieces, count, 0, prefetch_elements, torch.get_num_threads())
+    def way(prefetch_elements: int) -> Callable[[], None]:
+        loops = [_loop(_pattern(sweep), prefetch_elements) for sweep in sweeps]
 
-    return [functools.partial(move, prefetch_elements) for prefetch_elements in (0, 512)]
+        def move() -> None:
+            for loop, table in zip(loops, tables, strict=True):
+                pieces = ctypes.c_void_p(table.data_ptr()), ctypes.c_int64(len(table))
+                loop(*pieces, 0, torch.get_num_threads())
+
+        return move
+
+    return [way(0), way(128)]
 
 
-def _pieces(sweep: Sweep) -> array[int]:
-    table = array("q")
-    for streams in sweep:
-        numel = streams[0][0].numel()
-        for first in range(0, numel, _PIECE):
-            table.append(min(_PIECE, numel - first))
-            for tensor, written in streams:
-                size = tensor.element_size()
-                table.extend([tensor.data_ptr() + first * size, size, written])
-    return table
+def _pattern(sweep: Sweep) -> str:
+    return ",".join(f"{{{tensor.element_size()},{written:d}}}" for tensor, written in sweep[0])
+
+
+def _pieces(sweep: Sweep) -> Tensor:
+    """A row for each piece of each parameter: its size, and where its streams start."""
+    return torch.tensor(
+        [
+            [min(_PIECE, numel - first), *(t.data_ptr() + first * t.itemsize for t, _ in streams)]
+            for streams in sweep
+            for numel in [streams[0][0].numel()]
+            for first in range(0, numel, _PIECE)
+        ]
+    )
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def _loop(pattern: str, prefetch_elements: int) -> Callable[..., object]:
     with tempfile.TemporaryDirectory() as directory:
         source, library = Path(__file__).with_suffix(".cpp"), f"{directory}/limit.so"
         flags = ["-std=c++17", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        flags += [f"-DSTREAMS={pattern}", f"-DPREFETCH={prefetch_elements}"]
         subprocess.run(["c++", *flags, str(source), "-o", library], check=True)
-        return ctypes.CDLL(library)
+        return ctypes.CDLL(library).move_bytes

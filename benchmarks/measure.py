@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import random
 import statistics
 import time
@@ -17,6 +18,9 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks import limit
 from benchmarks.cases import Case
 from benchmarks.peers import Builder, Contender
+
+# torch's profiler would announce each start and stop in the middle of the table.
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 Step = Callable[[], object]
 
@@ -49,8 +53,9 @@ def measure(
     sweeps = limit.sweeps_of(ours)
     moved = limit.bytes_moved(sweeps)
     host_bound = case.numel < _HOST_BOUND * len(params)
+    has_limit = not host_bound and case.condition != "some-grads"
     limits = {
-        f"limit {i}": s for i, s in enumerate([] if host_bound else limit.limits(sweeps, device))
+        f"limit {i}": s for i, s in enumerate(limit.limits(sweeps, device) if has_limit else [])
     }
     steps = {name: contender.step for name, contender in contenders.items()} | limits
 

@@ -29,6 +29,13 @@ class ByteTransformer(nn.Module):
         return nn.functional.cross_entropy(self.head(x).float().mT, windows[:, 1:])
 
 
+def loss_of(model: nn.Module, windows: Tensor) -> Tensor:
+    """Weights and gradients keep their dtype. A CPU multiplies in fp32: most emulate bf16."""
+    weights = {name: p.float() if p.is_cpu else p for name, p in model.named_parameters()}
+    loss: Tensor = torch.func.functional_call(model, weights, windows)
+    return loss
+
+
 def documentation() -> Tensor:
     """The bytes of the language reference that Python ships for `help()`."""
     text = "\n".join(dict.fromkeys(topics.values()))

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from byte_transformer import BATCH, ByteTransformer, documentation, sample
+from byte_transformer import BATCH, ByteTransformer, documentation, loss_of, sample
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -85,7 +85,7 @@ def main() -> None:
     with tqdm(range(arguments.steps), "training", mininterval=1) as progress:
         for _ in progress:
             optimizer.zero_grad()
-            loss = model(sample(text, BATCH, generator).to(device))
+            loss = loss_of(model, sample(text, BATCH, generator).to(device))
             loss.backward()
             for param, *copies in zip(params, twins, torch_masters, torch_plain, strict=True):
                 for copy in copies:

@@ -10,7 +10,7 @@ import statistics
 from typing import Any
 
 import torch
-from byte_transformer import BATCH, ByteTransformer, documentation, sample
+from byte_transformer import BATCH, ByteTransformer, documentation, loss_of, sample
 from tqdm import tqdm
 
 import fusedopt
@@ -39,11 +39,11 @@ def train(way: str, steps: int, lr: float, seed: int) -> tuple[float, float]:
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in tqdm(range(steps), way, leave=False, mininterval=1):
         optimizer.zero_grad()
-        model(sample(training, BATCH, generator).to(device)).backward()
+        loss_of(model, sample(training, BATCH, generator).to(device)).backward()
         optimizer.step()
         schedule.step()
     with torch.no_grad():
-        loss = model(sample(held_out, 512, torch.manual_seed(0)).to(device)).item()
+        loss = loss_of(model, sample(held_out, 512, torch.manual_seed(0)).to(device)).item()
     state = sum(value.nbytes for entry in optimizer.state.values() for value in entry.values())
     return loss, state / sum(param.numel() for param in model.parameters())
 

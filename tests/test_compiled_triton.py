@@ -31,7 +31,7 @@ def test_nvidia(tmp_path, architecture):
             assert re.search(r"ld\.global\.v[24]\.b32", ptx), path.name
     adam = [path.read_text() for path in tmp_path.glob("sweep-AdamW-fp32-*.ptx")]
     accesses = {tuple(machine_code.wide_accesses(p, way) for way in ("ld", "st")) for p in adam}
-    assert accesses == {(1, 0), (4, 3)}, "the survey and the update"
+    assert accesses == {(2, 0), (4, 3)}, "the survey and the update"
     assert all("bar.sync" not in ptx for ptx in adam if "sqrt.rn.f32" in ptx), "a transposition"
 
     import triton
@@ -65,4 +65,5 @@ def test_pairs_known_to_be_inexact_warn(monkeypatch):
     with pytest.warns(UserWarning, match="AMD"):
         warn_if_inexact("3.6.0+rocm7.0", "hip", "gfx942")
     assert known_inexactness("3.6.0", "cuda", 90) is None
+    assert known_inexactness("3.7.0", "hip", "gfx942") is None
     assert known_inexactness("3.10.0", "cuda", 100) is None

@@ -28,11 +28,16 @@ FUSEDOPT_INLINE void pass_verdict(const Evidence& evidence, double squares, doub
 template <class Stage>
 class Chunk {
  public:
+  // The parameter, the gradient, then the rule's state.
+  static constexpr int kSlots = 2 + Stage::kStates;
   // C++ has no empty arrays.
   static constexpr int kTerms = Stage::kSums > 0 ? Stage::kSums : 1;
 
-  FUSEDOPT_INLINE Chunk(const Frame& frame, int64_t chunk) {
-    const int64_t row_number = frame.row_of_chunk(chunk);
+  struct Fetched {
+    Words slots[kSlots], master;
+  };
+
+  FUSEDOPT_INLINE Chunk(const Frame& frame, int64_t row_number, int64_t chunk) {
     const Row row = frame.row(row_number);
     first_ = (chunk - row[kFirstChunk]) * kChunk;
     size_ = row[kNumel] - first_ < kChunk ? int(row[kNumel] - first_) : kChunk;
@@ -45,26 +50,41 @@ class Chunk {
 
   FUSEDOPT_INLINE int size() const { return size_; }
 
-  // Calls `function` with the address of element `offset` in each tensor that the sweep reads.
-  template <class Function>
-  FUSEDOPT_INLINE void for_each_input(Format format, int offset, Function function) const {
+#ifndef __CUDACC__
+  // Asks the caches for element `offset` of each input. It may lie past the tensor's end.
+  FUSEDOPT_INLINE void prefetch_inputs(Format format, int offset) const {
     const Span span{first_ + offset, 0};
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      if (reads(slot)) function(span.in(tensors_[slot], encoding(format, slot) == Encoding::kFp32));
+      if (reads(slot)) __builtin_prefetch(span.in(tensors_[slot], is_fp32(format, slot)));
     }
     if (reads(0) && format.master != Master::kNone) {
-      function(span.in(master_, format.master == Master::kCopy));
+      __builtin_prefetch(span.in(master_, format.master == Master::kCopy));
     }
   }
+#endif
 
-  // Updates `count` <= kWidth elements from `offset`, and adds their terms to `totals`.
-  FUSEDOPT_INLINE void visit(Format format, int offset, int count, Floats* totals) const {
+  // Starts every load of `count` <= kWidth elements from `offset`, and waits for none.
+  FUSEDOPT_INLINE Fetched fetch_inputs(Format format, int offset, int count) const {
     const Span span{first_ + offset, count};
+    Fetched fetched = {};
+    FUSEDOPT_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (reads(slot)) fetched.slots[slot] = fetch(tensors_[slot], span, is_fp32(format, slot));
+    }
+    if (reads(0) && format.master != Master::kNone) {
+      fetched.master = fetch(master_, span, format.master == Master::kCopy);
+    }
+    return fetched;
+  }
+
+  // Updates those elements, and adds their terms to `totals`.
+  FUSEDOPT_INLINE void update(Format format, int offset, int count, const Fetched& fetched,
+                              Floats* totals) const {
     Floats x[kSlots] = {}, terms[kTerms];
-    load(format, span, x);
+    decode_inputs(format, fetched, x);
     Stage::sweep(k_, x, terms);
-    save(format, span, x);
+    save(format, {first_ + offset, count}, x);
     FUSEDOPT_UNROLL
     for (int i = 0; i < Stage::kSums; ++i) {
       totals[i] = totals[i] + select(lane_numbers() < uint32_t(count), terms[i], splat(0.0f));
@@ -72,33 +92,25 @@ class Chunk {
   }
 
  private:
-  // The parameter, the gradient, then the rule's state.
-  static constexpr int kSlots = 2 + Stage::kStates;
-
   static FUSEDOPT_INLINE bool reads(int slot) { return Stage::kReads >> slot & 1; }
   static FUSEDOPT_INLINE bool writes(int slot) { return Stage::kWrites >> slot & 1; }
   static FUSEDOPT_INLINE Encoding encoding(Format format, int slot) {
     return slot == 0 ? format.param : slot == 1 ? format.grad : format.state;
   }
+  static FUSEDOPT_INLINE bool is_fp32(Format format, int slot) {
+    return encoding(format, slot) == Encoding::kFp32;
+  }
 
-  FUSEDOPT_INLINE void load(Format format, Span span, Floats* x) const {
-    const Master master = reads(0) ? format.master : Master::kNone;
-    Words fetched[kSlots], fetched_master = {};
+  static FUSEDOPT_INLINE void decode_inputs(Format format, const Fetched& fetched, Floats* x) {
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      if (reads(slot))
-        fetched[slot] = fetch(tensors_[slot], span, encoding(format, slot) == Encoding::kFp32);
+      if (reads(slot)) x[slot] = decode(fetched.slots[slot], encoding(format, slot));
     }
-    if (master != Master::kNone) fetched_master = fetch(master_, span, master == Master::kCopy);
-
-    FUSEDOPT_UNROLL
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (reads(slot)) x[slot] = decode(fetched[slot], encoding(format, slot));
+    if (!reads(0)) return;
+    if (format.master == Master::kCopy) {
+      x[0] = master_unless_stale(x[0], as_floats(fetched.master), format.param);
     }
-    if (master == Master::kCopy) {
-      x[0] = master_unless_stale(x[0], as_floats(fetched_master), format.param);
-    }
-    if (master == Master::kSplit) x[0] = join(x[0], unpack16(fetched_master));
+    if (format.master == Master::kSplit) x[0] = join(x[0], unpack16(fetched.master));
   }
 
   FUSEDOPT_INLINE void save(Format format, Span span, const Floats* x) const {

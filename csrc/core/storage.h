@@ -76,6 +76,11 @@ FUSEDOPT_INLINE void store(void* tensor, Span span, Floats x, Encoding to, Noise
 
 // A weight that is not a nearest 16-bit value to its master was written from outside, and wins.
 FUSEDOPT_INLINE Floats master_unless_stale(Floats weight, Floats master, Encoding encoding) {
+  if (encoding == Encoding::kBf16) {
+    // A bf16 is the high half of an fp32, so the distance can be read off the bits.
+    const Mask near = as_words(master) - as_words(weight) + 0x8000u < 0x10001u;
+    return select(near && master == master, master, weight);
+  }
   const Floats nearest = widen(round_to_nearest(master, encoding), encoding);
   const Mask equally_near = (master - weight) + (master - nearest) == 0.0f;
   return select((weight == nearest) || equally_near, master, weight);

@@ -1,5 +1,7 @@
 // The CPU engine. Compiled once for each instruction set, as the engine FUSEDOPT_ENGINE.
 
+#include <algorithm>
+
 #include "core/apply.h"
 #include "cpu/engines.h"
 #include "cpu/ieee_mode.h"
@@ -8,12 +10,13 @@
 namespace fusedopt {
 namespace {
 
-// Threads take runs of this many chunks: long enough for the hardware prefetchers to gain speed,
-// short enough to balance the load. A single run is not worth waking a thread for.
-constexpr int kChunksPerRun = 8;
+// Threads take runs of chunks: as long as still leaves each thread several, to balance the load.
+// The shortest run is not worth waking a thread for, and the longest gains 3% on it.
+constexpr int64_t kShortestRun = 8, kLongestRun = 64, kRunsPerThread = 8;
 
-// Hardware prefetchers stop at every page boundary. A prefetch past a tensor's end is harmless.
-constexpr int kPrefetchElements = 512;
+// Arithmetic fills the window in which a core looks for loads. Further ahead than this, prefetches
+// compete with the hardware's own.
+constexpr int kPrefetchElements = 128;
 
 // The two common formats get loops of their own, with every choice of format compiled away.
 constexpr Format kAllFp32{Encoding::kFp32, Encoding::kFp32, Encoding::kFp32, Master::kNone};
@@ -30,65 +33,80 @@ int lanes_in_use(int64_t count, int least, int most) {
   return lanes;
 }
 
-// Adds neighbours until one is left. Each level is written behind the last, so that the compiler
-// can vectorise it: `lanes` needs room for 2 * count values.
+// Adds neighbours until one is left.
 template <class T>
 T pairwise_sum(T* lanes, int count) {
-  for (; count > 1; lanes += count, count /= 2) {
-    const T* __restrict level = lanes;
-    T* __restrict next = lanes + count;
-    for (int i = 0; i < count / 2; ++i) next[i] = level[2 * i] + level[2 * i + 1];
+  for (; count > 1; count /= 2) {
+    for (int i = 0; i < count / 2; ++i) lanes[i] = lanes[2 * i] + lanes[2 * i + 1];
   }
   return lanes[0];
+}
+
+// The same over the lanes of `count` packs.
+float pairwise_sum(Floats* packs, int count) {
+  for (; count > 1; count /= 2) {
+    for (int i = 0; i < count / 2; ++i) packs[i] = add_neighbours(packs[2 * i], packs[2 * i + 1]);
+  }
+  for (int lanes = kWidth; lanes > 1; lanes /= 2) packs[0] = add_neighbours(packs[0], packs[0]);
+  return packs[0][0];
 }
 
 template <class T>
 double folded(const T* values, int64_t count) {
   const int used = lanes_in_use(count, 1, kFoldLanes);
-  double lanes[2 * kFoldLanes];
+  double lanes[kFoldLanes];
   for (int lane = 0; lane < used; ++lane) lanes[lane] = 0;
   for (int64_t i = 0; i < count; ++i) lanes[i % kFoldLanes] += values[i];
   return pairwise_sum(lanes, used);
 }
 
 template <class Stage>
-FUSEDOPT_INLINE void sweep_chunk(const Frame& frame, Format format, int64_t chunk_number) {
-  const Chunk<Stage> chunk(frame, chunk_number);
+FUSEDOPT_INLINE void sweep_chunk(const Frame& frame, Format format, int64_t row,
+                                 int64_t chunk_number) {
+  const Chunk<Stage> chunk(frame, row, chunk_number);
   const int packs = lanes_in_use(chunk.size(), kWidth, kLanes) / kWidth;
   Floats totals[kLanes / kWidth][Chunk<Stage>::kTerms];
   if (Stage::kSums > 0) std::memset(totals, 0, packs * sizeof totals[0]);
 
-  int offset = 0;
-  for (; offset + kWidth <= chunk.size(); offset += kWidth) {
-    chunk.for_each_input(format, offset + kPrefetchElements,
-                         [](void* at) { __builtin_prefetch(at); });
-    chunk.visit(format, offset, kWidth, totals[offset % kLanes / kWidth]);
+  const auto visit = [&](int offset, int count, Floats* own_totals) __attribute__((always_inline)) {
+    chunk.update(format, offset, count, chunk.fetch_inputs(format, offset, count), own_totals);
+  };
+  const int whole = chunk.size() / kWidth * kWidth;
+  for (int first = 0; first < whole; first += kLanes) {
+    const int count = (whole - first < kLanes ? whole - first : kLanes) / kWidth;
+    for (int i = 0; i < count; ++i) {
+      chunk.prefetch_inputs(format, first + i * kWidth + kPrefetchElements);
+      visit(first + i * kWidth, kWidth, totals[i]);
+    }
   }
-  if (offset < chunk.size()) {
-    chunk.visit(format, offset, chunk.size() - offset, totals[offset % kLanes / kWidth]);
-  }
+  if (whole < chunk.size()) visit(whole, chunk.size() - whole, totals[whole % kLanes / kWidth]);
 
   for (int term = 0; term < Stage::kSums; ++term) {
-    float lanes[2 * kLanes];
-    for (int i = 0; i < packs; ++i) write(lanes + i * kWidth, kWidth, totals[i][term]);
-    frame.partials_of(term)[chunk_number] = pairwise_sum(lanes, packs * kWidth);
+    Floats lanes[kLanes / kWidth];
+    lanes[0] = totals[0][term];
+    for (int i = 1; i < packs; ++i) lanes[i] = totals[i][term];
+    frame.partials_of(term)[chunk_number] = pairwise_sum(lanes, packs);
   }
 }
 
 template <class Stage>
 void sweep(const Frame& frame, Threads threads) {
   if (frame.verdict->skip) return;
-#pragma omp parallel num_threads(threads) if (frame.chunks > kChunksPerRun)
+  const int run =
+      int(std::clamp(frame.chunks / (kRunsPerThread * threads), kShortestRun, kLongestRun));
+#pragma omp parallel num_threads(threads) if (frame.chunks > kShortestRun)
   {
     const IeeeMode ieee_mode;
-#pragma omp for schedule(dynamic, kChunksPerRun) nowait
+    int64_t row = 0;
+#pragma omp for schedule(monotonic : dynamic, run) nowait
     for (int64_t chunk = 0; chunk < frame.chunks; ++chunk) {
+      while (row + 1 < frame.rows && frame.row(row + 1)[kFirstChunk] <= chunk) ++row;
       if (is(frame.format, kAllFp32)) {
-        sweep_chunk<Stage>(frame, kAllFp32, chunk);
+        sweep_chunk<Stage>(frame, kAllFp32, row, chunk);
       } else if (is(frame.format, kBf16WithMaster)) {
-        sweep_chunk<Stage>(frame, kBf16WithMaster, chunk);
+        sweep_chunk<Stage>(frame, kBf16WithMaster, row, chunk);
       } else {
-        sweep_chunk<Stage>(frame, frame.format, chunk);
+        sweep_chunk<Stage>(frame, frame.format, row, chunk);
       }
     }
   }

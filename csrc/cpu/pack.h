@@ -45,6 +45,11 @@ FUSEDOPT_INLINE Words lane_numbers() {
 constexpr __mmask16 kAll = 0xFFFF;
 
 FUSEDOPT_INLINE Floats root(Floats x) { return _mm512_maskz_sqrt_ps(kAll, x); }
+FUSEDOPT_INLINE Floats add_neighbours(Floats a, Floats b) {
+  const Words even = lane_numbers() * 2u;
+  return Floats(_mm512_permutex2var_ps(a, __m512i(even), b)) +
+         Floats(_mm512_permutex2var_ps(a, __m512i(even + 1u), b));
+}
 FUSEDOPT_INLINE Words extend(Halves x) {
   return Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x)));
 }
@@ -61,6 +66,9 @@ FUSEDOPT_INLINE Words to_fp16(Floats x) {
 #elif defined(__AVX2__)
 
 FUSEDOPT_INLINE Floats root(Floats x) { return _mm256_sqrt_ps(x); }
+FUSEDOPT_INLINE Floats add_neighbours(Floats a, Floats b) {
+  return Floats(_mm256_permute4x64_pd(__m256d(_mm256_hadd_ps(a, b)), _MM_SHUFFLE(3, 1, 2, 0)));
+}
 FUSEDOPT_INLINE Words extend(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 FUSEDOPT_INLINE Halves narrow(Words x) {
   return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)),
@@ -77,6 +85,9 @@ FUSEDOPT_INLINE Floats root(Floats x) {
   FUSEDOPT_UNROLL
   for (int i = 0; i < kWidth; ++i) x[i] = __builtin_sqrtf(x[i]);
   return x;
+}
+FUSEDOPT_INLINE Floats add_neighbours(Floats a, Floats b) {
+  return Floats{a[0], a[2], b[0], b[2]} + Floats{a[1], a[3], b[1], b[3]};
 }
 FUSEDOPT_INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
 FUSEDOPT_INLINE Halves narrow(Words x) { return __builtin_convertvector(x, Halves); }

@@ -36,11 +36,21 @@ template <class Stage>
 __global__ void __launch_bounds__(kThreads, kLeastBlocksPerMultiprocessor)
     sweep_kernel(const __grid_constant__ Frame frame) {
   if (frame.verdict->skip) return;
-  const Chunk<Stage> chunk(frame, blockIdx.x);
+  const Chunk<Stage> chunk(frame, frame.row_of_chunk(blockIdx.x), blockIdx.x);
 
   Floats totals[Chunk<Stage>::kTerms] = {};
-  for (int offset = threadIdx.x * kWidth; offset < chunk.size(); offset += kLanes) {
-    chunk.visit(frame.format, offset, min(kWidth, chunk.size() - offset), totals);
+  constexpr int kPacks = kPacksInFlight<Stage>;
+  for (int first = threadIdx.x * kWidth; first < chunk.size(); first += kPacks * kLanes) {
+    typename Chunk<Stage>::Fetched fetched[kPacks];
+    const auto count = [&](int pack) { return min(kWidth, chunk.size() - first - pack * kLanes); };
+    FUSEDOPT_UNROLL
+    for (int pack = 0; pack < kPacks; ++pack) {
+      fetched[pack] = chunk.fetch_inputs(frame.format, first + pack * kLanes, count(pack));
+    }
+    FUSEDOPT_UNROLL
+    for (int pack = 0; pack < kPacks && count(pack) > 0; ++pack) {
+      chunk.update(frame.format, first + pack * kLanes, count(pack), fetched[pack], totals);
+    }
   }
 
   FUSEDOPT_UNROLL

@@ -12,8 +12,13 @@ constexpr int kWidth = 8;
 constexpr int kThreads = kLanes / kWidth;
 
 // A thread holds every operand of its eight elements at once. Four blocks a multiprocessor leave
-// it 128 registers, in which no rule spills, and keep 56 KB of AdamW's loads in flight.
+// it 128 registers, in which no rule spills, and keep 64 KB of AdamW's loads in flight.
 constexpr int kLeastBlocksPerMultiprocessor = 4;
+
+// Packs that a thread loads before it computes. With a single input, as the survey has, one pack
+// of bf16 keeps 20 KB in flight; an H100 needs about that much just to cover its latency.
+template <class Stage>
+constexpr int kPacksInFlight = (Stage::kReads & (Stage::kReads - 1)) == 0 ? 4 : 1;
 
 // Words of the table that one launch carries. Kernel arguments may take 32,764 bytes.
 constexpr int kParcelWords = 4088;

@@ -19,6 +19,15 @@ struct Tensor {
   int64_t* shape;
   int64_t* strides;
   uint64_t byte_offset;
+
+  int64_t address() const { return reinterpret_cast<intptr_t>(data) + int64_t(byte_offset); }
+
+  // Elements from the first to the last, if there are any.
+  int64_t extent() const {
+    int64_t last = 0;
+    for (int dim = 0; dim < ndim; ++dim) last += (shape[dim] - 1) * strides[dim];
+    return last + 1;
+  }
 };
 
 struct ExchangeApi {

@@ -1,10 +1,11 @@
-// Snapshot.take of fusedopt/runtime/snapshot.py, several times faster.
+// `observe` of fusedopt/runtime/snapshot.py, several times faster.
 //
 // It judges nothing. It only writes down all that a plan depends on, so that Python can tell with
 // one comparison whether the last plan still holds.
 
 #include <pybind11/pybind11.h>
 
+#include <string_view>
 #include <vector>
 
 #include "host/dlpack.h"
@@ -22,7 +23,13 @@ py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-py::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
+int64_t word(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
+
+// What the last snapshot found at one position.
+struct Memory {
+  py::bytes mark;
+  int64_t backed_address = 0;  // of the gradient, if its storage was large enough
+};
 
 // The state dict is usually in the parameters' order. Walking beside it saves hashing each
 // tensor, which torch does in Python.
@@ -47,6 +54,7 @@ class StateFinder {
   Py_ssize_t cursor_ = 0;
 };
 
+// One for each optimizer.
 class Observer {
  public:
   explicit Observer(py::type tensor_type) : tensor_type_(tensor_type) {
@@ -60,45 +68,46 @@ class Observer {
     describe_ = api->describe;
   }
 
-  // (grads, states, signature), or None.
-  py::object observe(py::list params, py::dict all_states) const {
+  // (grads, states, marks), or None.
+  py::object observe(py::list params, py::dict all_states) {
     const size_t count = params.size();
-    py::list grads(count), states(count);
+    py::list grads(count), states(count), marks(count);
     StateFinder finder(all_states);
-    Signature signature;
-    signature.reserve(48 * count);
+    memories_.resize(count);
     try {
       for (size_t i = 0; i < count; ++i) {
-        const py::object param = params[i];
-        const py::object grad = checked(PyObject_GetAttr(param.ptr(), grad_.ptr()));
-        const py::handle state = finder.find(param);
-        grads[i] = grad;
-        states[i] = state;
-        signature.push_back(grad.is_none() ? 0 : word(param.ptr()));
-        if (grad.is_none()) continue;
-        note_placed(param, signature);
-        note_gradient(grad, signature);
-        if (!state.is_none()) note_state(state, signature);
-        signature.push_back(0);
+        const py::handle param = PyList_GET_ITEM(params.ptr(), i), state = finder.find(param);
+        const py::handle grad = checked(PyObject_GetAttr(param.ptr(), grad_.ptr())).release();
+        PyList_SET_ITEM(grads.ptr(), i, grad.ptr());
+        PyList_SET_ITEM(states.ptr(), i, state.inc_ref().ptr());
+        const py::handle own_mark = grad.is_none() ? grad : mark(param, grad, state, memories_[i]);
+        PyList_SET_ITEM(marks.ptr(), i, own_mark.inc_ref().ptr());
       }
     } catch (const Indescribable&) {
       return py::none();
     }
-    const py::bytes bytes(reinterpret_cast<const char*>(signature.data()), 8 * signature.size());
-    return py::make_tuple(grads, states, bytes);
+    return py::make_tuple(grads, states, marks);
   }
 
  private:
-  using Signature = std::vector<int64_t>;
-
-  static int64_t word(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
+  static py::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
 
   static py::object call(py::handle object, const py::object& method) {
     return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
   }
 
-  // Returns the address, which is not part of the form.
-  int64_t note_form(py::handle object, Signature& signature) const {
+  // An unchanged mark is the same object, which Python compares at no cost.
+  py::handle mark(py::handle param, py::handle grad, py::handle state, Memory& memory) {
+    words_.assign(1, word(param.ptr()));
+    note_placed(param);
+    note_gradient(grad, memory.backed_address);
+    if (!state.is_none()) note_state(state);
+    const std::string_view bytes(reinterpret_cast<const char*>(words_.data()), 8 * words_.size());
+    if (bytes != std::string_view(memory.mark)) memory.mark = py::bytes(bytes);
+    return memory.mark;
+  }
+
+  dlpack::Tensor note_form(py::handle object) {
     dlpack::Tensor tensor;
     if (describe_(object.ptr(), &tensor) != 0) {
       PyErr_Clear();
@@ -108,41 +117,47 @@ class Observer {
     if (tensor.type_code == dlpack::kComplex || (tensor.ndim > 0 && tensor.strides == nullptr)) {
       throw Indescribable{};
     }
-    signature.push_back(word(Py_TYPE(object.ptr())));
-    signature.push_back(int64_t(tensor.ndim) << 48 | int64_t(tensor.device_type) << 40 |
-                        int64_t(uint16_t(tensor.device_index)) << 16 | tensor.type_code << 8 |
-                        tensor.bits);
+    words_.push_back(word(Py_TYPE(object.ptr())));
+    words_.push_back(int64_t(tensor.ndim) << 48 | int64_t(tensor.device_type) << 40 |
+                     int64_t(uint16_t(tensor.device_index)) << 16 | tensor.type_code << 8 |
+                     tensor.bits);
     for (int dim = 0; dim < tensor.ndim; ++dim) {
-      signature.push_back(tensor.shape[dim]);
-      signature.push_back(tensor.strides[dim]);
+      words_.push_back(tensor.shape[dim]);
+      words_.push_back(tensor.strides[dim]);
     }
-    return word(tensor.data) + int64_t(tensor.byte_offset);
+    return tensor;
   }
 
-  void note_placed(py::handle object, Signature& signature) const {
-    signature.push_back(note_form(object, signature));
+  void note_placed(py::handle object) { words_.push_back(note_form(object).address()); }
+
+  // A gradient's address is no part of a plan, so it cannot give away freed storage as the others
+  // do. But resizing storage moves it, and only a gradient that has moved needs a closer look.
+  void note_gradient(py::handle grad, int64_t& backed_address) {
+    const dlpack::Tensor tensor = note_form(grad);
+    if (tensor.address() != backed_address) {
+      const auto offset = call(grad, storage_offset_).cast<int64_t>();
+      const auto bytes = call(call(grad, untyped_storage_), nbytes_).cast<int64_t>();
+      backed_address = (offset + tensor.extent()) * tensor.bits / 8 <= bytes ? tensor.address() : 0;
+    }
+    words_.push_back(backed_address != 0);  // autograd's zeros have no memory either
+    words_.push_back(call(grad, is_neg_).ptr() == Py_True);
   }
 
-  // DLPack shows neither a negated view nor freed storage. Elsewhere the address gives those away.
-  void note_gradient(py::handle grad, Signature& signature) const {
-    signature.push_back(note_form(grad, signature) == 0);  // autograd's zeros have no memory
-    signature.push_back(call(grad, is_neg_).is(py::handle(Py_True)));
-    signature.push_back(PyLong_AsLongLong(call(grad, storage_offset_).ptr()));
-    signature.push_back(PyLong_AsLongLong(call(call(grad, untyped_storage_), nbytes_).ptr()));
-  }
-
-  void note_state(py::handle state, Signature& signature) const {
+  void note_state(py::handle state) {
     if (!PyDict_Check(state.ptr())) throw Indescribable{};
-    for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(state)) {
-      signature.push_back(py::hash(key));
-      if (PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
-        note_placed(value, signature);
+    PyObject *key, *value;
+    for (Py_ssize_t cursor = 0; PyDict_Next(state.ptr(), &cursor, &key, &value);) {
+      words_.push_back(py::hash(key));
+      if (PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
+        note_placed(value);
       }
     }
   }
 
   py::type tensor_type_;
   int (*describe_)(void*, dlpack::Tensor*);
+  std::vector<int64_t> words_;
+  std::vector<Memory> memories_;
   py::object grad_ = interned("grad"), is_neg_ = interned("is_neg");
   py::object storage_offset_ = interned("storage_offset");
   py::object untyped_storage_ = interned("untyped_storage"), nbytes_ = interned("nbytes");

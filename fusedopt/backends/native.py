@@ -36,7 +36,7 @@ class NativeBackend(TableBackend):
     def check(self, batch: Batch) -> None:
         super().check(batch)
         for program in (batch.program, trace(Survey())):
-            if program.stage_id(0) not in self._stages:
+            if program.stage_ids[0] not in self._stages:
                 raise UnavailableError(
                     f"it was not compiled from this version of the rule {program.rule.name!r}; "
                     "after changing a rule, run `make generate` and build again"
@@ -79,10 +79,10 @@ class _NativeKernels(NamedTuple):
     target: Any
 
     def finish(self, program: Program, stage: int) -> None:
-        self.engine.finish(self.stages[program.stage_id(stage)], self.frame, self.target)
+        self.engine.finish(self.stages[program.stage_ids[stage]], self.frame, self.target)
 
     def sweep(self, program: Program, stage: int) -> None:
-        self.engine.sweep(self.stages[program.stage_id(stage)], self.frame, self.target)
+        self.engine.sweep(self.stages[program.stage_ids[stage]], self.frame, self.target)
 
     def fold(self, first_sum: int, count: int) -> None:
         self.engine.fold(self.frame, first_sum, count, self.target)

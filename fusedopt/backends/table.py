@@ -134,16 +134,21 @@ class _Template:
         for member, param, state in zip(
             batch.members, operands.params, operands.states, strict=True
         ):
-            row = [0] * Column.STATE + [state[key].data_ptr() for key in state_keys]
-            row[Column.NUMEL] = member.numel
-            row[Column.FIRST_CHUNK] = self.chunks
-            row[Column.OPTIONS] = self._option_offsets[member.group]
-            row[Column.POSITION] = member.position
-            row[Column.ROUNDING_SEED] = member.rounding_seed
-            row[Column.STEP] = state["step"].data_ptr()
-            row[Column.MASTER] = state[master_key].data_ptr() if master_key else 0
-            row[Column.PARAM] = param.data_ptr()
-            self._words.extend(row)
+            # In the order of `Column`.
+            self._words.fromlist(
+                [
+                    member.numel,
+                    self.chunks,
+                    self._option_offsets[member.group],
+                    member.position,
+                    member.rounding_seed,
+                    state["step"].data_ptr(),
+                    state[master_key].data_ptr() if master_key else 0,
+                    param.data_ptr(),
+                    0,
+                    *[state[key].data_ptr() for key in state_keys],
+                ]
+            )
             self.chunks += -(-member.numel // CHUNK)
 
         stages = (*program.stages, *trace(Survey()).stages)

@@ -104,7 +104,7 @@ def _stage(program: Program, index: int) -> list[str]:
         return f"static constexpr unsigned {name} = {bits:#b};  // {chosen or 'nothing'}"
 
     members = [
-        f'static constexpr const char* kId = "{program.stage_id(index)}";',
+        f'static constexpr const char* kId = "{program.stage_ids[index]}";',
         f"static constexpr bool kAdvancesStep = {str(stage.advances_step).lower()};",
         f"static constexpr int kStates = {len(program.rule.state)};",
         f"static constexpr int kSums = {len(stage.terms)};",

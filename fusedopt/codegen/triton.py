@@ -67,11 +67,11 @@ def stage_source(program: Program, index: int) -> str:
 
     lines = [
         "@triton.jit",
-        f"def finish_{program.stage_id(index)}(options, given, scalars, sums):",
+        f"def finish_{program.stage_ids[index]}(options, given, scalars, sums):",
         *indent(finish.lines, 4),
         "",
         "@triton.jit",
-        f"def sweep_{program.stage_id(index)}(k, x):",
+        f"def sweep_{program.stage_ids[index]}(k, x):",
         *indent(sweep.lines, 4),
     ]
     return "\n".join(lines) + "\n"

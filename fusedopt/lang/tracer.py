@@ -88,8 +88,9 @@ class Program:
     #: Of the whole trace. Compiled kernels carry it, so that a stale build is never run.
     digest: str
 
-    def stage_id(self, index: int) -> str:
-        return f"{self.rule.variant_name}_{index}_{self.digest}"
+    @functools.cached_property
+    def stage_ids(self) -> list[str]:
+        return [f"{self.rule.variant_name}_{i}_{self.digest}" for i in range(len(self.stages))]
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,8 @@ from fusedopt.backends.interface import Operands, Verdict
 from fusedopt.lang.survey import Survey
 from fusedopt.lang.tracer import Program, trace
 from fusedopt.runtime import capture, layout
-from fusedopt.runtime.plan import Detour, PlannedBatch, Planner
+from fusedopt.runtime.entries import Detour
+from fusedopt.runtime.plan import PlannedBatch, Planner
 from fusedopt.runtime.snapshot import Snapshot
 from fusedopt.runtime.types import RuledGroup, Settings, States
 
@@ -121,17 +122,17 @@ class _Task:
         with devices.guard(self.device):
             local_verdict = verdict and Verdict(verdict.memory.to(self.device))
             self._job.run(self.planned.batch.program, self._sums, local_verdict)
-            for detour in self.planned.param_detours:
-                self._params[detour.row].copy_(self._operands.params[detour.row])
+            for row in self.planned.param_detours:
+                self._params[row].copy_(self._operands.params[row])
 
 
 def _pick(everyone: list[Any], positions: list[int]) -> list[Any]:
     return everyone if len(positions) == len(everyone) else [everyone[i] for i in positions]
 
 
-def _with_detours(tensors: list[Tensor], detours: Sequence[Detour]) -> list[Tensor]:
+def _with_detours(tensors: list[Tensor], detours: Mapping[int, Detour]) -> list[Tensor]:
     tensors = tensors.copy()
-    for row, strides, dtype in detours:
+    for row, (strides, dtype) in detours.items():
         tensors[row] = layout.laid_out(tensors[row], strides, dtype, tensors[row].device)
     return tensors
 

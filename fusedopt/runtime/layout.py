@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 Strides = tuple[int, ...]
+#: A device, an address and a number of bytes.
+Span = tuple[str, int, int]
 
 
 def _packed(shape: Sequence[int], fastest_first: Sequence[int]) -> Strides:
@@ -59,7 +61,7 @@ def extent(tensor: Tensor) -> int:
 
 def first_overlap(tensors: Sequence[Tensor]) -> int | None:
     """The index of a tensor that shares memory with another, or between its own elements."""
-    for cluster in _clusters(tensors):
+    for cluster in _clusters([span(tensor) for tensor in tensors]):
         first = tensors[cluster[0]]
         if len(cluster) == 1 and has_layout(first, dense_like(first)):
             continue
@@ -71,24 +73,31 @@ def first_overlap(tensors: Sequence[Tensor]) -> int | None:
             tensor = tensors[index]
             units, offset = tensor.element_size() // unit, tensor.data_ptr() - first.data_ptr()
             strides = (*(stride * units for stride in tensor.stride()), 1)
-            span = taken[offset // unit :][: extent(tensor) // unit]
-            before = span.count_nonzero()
-            span.as_strided((*tensor.shape, units), strides).fill_(True)
-            if span.count_nonzero() - before != tensor.numel() * units:
+            window = taken[offset // unit :][: extent(tensor) // unit]
+            before = window.count_nonzero()
+            window.as_strided((*tensor.shape, units), strides).fill_(True)
+            if window.count_nonzero() - before != tensor.numel() * units:
                 return index
     return None
 
 
-def _clusters(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Indices of the non-empty tensors, grouped by address ranges that intersect."""
-    places = [(str(t.device), t.data_ptr(), i) for i, t in enumerate(tensors) if t.numel()]
+def span(tensor: Tensor) -> Span:
+    return str(tensor.device), tensor.data_ptr(), extent(tensor)
+
+
+def are_apart(spans: Sequence[Span]) -> bool:
+    return all(len(cluster) == 1 for cluster in _clusters(spans))
+
+
+def _clusters(spans: Sequence[Span]) -> Iterator[list[int]]:
+    """Indices of the non-empty spans, grouped where they intersect."""
     cluster: list[int] = []
     reach = ("", 0)
-    for device, start, index in sorted(places):
+    for device, start, size, index in sorted((*s, i) for i, s in enumerate(spans) if s[2]):
         if cluster and (device, start) >= reach:
             yield cluster
             cluster = []
         cluster.append(index)
-        reach = max(reach, (device, start + extent(tensors[index])))
+        reach = max(reach, (device, start + size))
     if cluster:
         yield cluster

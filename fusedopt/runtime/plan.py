@@ -1,33 +1,21 @@
-"""Sorts the parameters of a step into batches, and gives them their state."""
+"""Sorts the parameters of a step into batches, and remembers what it has worked out."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from fusedopt.backends import devices, selection
-from fusedopt.backends.formats import ENCODINGS
-from fusedopt.backends.interface import Backend, Batch, Member
+from fusedopt.backends import selection
+from fusedopt.backends.interface import Backend, Batch
 from fusedopt.lang.tracer import trace
 from fusedopt.runtime import checks, layout
-from fusedopt.runtime.refusals import check_parameter
-from fusedopt.runtime.snapshot import Snapshot
-from fusedopt.runtime.state import Blueprint
-from fusedopt.runtime.types import RuledGroup, Settings, States, parameter_name
-
-
-class Detour(NamedTuple):
-    """A tensor that kernels cannot take as it is, and the copy that stands in for it."""
-
-    row: int
-    strides: layout.Strides
-    dtype: torch.dtype
+from fusedopt.runtime.entries import Detour, Entry, examine, provide_state
+from fusedopt.runtime.snapshot import Observer, Snapshot
+from fusedopt.runtime.types import RuledGroup, Settings, States
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,132 +24,103 @@ class PlannedBatch:
     backend: Backend
     positions: list[int]
     groups: list[int]
-    param_detours: list[Detour]
-    grad_detours: list[Detour]
-
-
-class _Entry(NamedTuple):
-    name: str
-    member: Member
-    blueprint: Blueprint
+    #: By row.
+    param_detours: dict[int, Detour]
+    grad_detours: dict[int, Detour]
 
 
 class Planner:
-    """Remembers a few plans, since hosts such as ZeRO step one part of the model after another."""
-
-    _REMEMBERED = 8
+    #: Hosts such as ZeRO step one part of the model after another.
+    _REMEMBERED_PLANS = 8
 
     def __init__(self) -> None:
+        self._observer = Observer()
         self._recent: list[tuple[Any, list[PlannedBatch]]] = []
+        self._known = _KnownEntries(None)
 
     def plan(
         self, groups: Sequence[RuledGroup], states: States, settings: Settings
     ) -> tuple[Snapshot, list[PlannedBatch]]:
-        snapshot = Snapshot.take(groups, states)
-        context = [
-            (rule, len(group["params"]), group["rounding_seed"]) for group, rule, _ in groups
-        ]
-        for known, batches in self._recent:
-            if snapshot.signature is not None and known == (settings, context, snapshot.signature):
+        snapshot = self._observer.take(groups, states)
+        context = settings, [(rule, len(g["params"]), g["rounding_seed"]) for g, rule, _ in groups]
+        for key, batches in self._recent:
+            if key == (context, snapshot.marks):
                 return snapshot, batches
 
-        batches = _make_plan(snapshot, groups, states, settings)
-        snapshot = Snapshot.take(groups, states)
-        self._recent.insert(0, ((settings, context, snapshot.signature), batches))
-        del self._recent[self._REMEMBERED :]
+        if self._known.context != context:
+            checks.settings(settings)
+            self._known = _KnownEntries(context)
+        if (entries := self._known.recall(snapshot)) is not None:
+            batches = _batches(entries, settings)
+        else:
+            examined = examine(snapshot, groups, settings)
+            entries = [one.entry for one in examined]
+            batches = _batches(entries, settings)
+            # Last, because nothing may be written before a refusal.
+            provide_state(examined, groups, states)
+            snapshot = self._observer.take(groups, states)
+            self._known.learn(entries, snapshot)
+        self._recent.insert(0, ((context, snapshot.marks), batches))
+        del self._recent[self._REMEMBERED_PLANS :]
         return snapshot, batches
 
 
-def _make_plan(
-    snapshot: Snapshot, groups: Sequence[RuledGroup], states: States, settings: Settings
-) -> list[PlannedBatch]:
-    checks.settings(settings)
-    entries = list(_checked_entries(snapshot, groups, settings))
-    if (index := layout.first_overlap([e.blueprint.param for e in entries])) is not None:
-        raise RuntimeError(
-            f"{entries[index].name} shares memory with another parameter or with itself, so its "
-            "updates would race; tie weights by using one Parameter in both places"
-        )
+class _Known(NamedTuple):
+    mark: object
+    entry: Entry
+    memory: list[layout.Span]
+
+
+class _KnownEntries:
+    """Entries of which any choice may step together.
+
+    In a mixture of experts, other parameters have a gradient on every step, and no plan recurs.
+    """
+
+    def __init__(self, context: object) -> None:
+        self.context = context
+        self._by_position: dict[int, _Known] = {}
+
+    def recall(self, snapshot: Snapshot) -> list[Entry] | None:
+        entries = []
+        for position, mark in enumerate(snapshot.marks):
+            if mark is not None:
+                known = self._by_position.get(position)
+                if known is None or known.mark != mark:
+                    return None
+                entries.append(known.entry)
+        return entries
+
+    def learn(self, entries: Sequence[Entry], snapshot: Snapshot) -> None:
+        new = {}
+        for entry in entries:
+            position = entry.member.position
+            tensors = [snapshot.params[position], *snapshot.states[position].values()]
+            memory = [layout.span(t) for t in tensors if isinstance(t, Tensor)]
+            new[position] = _Known(snapshot.marks[position], entry, memory)
+        # The new entries were examined together, but not beside the old.
+        everyone = self._by_position | new
+        apart = layout.are_apart([span for known in everyone.values() for span in known.memory])
+        self._by_position = everyone if apart else new
+
+
+def _batches(entries: Iterable[Entry], settings: Settings) -> list[PlannedBatch]:
     alike = defaultdict(list)
     for entry in entries:
-        blueprint = entry.blueprint
-        alike[blueprint.param.device, blueprint.rule, blueprint.format].append(entry)
-    batches = [_plan_batch(members, snapshot, settings) for members in alike.values()]
-
-    # Last, because nothing may be written before a refusal.
-    _provide_state(entries, groups, states)
-    return batches
+        alike[entry.kind].append(entry)
+    return [_batch(rows, settings) for rows in alike.values()]
 
 
-def _provide_state(entries: Sequence[_Entry], groups: Sequence[RuledGroup], states: States) -> None:
-    unmet = []
-    taken: set[int] = set()
-    for entry in entries:
-        state = states.get(entry.blueprint.param, {})
-        addresses = {v.data_ptr() for v in state.values() if isinstance(v, Tensor) and v.numel()}
-        # A shallow copy of another parameter's state would be updated twice.
-        shared = not taken.isdisjoint(addresses)
-        taken |= addresses
-        if shared or not entry.blueprint.is_met(state):
-            unmet.append((entry, shared))
-    if any(map(devices.is_capturing, {entry.blueprint.param.device for entry, _ in unmet})):
-        raise RuntimeError(
-            f"the state of {unmet[0][0].name} would be created inside a CUDA graph, and so be "
-            "reset by every replay; take one step before capturing"
-        )
-    for entry, shared in unmet:
-        state = states[entry.blueprint.param]
-        if shared:
-            state = states[entry.blueprint.param] = copy.deepcopy(state)
-        # Hosts fill in moments and leave the count in the group. A newcomer starts from 0.
-        prefilled = any(key in state for key in entry.blueprint.rule.state)
-        group = groups[entry.member.group].group
-        entry.blueprint.fulfil(state, group.get("step", 0) if prefilled else 0)
-
-
-def _checked_entries(
-    snapshot: Snapshot, groups: Sequence[RuledGroup], settings: Settings
-) -> Iterator[_Entry]:
-    places = [(g, i) for g, ruled in enumerate(groups) for i in range(len(ruled.group["params"]))]
-    seen = set()
-    for position, (group_index, index_in_group) in enumerate(places):
-        param, grad = snapshot.params[position], snapshot.grads[position]
-        # A tied weight may be listed twice.
-        if grad is None or id(param) in seen:
-            continue
-        seen.add(id(param))
-        group, rule, _ = groups[group_index]
-        name = parameter_name(group, group_index, index_in_group)
-        check_parameter(param, grad, name)
-        blueprint = Blueprint.of(param, grad.dtype, rule, settings)
-        blueprint.check(snapshot.states[position] or {}, name)
-        numel = param.numel() * (2 if param.is_complex() else 1)
-        member = Member(numel, group_index, position, group["rounding_seed"])
-        yield _Entry(name, member, blueprint)
-
-
-def _plan_batch(entries: Sequence[_Entry], snapshot: Snapshot, settings: Settings) -> PlannedBatch:
-    first = entries[0].blueprint
-    members = [entry.member for entry in entries]
-    param_detours, grad_detours = [], []
-    for row, entry in enumerate(entries):
-        param, strides = entry.blueprint.param, entry.blueprint.strides
-        if not layout.has_layout(param, strides):
-            param_detours.append(Detour(row, strides, param.dtype))
-        grad = snapshot.grads[entry.member.position]
-        if ENCODINGS[grad.dtype] != first.format.grad:
-            grad_detours.append(
-                Detour(row, strides, torch.promote_types(param.dtype, torch.float32))
-            )
-        elif not layout.has_layout(grad, strides):
-            grad_detours.append(Detour(row, strides, grad.dtype))
-    device, moving = first.param.device, [detour.row for detour in param_detours]
-    batch = Batch(device, trace(first.rule), first.format, members, moving)
+def _batch(rows: Sequence[Entry], settings: Settings) -> PlannedBatch:
+    device, rule, stored = rows[0].kind
+    members = [entry.member for entry in rows]
+    param_detours = {row: e.param_detour for row, e in enumerate(rows) if e.param_detour}
+    batch = Batch(device, trace(rule), stored, members, list(param_detours))
     return PlannedBatch(
         batch,
-        selection.select(settings.backend, batch.device, batch),
-        [entry.member.position for entry in entries],
+        selection.select(settings.backend, device, batch),
+        [member.position for member in members],
         sorted({member.group for member in members}),
         param_detours,
-        grad_detours,
+        {row: e.grad_detour for row, e in enumerate(rows) if e.grad_detour},
     )

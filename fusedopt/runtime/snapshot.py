@@ -6,35 +6,15 @@ tensor. A plan is reused only if all that it was made from still reads the same.
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fusedopt.backends.interface import UnavailableError
 from fusedopt.backends.native import import_native
-from fusedopt.runtime.types import RuledGroup, States
-
-_FORM: tuple[Callable[[Tensor], Any], ...] = (
-    type,
-    attrgetter("dtype"),
-    attrgetter("device"),
-    attrgetter("shape"),
-    Tensor.stride,
-)
-_PLACED_FORM = (*_FORM, Tensor.data_ptr)
-# Gradients move all the time, so their addresses are no part of a plan.
-_GRADIENT_FORM = (
-    *_FORM,
-    Tensor.is_conj,
-    Tensor.is_neg,
-    Tensor._is_zerotensor,
-    Tensor.storage_offset,
-    lambda grad: grad.untyped_storage().nbytes(),
-)
+from fusedopt.runtime.types import RuledGroup, State, States
 
 
 class Snapshot(NamedTuple):
@@ -43,18 +23,22 @@ class Snapshot(NamedTuple):
     params: list[Tensor]
     grads: list[Any]
     states: list[Any]
-    #: None if some tensor is too strange to describe. Planning then says which.
-    signature: object
+    #: For each parameter, all that its place in a plan depends on; None if it has no gradient.
+    marks: list[object]
 
-    @staticmethod
-    def take(groups: Sequence[RuledGroup], states: States) -> Snapshot:
+
+class Observer:
+    """Takes one optimizer's snapshots."""
+
+    def __init__(self) -> None:
+        self._native = native_observer()
+
+    def take(self, groups: Sequence[RuledGroup], states: States) -> Snapshot:
         params = list(itertools.chain.from_iterable(ruled.group["params"] for ruled in groups))
-        observer = native_observer()
-        observed = observer and isinstance(states, dict) and observer.observe(params, states)
-        return Snapshot(params, *(observed or _observe(params, states)))
+        seen = self._native and isinstance(states, dict) and self._native.observe(params, states)
+        return Snapshot(params, *(seen or observe(params, states)))
 
 
-@functools.cache
 def native_observer() -> Any:
     """csrc/host/snapshot.cpp; None without it, or where torch lacks DLPack's C interface."""
     try:
@@ -63,22 +47,34 @@ def native_observer() -> Any:
         return None
 
 
-def _observe(params: list[Tensor], all_states: States) -> tuple[list[Any], list[Any], object]:
+def observe(params: list[Tensor], all_states: States) -> tuple[list[Any], list[Any], list[object]]:
     grads = [param.grad for param in params]
     states = list(map(all_states.get, params))
-    active = [i for i, grad in enumerate(grads) if grad is not None]
-    entries = [states[i] or {} for i in active]
-    placed = [params[i] for i in active]
-    placed += [value for state in entries for value in state.values() if isinstance(value, Tensor)]
-    present = [grad for grad in grads if grad is not None]
+    return grads, states, list(map(_mark, params, grads, states))
+
+
+def _mark(param: Tensor, grad: Tensor | None, state: State | None) -> object:
+    if grad is None:
+        return None
+    state = state or {}
+    placed = [param, *(value for value in state.values() if isinstance(value, Tensor))]
     try:
-        signature = [
-            active,
-            list(map(id, params)),
-            [key for state in entries for key in (*state, None)],
-            *(list(map(probe, placed)) for probe in _PLACED_FORM),
-            *(list(map(probe, present)) for probe in _GRADIENT_FORM),
+        return [
+            id(param),
+            *state,
+            *[(_form(t), t.data_ptr()) for t in placed],
+            _gradient_form(grad),
         ]
     except RuntimeError:
-        return grads, states, None
-    return grads, states, signature
+        # Too strange to describe, so unlike any other mark. Planning says what is wrong.
+        return object()
+
+
+def _form(tensor: Tensor) -> object:
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+def _gradient_form(grad: Tensor) -> object:
+    """Gradients move all the time, so their addresses are no part of a plan."""
+    memory = grad.storage_offset(), grad.untyped_storage().nbytes()
+    return _form(grad), memory, grad.is_conj(), grad.is_neg(), grad._is_zerotensor()

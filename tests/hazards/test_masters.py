@@ -58,6 +58,17 @@ def test_a_master_is_fresh_beside_either_nearest_weight(backend, storage, ulp):
     assert run.optimizer.state[param]["master_param"].tolist() == [tie, tie, 1 + ulp, 1 + 2 * ulp]
 
 
+@pytest.mark.parametrize("storage", ["bf16-master", "fp16-master"])
+def test_a_nan_master_yields_to_any_weight(backend, storage):
+    """The first two patterns lie next to those of the zeros."""
+    run = Run(backend, "LARS", [torch.ones(3)], storage, lr=0.0).train([1])
+    (param,) = run.params
+    nans = torch.tensor([2**31 - 1, -1, 0x7FC0_0000], dtype=torch.int32)
+    run.optimizer.state[param]["master_param"].view(torch.int32).copy_(nans)
+    param.data.copy_(torch.tensor([-0.0, 0.0, 1.0]))
+    assert run.train([2]).params[0].tolist() == [0, 0, 1]
+
+
 def test_masters_are_made_from_the_weights_at_the_first_step(backend, name):
     """DDP broadcasts its weights after the optimizer has been built."""
     late = Run(backend, name, [torch.zeros(5)], "bf16-master")

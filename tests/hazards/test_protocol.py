@@ -54,7 +54,7 @@ def test_options_are_read_on_every_step(backend, name, as_tensor, monkeypatch):
                 group["betas"] = (convert(beta), *group["betas"][1:])
         fresh.train([seed])
         with monkeypatch.context() as patch:
-            patch.delattr(plan, "_make_plan")
+            patch.delattr(plan, "_batches")
             run.train([seed])
         assert_same_contents(run.optimizer, fresh.optimizer)
 
@@ -100,3 +100,16 @@ def test_a_closure_and_hooks_run_once(name):
     assert calls == ["before", "closure", "after"]
     direct.step([torch.ones_like(param) for param in direct.params])
     assert_same_contents(run.optimizer, direct.optimizer)
+
+
+@pytest.mark.usefixtures("either_snapshot")
+def test_other_gradients_on_every_step_are_not_examined_again(monkeypatch):
+    shapes = [(3,)] * 4
+    together, apart = pair(CPU, "AdamW", shapes)
+    for run in (together, apart):
+        run.train([1])
+    monkeypatch.delattr(plan, "examine")
+    grads = normal(shapes, 2)
+    for chosen in ({0, 3}, {1}, {2}):
+        apart.step([grad if i in chosen else None for i, grad in enumerate(grads)])
+    assert_same_contents(apart.optimizer, together.step(grads).optimizer)

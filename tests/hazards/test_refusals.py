@@ -143,6 +143,20 @@ def test_two_parameters_over_the_same_memory(backend, name):
     model.assert_refused("'bad.weight' shares memory")
 
 
+@pytest.mark.usefixtures("either_snapshot")
+def test_two_parameters_over_the_same_memory_that_stepped_apart_before():
+    memory = torch.ones(3)
+    params = [torch.nn.Parameter(memory) for _ in range(2)]
+    optimizer = CPU.optimizer("Adam", params)
+    for param in params:
+        optimizer.zero_grad()
+        param.grad = torch.ones(3)
+        optimizer.step()
+    params[0].grad = torch.ones(3)
+    with pytest.raises(RuntimeError, match="shares memory"):
+        optimizer.step()
+
+
 def test_options_that_went_bad_between_steps(backend, name):
     model = Model(backend, name)
     spoilt = [("lr", -1e-3), ("lr", math.nan), ("lr", torch.tensor(math.nan)), ("eps", -1.0)]

@@ -13,6 +13,9 @@ from tests.support.machine_code import cuobjdump, functions
 # Of an sm_90 multiprocessor. Registers are handed out eight a thread at a time.
 REGISTERS, THREADS, BLOCKS = 65536, 2048, 32
 
+# kPacksInFlight in csrc/cuda/tuning.cuh, and TILES in the Triton sweep.
+SURVEY_TILES = {"CUDA": 4, "Triton": 2}
+
 
 def registers_by_kernel(path, *selection):
     usage = functions(cuobjdump("-res-usage", *selection, path), "Function")
@@ -48,7 +51,8 @@ def rows(engine, machine, target, registers_of):
             blocks = min(
                 REGISTERS // (-(-registers // 8) * 8 * threads), THREADS // threads, BLOCKS
             )
-            in_flight = blocks * LANES * loaded / checks.CHUNK / 1024
+            tiles = SURVEY_TILES[engine] if options else 1
+            in_flight = blocks * tiles * LANES * loaded / checks.CHUNK / 1024
             figures = [registers, f"{blocks * threads / THREADS:.0%}", f"{in_flight:.0f}"]
             print(
                 "|",

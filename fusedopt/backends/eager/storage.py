@@ -51,6 +51,9 @@ def master_value(weight: Tensor, master: Tensor) -> Tensor:
     if master.dtype == torch.int16:
         joined = (_bits(widened) + master).to(torch.int32).view(torch.float32)
         return torch.where(joined.isnan(), widened, joined)
+    if weight.dtype == torch.bfloat16:
+        near = (_bits(master) - _bits(widened)).abs() <= 0x8000
+        return torch.where(near & ~master.isnan(), master, widened)
     nearest = master.to(weight.dtype).float()
     equally_near = (master - widened) + (master - nearest) == 0
     return torch.where((widened == nearest) | equally_near, master, widened)

@@ -213,9 +213,14 @@ def sweep(
         totals = totals + (tl.full((LANES,), 0, tl.float32),)
     start = (chunk - tl.load(row + FIRST_CHUNK)) * CHUNK
     end = tl.minimum(start + CHUNK, numel)
-    while (start + LANES <= end) & (address_bits % 16 == 0):
-        totals = visit(tensor, start, totals, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND, True)
-        start += LANES
+    # With a single input, one tile at a time would keep too few bytes in flight.
+    TILES: tl.constexpr = 2 if READS & (READS - 1) == 0 else 1
+    while (start + TILES * LANES <= end) & (address_bits % 16 == 0):
+        for _ in tl.static_range(TILES):
+            totals = visit(
+                tensor, start, totals, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND, True
+            )
+            start += LANES
     while start < end:
         totals = visit(tensor, start, totals, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND, False)
         start += LANES

@@ -150,7 +150,7 @@ class _TritonKernels:
 
 @functools.cache
 def _stage_functions(program: Program, stage: int) -> tuple[Any, Any]:
-    stage_id, source = program.stage_id(stage), stage_source(program, stage)
+    stage_id, source = program.stage_ids[stage], stage_source(program, stage)
     # Triton compiles a function from its source, which `inspect` finds in this cache.
     filename = f"<fusedopt {stage_id}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)

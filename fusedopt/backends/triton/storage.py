@@ -57,9 +57,12 @@ def encode(value, ENCODING: tl.constexpr, noise_key=None, index=None):
 
 @triton.jit
 def master_unless_stale(weight, master, ENCODING: tl.constexpr):
-    nearest = decode(encode(master, ENCODING), ENCODING)
-    equally_near = (master - weight) + (master - nearest) == 0
-    return tl.where((weight == nearest) | equally_near, master, weight)
+    if ENCODING == FP16:
+        nearest = decode(encode(master, ENCODING), ENCODING)
+        near = (weight == nearest) | ((master - weight) + (master - nearest) == 0)
+    else:
+        near = (bits_of(master) - bits_of(weight) + 0x8000 < 0x10001) & (master == master)
+    return tl.where(near, master, weight)
 
 
 @triton.jit

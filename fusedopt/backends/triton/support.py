@@ -21,10 +21,10 @@ def release(version: str) -> tuple[int, ...]:
 
 def known_inexactness(triton_version: str, platform: str, architecture: int | str) -> str | None:
     """Why this Triton does not give the reference's bits on this GPU, if that is known."""
-    if release(triton_version) >= (3, 8):
+    if release(triton_version) >= ((3, 7) if platform == "hip" else (3, 8)):
         return None
     if platform == "hip":
-        return "its square root on AMD GPUs does not scale denormal inputs; upgrade to Triton 3.8"
+        return "its square root on AMD GPUs does not scale denormal inputs; upgrade to Triton 3.7"
     if int(architecture) // 10 == 10 and "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ:
         return (
             "its ptxas fuses multiplications with additions on this GPU; upgrade to Triton 3.8, "

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
 import platform
+import runpy
 import sys
 from functools import partial
 
@@ -15,6 +17,7 @@ from fusedopt.backends import selection
 from fusedopt.backends.interface import UnavailableError
 from fusedopt.backends.native import import_native
 from fusedopt.backends.triton.support import import_triton
+from fusedopt.compat import apex, deepspeed
 
 
 def info() -> None:
@@ -51,12 +54,27 @@ def check() -> None:
     sys.exit(0 if selfcheck.run() else 1)
 
 
+def run(script: str, arguments: list[str]) -> None:
+    """As `python script arguments` would, with apex's and DeepSpeed's optimizers redirected."""
+    if not os.path.exists(script):
+        sys.exit(f"python -m fusedopt run: there is no file {script!r}")
+    sys.argv, sys.path[0] = [script, *arguments], os.path.dirname(os.path.realpath(script))
+    apex.install()
+    deepspeed.install()
+    runpy.run_path(script, run_name="__main__")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m fusedopt")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="the back ends here, and why").set_defaults(run=info)
     commands.add_parser("check", help="prove parity on this hardware").set_defaults(run=check)
-    parser.parse_args().run()
+    launcher = commands.add_parser("run", help="run a script with apex's imports redirected")
+    launcher.add_argument("script")
+    launcher.add_argument("arguments", nargs=argparse.REMAINDER)
+    launcher.set_defaults(run=run)
+    options = vars(parser.parse_args())
+    options.pop("run")(**options)
 
 
 if __name__ == "__main__":

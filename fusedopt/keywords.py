@@ -4,9 +4,13 @@ They come in pieces, because an upstream's signature may already have placed som
 """
 
 import torch
+from torch import Tensor
 from typing_extensions import TypedDict
 
 from fusedopt.runtime.types import MasterWeights
+
+#: A learning rate or a beta. A tensor has one element.
+Rate = float | Tensor
 
 
 class CoreKeywords(TypedDict, total=False):
@@ -24,9 +28,17 @@ class OwnKeywords(CoreKeywords, total=False):
     max_grad_norm: float | None
 
 
-class AllKeywords(OwnKeywords, total=False):
-    capturable: bool
+class Switches(TypedDict, total=False):
+    """Those of torch's that no signature places."""
+
     maximize: bool
-    foreach: bool | None
     fused: bool | None
     differentiable: bool
+
+
+class AfterForeach(OwnKeywords, Switches, total=False):
+    capturable: bool
+
+
+class AllKeywords(AfterForeach, total=False):
+    foreach: bool | None

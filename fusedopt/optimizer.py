@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from fusedopt.backends import selection
 from fusedopt.lang import Rule
-from fusedopt.runtime import capture, checkpoint, checks
+from fusedopt.runtime import capture, checkpoint, checks, flattening
 from fusedopt.runtime.driver import Driver
 from fusedopt.runtime.state import full_precision
-from fusedopt.runtime.types import Group, MasterWeights, RuledGroup, Settings, State
+from fusedopt.runtime.types import Gradients, Group, MasterWeights, RuledGroup, Settings, State
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -38,11 +40,18 @@ class FusedOptimizer(torch.optim.Optimizer):
     """
 
     #: A check for each option of a group.
-    _checks: ClassVar[Mapping[str, checks.Check]]
+    _checks: Mapping[str, checks.Check]
+    #: Values for options of the rule that this class does not offer.
+    _fixed_options: ClassVar[Mapping[str, float]] = {}
     #: Options that give away a checkpoint of another optimizer with the same state keys.
     _foreign_options: ClassVar[tuple[str, ...]] = ()
-    #: Whether the upstream counts steps in `group["step"]`.
-    _mirrors_step: ClassVar[bool] = False
+    #: The key under which the upstream counts steps in each group, if it does.
+    _group_count: ClassVar[str | None] = None
+    #: State that the class keeps beside its rule's.
+    _other_state: ClassVar[tuple[str, ...]] = ()
+
+    _gradients: Gradients | None = None
+    _began_unflattened = False
 
     def __init__(
         self,
@@ -84,7 +93,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             defaults, max_grad_norm=max_grad_norm, maximize=maximize, rounding_seed=rounding_seed
         )
         self._check_new_group(defaults)
-        self._driver = Driver(self._checks)
+        self._start_drivers()
         super().__init__(params, defaults)
 
     # What an optimizer defines.
@@ -95,23 +104,29 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _rule_options(self, group: Group) -> dict[str, Any]:
         """The group's options under the names that the rule reads."""
         betas = {f"beta{i}": beta for i, beta in enumerate(group.get("betas", ()), 1)}
-        return {**group, **betas, "max_grad_norm": group["max_grad_norm"] or 0}
+        return {
+            **self._fixed_options,
+            **group,
+            **betas,
+            "max_grad_norm": group["max_grad_norm"] or 0,
+        }
 
     def _check_group(self, group: Group) -> None:
         for name, check in self._checks.items():
             if name in group:
                 check(name, group[name])
 
-    def _adopt_group(self, saved: Group) -> Group:
-        """A checkpoint's group, in this optimizer's terms."""
-        return saved
+    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
+        """Put copies of a checkpoint's group, and of its states, in this optimizer's terms."""
 
-    def _adopt_state(self, saved: State) -> State:
-        """A checkpoint's state of one parameter, in this optimizer's terms."""
-        return saved
+    def _refresh_mirrors(self, group: Group) -> None:
+        """For saving, copy into the group what the upstream keeps there. Waits for the device."""
+        if self._group_count and (count := checkpoint.exact_count(group, self.state)) is not None:
+            group[self._group_count] = count
 
     # Stepping.
 
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. `.grad` is left as it was."""
         loss = None
@@ -128,20 +143,52 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise
         return loss
 
+    @contextlib.contextmanager
+    def using_gradients(self, gradients: Gradients, scale: float | Tensor = 1.0) -> Iterator[None]:
+        """Within this, a step takes `gradients(p) / scale` for `p.grad`, and skips a None."""
+        self._gradients, self.grad_scale = gradients, scale
+        try:
+            yield
+        finally:
+            del self._gradients, self.grad_scale
+
     def _step(self) -> None:
+        groups = self._ruled_groups()
+        if self._began_unflattened:
+            flattening.warn_if_it_matters(groups, type(self).__name__)
+        self._update(groups, getattr(self, "found_inf", None))
+        if key := self._group_count:
+            for group in (self.param_groups[i] for i in self._driver.last.stepped_groups):
+                group[key] = group.get(key, 0) + 1
+
+    def _update(self, groups: Sequence[RuledGroup], found_inf: Tensor | None) -> None:
+        self._driver.step(groups, self.state, self._settings(), found_inf, self._gradients)
+
+    def _ruled_groups(self) -> list[RuledGroup]:
         for group in self.param_groups:
             self._check_group(group)
         self._move_learning_rates()
-        # GradScaler sets these two for the duration of the call.
-        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        # GradScaler sets this and `found_inf` for the duration of a step.
+        grad_scale = getattr(self, "grad_scale", None)
         scaling = {"grad_scale": 1 if grad_scale is None else grad_scale}
-        groups = [
+        return [
             RuledGroup(group, self._rule(group), self._rule_options(group) | scaling)
             for group in self.param_groups
         ]
-        self._driver.step(groups, self.state, self._settings(), found_inf)
-        for index in self._driver.last.stepped_groups if self._mirrors_step else ():
-            self.param_groups[index]["step"] = self.param_groups[index].get("step", 0) + 1
+
+    @_disable_dynamo
+    @torch.no_grad()
+    def _run(
+        self, rule: Rule, gradients: Gradients | None = None, skip_nonfinite: bool = False
+    ) -> None:
+        """Run a further rule over the same state and options. It is no step, and never clips."""
+        groups = [
+            RuledGroup(g, rule, {**o, "max_grad_norm": 0}) for g, _, o in self._ruled_groups()
+        ]
+        if rule not in self._other_drivers:
+            self._other_drivers[rule] = Driver(self._checks)
+        settings = self._settings()._replace(skip_nonfinite=skip_nonfinite)
+        self._other_drivers[rule].step(groups, self.state, settings, gradients=gradients)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -186,6 +233,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         except RuntimeError:
             self.param_groups.pop()
             raise
+        self._began_unflattened |= flattening.had_shapes(param_group["params"])
         lr = param_group["lr"]
         if isinstance(lr, Tensor) and any(lr is g["lr"] for g in self.param_groups[:-1]):
             # Schedulers write each group's lr in place.
@@ -218,9 +266,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
-        for group in self.param_groups if self._mirrors_step else ():
-            if (count := checkpoint.exact_count(group, self.state)) is not None:
-                group["step"] = count
+        for group in self.param_groups:
+            self._refresh_mirrors(group)
 
         def label(_: Any, saved: dict[str, Any]) -> None:
             groups = saved["param_groups"]
@@ -268,15 +315,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             group = checkpoint.unlabel(
                 saved["param_groups"][index], index, rule, self._foreign_options
             )
+            states = checkpoint.states_of_group(index, own, group, saved["state"])
+            self._adopt(group, states, own["params"])
             entries += checkpoint.read_group(
-                index, own, group, saved["state"], rule, self._settings(), self._adopt_state
+                index, own, group, states, rule, self._settings(), self._other_state
             )
-            if not self._mirrors_step:
+            if self._group_count != "step":
                 group.pop("step", None)
             # An option that the checkpoint's writer did not have keeps its present value.
-            group = {name: own[name] for name in self.defaults if name in own} | self._adopt_group(
-                group
-            )
+            group = {name: own[name] for name in self._checks if name in own} | group
             self._check_new_group(group)
             groups.append(group)
         return groups
@@ -290,7 +337,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         # torch's loader comes through here too.
         if "_driver" not in vars(self):
-            self._driver = Driver(self._checks)
+            self._start_drivers()
+
+    def _start_drivers(self) -> None:
+        self._driver = Driver(self._checks)
+        self._other_drivers: dict[Rule, Driver] = {}
 
     def _move_learning_rates(self) -> None:
         if self.capturable:

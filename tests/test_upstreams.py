@@ -7,48 +7,111 @@ import pytest
 import torch
 
 import fusedopt
+from fusedopt.optim import OPTIMIZERS
 from tests.support import known_answers
 from tests.support.bits import assert_same_contents
-from tests.support.cases import TYPICAL
+from tests.support.cases import OPTIONS, TYPICAL
 from tests.support.runs import Run, normal
 from tests.support.targets import CPU, REFERENCE
 
-KNOWN = [case for case in known_answers.CASES.values() if case["class"] in TYPICAL]
+
+def _renamed(case, renames):
+    return {renames.get(name, name): value for name, value in case["kwargs"].items()}
+
+
+# 1-bit Adam has tests of its own, which need several processes.
+KNOWN = [case for case in known_answers.CASES.values() if case["class"] != "OnebitAdam"]
+KNOWN += [
+    {**case, "id": f"{case['id']}-as-{twin}", "class": twin, "kwargs": _renamed(case, renames)}
+    for original, twin, renames in [
+        ("FusedLAMB", "FusedMixedPrecisionLamb", {}),
+        ("FusedAdam", "compat.deepspeed.FusedAdam", {}),
+        ("FusedAdam", "compat.deepspeed.DeepSpeedCPUAdam", {"adam_w_mode": "adamw_mode"}),
+    ]
+    for case in KNOWN
+    if case["class"] == original
+]
 
 
 def test_every_class_is_tested_has_known_answers_and_a_reference():
-    public = set(fusedopt.__all__) - {"FusedOptimizer", "reference"}
-    assert public == set(TYPICAL) == set(fusedopt.reference.__all__)
-    assert public == {case["class"] for case in KNOWN}
+    def classes(package):
+        exported = (getattr(package, name) for name in package.__all__)
+        found = {c.__name__ for c in exported if inspect.isclass(c) and hasattr(c, "step")}
+        return found - {"FusedOptimizer", "RuleOptimizer"}
+
+    assert classes(fusedopt) == classes(fusedopt.reference) == set(OPTIMIZERS)
+    assert classes(fusedopt) - set(TYPICAL) == {"OnebitAdam"}
+    assert set(TYPICAL) == {case["class"] for case in KNOWN} == {name for name, _ in OPTIONS}
 
 
 @pytest.mark.parametrize("target", [REFERENCE, CPU], ids=lambda target: target.id)
 @pytest.mark.parametrize("case", KNOWN, ids=lambda case: case["id"])
 def test_known_answer(case, target):
-    assert case["calls"].keys() <= {"halve_lr_after"}
-    run = Run(target, case["class"], known_answers.PARAMS, **known_answers.keywords(case))
+    params = [target.parameter(values) for values in known_answers.PARAMS]
+    optimizer = target.optimizer(case["class"], params, **known_answers.keywords(case))
+    calls = dict(case["calls"])
+    halve_lr_after, hessians = calls.pop("halve_lr_after", None), calls.pop("update_hessian_before", ())
+    step_kwargs = calls.pop("step_kwargs", {})
+    if calls.pop("train_first", False):
+        optimizer.train()
     for step, grads in enumerate(known_answers.GRADS, 1):
-        run.step(grads)
-        if step == case["calls"].get("halve_lr_after"):
-            run.optimizer.param_groups[0]["lr"] /= 2
-    known_answers.assert_final(run.params, case)
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        if step in hessians:
+            optimizer.update_hessian()
+        optimizer.step(**step_kwargs)
+        if step == halve_lr_after:
+            optimizer.param_groups[0]["lr"] /= 2
+    if calls.pop("eval_last", False):
+        optimizer.eval()
+    assert not calls
+    known_answers.assert_final(params, case)
+
+
+_MOMENTS = dict(betas=[(0.8, 0.9)], eps=[1e-4])
+_DECOUPLED = dict(decoupled_weight_decay=[False, True])
+#: The values of each option of torch's classes, beside `maximize` and `weight_decay`.
+TORCHS = {
+    "Adam": dict(amsgrad=[False, True], **_MOMENTS, **_DECOUPLED),
+    "AdamW": dict(amsgrad=[False, True], **_MOMENTS),
+    "SGD": dict(momentum=[0, 0.7], dampening=[0, 0.3], nesterov=[False, True]),
+    "Adagrad": dict(lr_decay=[0, 0.1], initial_accumulator_value=[0, 0.5], eps=[1e-4]),
+    "Adadelta": dict(rho=[0.7], eps=[1.0]),
+    "Adamax": _MOMENTS,
+    "NAdam": dict(momentum_decay=[4e-3, 0.3], **_MOMENTS, **_DECOUPLED),
+    "RAdam": dict(**_MOMENTS, **_DECOUPLED),
+}
+
+
+def _settings(**choices):
+    for values in itertools.product(*choices.values()):
+        options = dict(zip(choices, values, strict=True))
+        if not options.get("nesterov") or (options["momentum"] and not options["dampening"]):
+            yield options
 
 
 LIVE = [
-    (name, dict(amsgrad=amsgrad, maximize=maximize, weight_decay=decay, **more))
-    for name, more in [("Adam", {}), ("Adam", {"decoupled_weight_decay": True}), ("AdamW", {})]
-    for amsgrad, maximize, decay in itertools.product([False, True], [False, True], [0, 0.1])
+    (name, options)
+    for name, choices in TORCHS.items()
+    for options in _settings(maximize=[False, True], weight_decay=[0, 0.1], lr=[0.02], **choices)
 ]
+
+
+@pytest.fixture
+def default_dtype():
+    """torch keeps NAdam's product of momenta in the default dtype."""
+    yield torch.set_default_dtype
+    torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64, torch.complex128])
 @pytest.mark.parametrize(("name", "options"), LIVE)
-def test_agrees_with_live_torch(name, options, dtype):
+def test_agrees_with_live_torch(name, options, dtype, default_dtype):
     double = dtype in (torch.float64, torch.complex128)
+    default_dtype(torch.float64 if double else torch.float32)
     generator = torch.Generator().manual_seed(0)
     start, *grads = torch.randn(31, 9, 4, dtype=dtype, generator=generator)
     own, other = (torch.nn.Parameter(start.clone()) for _ in range(2))
-    options = dict(lr=0.01, betas=(0.8, 0.9), eps=1e-4, **options)
     ours = getattr(fusedopt.reference if double else fusedopt, name)([own], **options)
     theirs = getattr(torch.optim, name)([other], **options)
     for grad in grads:
@@ -60,9 +123,10 @@ def test_agrees_with_live_torch(name, options, dtype):
     close = dict(rtol=0, atol=1e-13 if double else 4e-6)
     assert (other - start).abs().mean() > 0.01
     torch.testing.assert_close(own - start, other - start, **close)
-    assert ours.state[own].keys() == theirs.state[other].keys()
+    assert ours.state[own].keys() == theirs.state[other].keys() | {"step"}
     for key, value in theirs.state[other].items():
-        torch.testing.assert_close(ours.state[own][key], value, check_dtype=key != "step", **close)
+        scale = max(value.abs().max().item(), 1)
+        torch.testing.assert_close(ours.state[own][key] / scale, value / scale, check_dtype=value.ndim > 0, **close)
 
 
 def test_clipping_agrees_with_torch():
@@ -80,13 +144,15 @@ def test_clipping_agrees_with_torch():
     torch.testing.assert_close(ours.params, params, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize("name", TORCHS)
 def test_signature_is_torchs(name):
-    def parameters(package):
+    def parameters(package, kind):
         found = inspect.signature(getattr(package, name)).parameters.values()
-        return [(p.name, p.kind, p.default) for p in found if p.kind != p.VAR_KEYWORD]
+        return [(p.name, p.default) for p in found if p.kind == kind]
 
-    assert parameters(fusedopt) == parameters(torch.optim)
+    placed, keyword = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    assert parameters(fusedopt, placed) == parameters(torch.optim, placed)
+    getattr(fusedopt, name)([torch.ones(1)], **dict(parameters(torch.optim, keyword)))
 
 
 def test_fused_adam_has_apexs_surface():

@@ -1,59 +1,43 @@
-// A generated stage, applied to one tensor or to one pack of its elements. The engines add only
-// the loops around these, and the sums.
+// A generated stage, applied to one pack of a tensor. The engines add only the loops around this,
+// and the reductions.
 #pragma once
 
+#include "core/stage.h"
 #include "core/storage.h"
 
 namespace fusedopt {
 
-template <class Stage>
-FUSEDOPT_INLINE typename Stage::Coefficients& coefficients(const Frame& frame, int64_t row) {
-  return static_cast<typename Stage::Coefficients*>(frame.coefficients)[row];
-}
+struct Chunk {
+  int64_t first;
+  int size;
 
-template <class Stage>
-FUSEDOPT_INLINE void finish_tensor(const Frame& frame, int64_t row) {
-  if (Stage::kAdvancesStep) frame.row(row).scalar(kStep) += 1;
-  Stage::finish(Scalars{frame, frame.row(row)}, coefficients<Stage>(frame, row));
-}
+  FUSEDOPT_INLINE Chunk(Row row, int64_t number)
+      : first((number - row[kFirstChunk]) * kChunk), size(at_most(kChunk, row[kNumel] - first)) {}
+};
 
-FUSEDOPT_INLINE void pass_verdict(const Evidence& evidence, double squares, double nonfinite) {
-  const bool overflowed = evidence.found_inf != nullptr && *evidence.found_inf != 0;
-  evidence.verdict->grad_norm = float(root(squares));
-  evidence.verdict->skip = overflowed || (evidence.skip_nonfinite && nonfinite != 0);
-}
-
-// One chunk of a sweep. It copies what it needs from the table, which the compiler would
-// otherwise read again after every store.
+// It copies what it needs from the table, which the compiler would otherwise read again after
+// every store.
 template <class Stage>
-class Chunk {
+class Tensor {
  public:
-  // The parameter, the gradient, then the rule's state.
-  static constexpr int kSlots = 2 + Stage::kStates;
-  // C++ has no empty arrays.
-  static constexpr int kTerms = Stage::kSums > 0 ? Stage::kSums : 1;
+  static constexpr int kSlots = Stage::kSlots;
 
   struct Fetched {
     Words slots[kSlots], master;
   };
 
-  FUSEDOPT_INLINE Chunk(const Frame& frame, int64_t row_number, int64_t chunk) {
+  FUSEDOPT_INLINE Tensor(const Frame& frame, int64_t row_number)
+      : k_(coefficients<Stage>(frame, row_number)), noise_(frame.row(row_number)) {
     const Row row = frame.row(row_number);
-    first_ = (chunk - row[kFirstChunk]) * kChunk;
-    size_ = row[kNumel] - first_ < kChunk ? int(row[kNumel] - first_) : kChunk;
-    k_ = coefficients<Stage>(frame, row_number);
-    noise_ = Noise::of(row);
     master_ = row.address(kMaster);
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) tensors_[slot] = row.address(kParam + slot);
   }
 
-  FUSEDOPT_INLINE int size() const { return size_; }
-
 #ifndef __CUDACC__
-  // Asks the caches for element `offset` of each input. It may lie past the tensor's end.
-  FUSEDOPT_INLINE void prefetch_inputs(Format format, int offset) const {
-    const Span span{first_ + offset, 0};
+  // Asks the caches for element `index` of each input. It may lie past the tensor's end.
+  FUSEDOPT_INLINE void prefetch_inputs(Format format, int64_t index) const {
+    const Span span{index, 0};
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       if (reads(slot)) __builtin_prefetch(span.in(tensors_[slot], is_fp32(format, slot)));
@@ -64,9 +48,8 @@ class Chunk {
   }
 #endif
 
-  // Starts every load of `count` <= kWidth elements from `offset`, and waits for none.
-  FUSEDOPT_INLINE Fetched fetch_inputs(Format format, int offset, int count) const {
-    const Span span{first_ + offset, count};
+  // Starts every load, and waits for none.
+  FUSEDOPT_INLINE Fetched fetch_inputs(Format format, Span span) const {
     Fetched fetched = {};
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
@@ -78,16 +61,16 @@ class Chunk {
     return fetched;
   }
 
-  // Updates those elements, and adds their terms to `totals`.
-  FUSEDOPT_INLINE void update(Format format, int offset, int count, const Fetched& fetched,
-                              Floats* totals) const {
-    Floats x[kSlots] = {}, terms[kTerms];
+  // Updates those elements and gives their terms, which are zero past the span.
+  FUSEDOPT_INLINE void update(Format format, Span span, const Fetched& fetched, const Floats* lines,
+                              Floats* terms) const {
+    Floats x[kSlots] = {};
     decode_inputs(format, fetched, x);
-    Stage::sweep(k_, x, terms);
-    save(format, {first_ + offset, count}, x);
+    Stage::sweep(k_, x, lines, terms);
+    save(format, span, x);
     FUSEDOPT_UNROLL
-    for (int i = 0; i < Stage::kSums; ++i) {
-      totals[i] = totals[i] + select(lane_numbers() < uint32_t(count), terms[i], splat(0.0f));
+    for (int i = 0; i < Stage::kTerms; ++i) {
+      terms[i] = select(lane_numbers() < uint32_t(span.count), terms[i], splat(0.0f));
     }
   }
 
@@ -95,7 +78,9 @@ class Chunk {
   static FUSEDOPT_INLINE bool reads(int slot) { return Stage::kReads >> slot & 1; }
   static FUSEDOPT_INLINE bool writes(int slot) { return Stage::kWrites >> slot & 1; }
   static FUSEDOPT_INLINE Encoding encoding(Format format, int slot) {
-    return slot == 0 ? format.param : slot == 1 ? format.grad : format.state;
+    if (slot < 2) return slot == 0 ? format.param : format.grad;
+    // State has two encodings. Saying so spares the compiler the others.
+    return format.state == Encoding::kFp32 ? Encoding::kFp32 : Encoding::kBf16Stochastic;
   }
   static FUSEDOPT_INLINE bool is_fp32(Format format, int slot) {
     return encoding(format, slot) == Encoding::kFp32;
@@ -114,21 +99,25 @@ class Chunk {
   }
 
   FUSEDOPT_INLINE void save(Format format, Span span, const Floats* x) const {
+    constexpr Encoding kStochastic = Encoding::kBf16Stochastic;
+    const bool draws = format.param == kStochastic || format.state == kStochastic;
+    const Words identities = draws ? noise_.identify(span) : splat(0u);
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       if (!writes(slot)) continue;
       const Master master = slot == 0 ? format.master : Master::kNone;
-      if (master == Master::kCopy) store(master_, span, x[0], Encoding::kFp32, noise_, slot);
+      if (master == Master::kCopy) store(master_, span, x[0], Encoding::kFp32);
       if (master == Master::kSplit) {
         store_split(tensors_[0], master_, span, x[0]);
+      } else if (encoding(format, slot) == kStochastic) {
+        const Words halves = round_to_bf16(x[slot], noise_.draw(slot, identities));
+        store16(span.in(tensors_[slot], false), span.count, halves);
       } else {
-        store(tensors_[slot], span, x[slot], encoding(format, slot), noise_, slot);
+        store(tensors_[slot], span, x[slot], encoding(format, slot));
       }
     }
   }
 
-  int64_t first_;
-  int size_;
   typename Stage::Coefficients k_;
   Noise noise_;
   void* master_;

@@ -68,9 +68,13 @@ void bind_engine(py::module_& module) {
           without_gil)
       .def(
           "fold",
-          [](const Bound& engine, const Frame& frame, int first_sum, int terms, Target target) {
-            engine.fold(frame, first_sum, terms, target);
-          },
+          [](const Bound& engine, const Frame& frame, int first_sum, int count, unsigned peaks,
+             Target target) { engine.fold(frame, {first_sum, count, peaks}, target); },
+          without_gil)
+      .def(
+          "fold_lines",
+          [](const Bound& engine, const Frame& frame, int column, int slot, bool is_peak,
+             Target target) { engine.fold_lines(frame, {column, slot, is_peak}, target); },
           without_gil)
       .def(
           "judge",

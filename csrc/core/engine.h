@@ -19,7 +19,8 @@ template <class Target>
 struct Engine {
   const StageKernels<Target>* stages;
   int stage_count;
-  void (*fold)(const Frame&, int first_sum, int terms, Target);
+  void (*fold)(const Frame&, Fold, Target);
+  void (*fold_lines)(const Frame&, LineFold, Target);
   void (*judge)(const Evidence&, Target);
 };
 

@@ -4,11 +4,13 @@
 // engine defines in its own pack.h, with
 //
 //   Floats, Words, Mask     and their operators, each correctly rounded and none fused
-//   splat, select, root, as_floats, as_words, lane_numbers, from_fp16, to_fp16
+//   splat, select, root, bit_pattern, from_bit_pattern
+//   as_floats, as_words, lane_numbers, from_fp16, to_fp16
 //   load32, load16, unpack16, store32, store16
 #pragma once
 
 #include <cmath>
+#include <cstring>
 
 #include "core/table.h"
 
@@ -22,8 +24,21 @@
 namespace fusedopt {
 
 FUSEDOPT_INLINE double select(bool test, double a, double b) { return test ? a : b; }
+FUSEDOPT_INLINE float select(bool test, float a, float b) { return test ? a : b; }
 FUSEDOPT_INLINE Floats select(bool test, Floats a, Floats b) { return test ? a : b; }
 FUSEDOPT_INLINE double root(double x) { return sqrt(x); }
+FUSEDOPT_INLINE double magnitude(double x) { return fabs(x); }
+FUSEDOPT_INLINE Floats magnitude(Floats x) { return as_floats(as_words(x) & 0x7FFFFFFFu); }
+
+template <class To, class From>
+FUSEDOPT_INLINE To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+FUSEDOPT_INLINE double bit_pattern(double x) { return double(same_bits<int64_t>(x)); }
+FUSEDOPT_INLINE double from_bit_pattern(double x) { return same_bits<double>(int64_t(x)); }
 
 // By squaring: a library's pow differs from platform to platform.
 FUSEDOPT_INLINE double powi(double base, double exponent) {
@@ -46,7 +61,8 @@ struct Scalars {
   FUSEDOPT_INLINE double step() const { return row.scalar(kStep); }
   FUSEDOPT_INLINE double grad_norm() const { return frame.verdict->grad_norm; }
   FUSEDOPT_INLINE double sum(int index) const { return frame.sum(index, row); }
-  FUSEDOPT_INLINE double& scalar(int state_index) const { return row.scalar(kState + state_index); }
+  FUSEDOPT_INLINE double& scalar(int index) const { return row.scalar(kState + index); }
+  FUSEDOPT_INLINE double length(int index) const { return double(row[kState + index]); }
 };
 
 }  // namespace fusedopt

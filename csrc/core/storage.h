@@ -6,7 +6,7 @@
 
 namespace fusedopt {
 
-// Consecutive elements of a tensor: a whole pack, or fewer at its end.
+// Consecutive elements of a tensor: a whole pack, or fewer at an edge.
 struct Span {
   int64_t first;
   int count;
@@ -26,19 +26,32 @@ FUSEDOPT_INLINE T mix(T x) {
 
 // Stochastic rounding counts instead of keeping a generator, so a draw depends on what is rounded
 // and never on who rounds it.
-struct Noise {
-  uint32_t key;
+class Noise {
+ public:
+  FUSEDOPT_INLINE explicit Noise(Row row) : numbering_(row.numbering()) {
+    const uint32_t placed = mix(mix(numbering_.seed + 1u) + uint32_t(row[kPosition]));
+    key_ = mix(placed + uint32_t(int64_t(row.scalar(kStep))));
+  }
 
-  static FUSEDOPT_INLINE Noise of(Row row) {
-    const uint32_t seeded = mix(uint32_t(row[kRoundingSeed]) + 1u);
-    const uint32_t placed = mix(seeded + uint32_t(row[kPosition]));
-    return {mix(placed + uint32_t(int64_t(row.scalar(kStep))))};
+  // What tells these elements from all others of the whole tensor, in every slot.
+  FUSEDOPT_INLINE Words identify(Span span) const {
+    Words index = lane_numbers() + (numbering_.first + uint32_t(span.first));
+    if (numbering_.skip != 0) {
+      const int64_t runs = span.first / numbering_.run;
+      const Words into_run = lane_numbers() + uint32_t(span.first - runs * numbering_.run);
+      index = index + (into_run / numbering_.run + uint32_t(runs)) * numbering_.skip;
+    }
+    return mix(index);
   }
 
   // Sixteen bits for each element.
-  FUSEDOPT_INLINE Words draw(int slot, Span span) const {
-    return mix(mix(lane_numbers() + uint32_t(span.first)) ^ mix(key + uint32_t(slot))) >> 16u;
+  FUSEDOPT_INLINE Words draw(int slot, Words identities) const {
+    return mix(identities ^ mix(key_ + uint32_t(slot))) >> 16u;
   }
+
+ private:
+  Numbering numbering_;
+  uint32_t key_;
 };
 
 // Each rounding to bf16 adds its own bias to the low half of the magnitude, and drops that half.
@@ -66,12 +79,11 @@ FUSEDOPT_INLINE Floats decode(Words fetched, Encoding from) {
   return from == Encoding::kFp32 ? as_floats(fetched) : widen(unpack16(fetched), from);
 }
 
-FUSEDOPT_INLINE void store(void* tensor, Span span, Floats x, Encoding to, Noise noise, int slot) {
+// For any encoding but the stochastic one.
+FUSEDOPT_INLINE void store(void* tensor, Span span, Floats x, Encoding to) {
   void* address = span.in(tensor, to == Encoding::kFp32);
   if (to == Encoding::kFp32) return store32(address, span.count, as_words(x));
-  const bool stochastic = to == Encoding::kBf16Stochastic;
-  store16(address, span.count,
-          stochastic ? round_to_bf16(x, noise.draw(slot, span)) : round_to_nearest(x, to));
+  store16(address, span.count, round_to_nearest(x, to));
 }
 
 // A weight that is not a nearest 16-bit value to its master was written from outside, and wins.

@@ -1,10 +1,14 @@
-// The tensor table: all that a kernel knows about the tensors it serves.
+// The tensor tables: all that a kernel knows about the tensors it serves.
 //
-// It is a run of 64-bit words, built by fusedopt/backends/table.py:
+// They are one run of 64-bit words, built by fusedopt/backends/table.py. A table has a row for
+// each tensor, which starts as `Column` says, and goes on by the table's kind:
 //
-//   rows     `width` words for each tensor, as in `Column`
-//   blank    one zero word, the verdict of a step that looks at no gradient beforehand
-//   options  the float64 hyperparameters of each group
+//   elements  the addresses of the rule's scalars, then the lengths that the rule asks for
+//   lines     one table for each kind that the rule has: a `Lines` of partial results for each term
+//   tiles     if it has any: the matrices' rows and columns, then a `Lines` for each operand
+//
+// After the tables come the float64 options of each group, and one zero word, which is the verdict
+// of a step that looks at no gradient beforehand.
 //
 // Tensors are cut into chunks, numbered through the whole table. A chunk is the unit of work of a
 // CUDA block or a CPU thread, and the unit of summation.
@@ -24,31 +28,40 @@
 
 namespace fusedopt {
 
-// The order of every sum follows from these three (docs/numerics.md). They are part of the
+// The order of every sum follows from these (docs/numerics.md). They are part of the
 // numerical contract, not tuning constants.
 constexpr int kChunk = 8192;
 constexpr int kLanes = 1024;
 constexpr int kFoldLanes = 128;
+constexpr int kTileRows = 64, kTileColumns = 256;
+
+FUSEDOPT_INLINE int at_most(int limit, int64_t count) { return count < limit ? int(count) : limit; }
 
 enum Column {
   kNumel,
   kFirstChunk,
   kOptions,   // the word at which the group's options start
   kPosition,  // among all the optimizer's parameters
-  kRoundingSeed,
-  kStep,  // this and all that follow are addresses
+  kNumbering,
+  kStep = kNumbering + 2,  // this and all that follow are addresses
   kMaster,
-  kParam,
+  kParam,  // the first slot
   kGrad,
-  kState,  // the rule's per-element state, then its scalars
+  kState,
+};
+
+// For stochastic rounding. Element i of a shard is element first + i + i / run * skip of the whole
+// tensor, modulo 2^32.
+struct Numbering {
+  uint32_t seed, first, run, skip;
 };
 
 enum class Encoding : int { kFp32, kBf16, kFp16, kBf16Stochastic };
 enum class Master : int { kNone, kCopy, kSplit };
 
 struct Format {
-  Encoding param, grad, state;
-  Master master;
+  Encoding param = Encoding::kFp32, grad = Encoding::kFp32, state = Encoding::kFp32;
+  Master master = Master::kNone;
 };
 
 struct Verdict {
@@ -64,7 +77,10 @@ struct Row {
   FUSEDOPT_INLINE double& scalar(int column) const {
     return *static_cast<double*>(address(column));
   }
-  FUSEDOPT_INLINE int64_t chunks() const { return (words[kNumel] + kChunk - 1) / kChunk; }
+  FUSEDOPT_INLINE Numbering numbering() const {
+    const int64_t low = words[kNumbering], high = words[kNumbering + 1];
+    return {uint32_t(low), uint32_t(low >> 32), uint32_t(high), uint32_t(high >> 32)};
+  }
 };
 
 // The argument of every kernel. All its pointers are into the memory of the kernel's device.
@@ -73,12 +89,16 @@ struct Frame {
   int64_t rows, width, chunks;
   Format format;
   void* coefficients;  // [rows], of the stage's own struct
-  float* partials;     // [terms of the stage][chunks]
+  float* partials;     // [sums of the stage][chunks]
   double* sums;        // [sums of the program][positions]
   int64_t positions;
   const Verdict* verdict;
 
   FUSEDOPT_INLINE Row row(int64_t index) const { return {table + index * width}; }
+
+  FUSEDOPT_INLINE int64_t end_chunk(int64_t index) const {
+    return index + 1 < rows ? row(index + 1)[kFirstChunk] : chunks;
+  }
 
   // The last row that starts at or before `chunk`, which passes over empty tensors.
   FUSEDOPT_INLINE int64_t row_of_chunk(int64_t chunk) const {
@@ -94,6 +114,18 @@ struct Frame {
   FUSEDOPT_INLINE double& sum(int index, Row of) const {
     return sums[index * positions + of[kPosition]];
   }
+};
+
+// The sums that a fold completes, with a bit for each that is a peak.
+struct Fold {
+  int first_sum, count;
+  unsigned peaks;
+};
+
+// In a table of lines: where partial results are described, and the slot that takes the result.
+struct LineFold {
+  int column, slot;
+  bool is_peak;
 };
 
 // The argument of the kernel that turns the survey of the gradients into a verdict.

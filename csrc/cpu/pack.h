@@ -32,6 +32,16 @@ FUSEDOPT_INLINE Floats splat(float x) { return x - Floats{}; }  // adding would 
 FUSEDOPT_INLINE Floats select(Mask test, Floats a, Floats b) { return test ? a : b; }
 FUSEDOPT_INLINE Words select(Mask test, Words a, Words b) { return test ? a : b; }
 
+FUSEDOPT_INLINE Floats bit_pattern(Floats x) { return __builtin_convertvector(Mask(x), Floats); }
+FUSEDOPT_INLINE Floats from_bit_pattern(Floats x) {
+  return Floats(__builtin_convertvector(x, Mask));
+}
+
+// The lanes of two packs, as the left and the right one of each pair.
+struct Neighbours {
+  Floats even, odd;
+};
+
 FUSEDOPT_INLINE Words lane_numbers() {
   Words numbers = {};
   FUSEDOPT_UNROLL
@@ -45,10 +55,10 @@ FUSEDOPT_INLINE Words lane_numbers() {
 constexpr __mmask16 kAll = 0xFFFF;
 
 FUSEDOPT_INLINE Floats root(Floats x) { return _mm512_maskz_sqrt_ps(kAll, x); }
-FUSEDOPT_INLINE Floats add_neighbours(Floats a, Floats b) {
+FUSEDOPT_INLINE Neighbours neighbours(Floats a, Floats b) {
   const Words even = lane_numbers() * 2u;
-  return Floats(_mm512_permutex2var_ps(a, __m512i(even), b)) +
-         Floats(_mm512_permutex2var_ps(a, __m512i(even + 1u), b));
+  return {_mm512_permutex2var_ps(a, __m512i(even), b),
+          _mm512_permutex2var_ps(a, __m512i(even + 1u), b)};
 }
 FUSEDOPT_INLINE Words extend(Halves x) {
   return Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x)));
@@ -66,8 +76,10 @@ FUSEDOPT_INLINE Words to_fp16(Floats x) {
 #elif defined(__AVX2__)
 
 FUSEDOPT_INLINE Floats root(Floats x) { return _mm256_sqrt_ps(x); }
-FUSEDOPT_INLINE Floats add_neighbours(Floats a, Floats b) {
-  return Floats(_mm256_permute4x64_pd(__m256d(_mm256_hadd_ps(a, b)), _MM_SHUFFLE(3, 1, 2, 0)));
+FUSEDOPT_INLINE Neighbours neighbours(Floats a, Floats b) {
+  const Floats low = _mm256_permute2f128_ps(a, b, 0x20), high = _mm256_permute2f128_ps(a, b, 0x31);
+  return {_mm256_shuffle_ps(low, high, _MM_SHUFFLE(2, 0, 2, 0)),
+          _mm256_shuffle_ps(low, high, _MM_SHUFFLE(3, 1, 3, 1))};
 }
 FUSEDOPT_INLINE Words extend(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 FUSEDOPT_INLINE Halves narrow(Words x) {
@@ -86,8 +98,8 @@ FUSEDOPT_INLINE Floats root(Floats x) {
   for (int i = 0; i < kWidth; ++i) x[i] = __builtin_sqrtf(x[i]);
   return x;
 }
-FUSEDOPT_INLINE Floats add_neighbours(Floats a, Floats b) {
-  return Floats{a[0], a[2], b[0], b[2]} + Floats{a[1], a[3], b[1], b[3]};
+FUSEDOPT_INLINE Neighbours neighbours(Floats a, Floats b) {
+  return {Floats{a[0], a[2], b[0], b[2]}, Floats{a[1], a[3], b[1], b[3]}};
 }
 FUSEDOPT_INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
 FUSEDOPT_INLINE Halves narrow(Words x) { return __builtin_convertvector(x, Halves); }

@@ -42,11 +42,20 @@ void finish(const Frame& frame, Target target) {
 
 template <class Stage>
 void sweep(const Frame& frame, Target target) {
-  launch(sweep_kernel<Stage>, dim3(blocks_for(frame.chunks)), target, frame);
+  if constexpr (Stage::kWalk == Walk::kTiles) {
+    launch(tile_kernel<Stage>, dim3(blocks_for(frame.chunks, kWarps)), target, frame);
+  } else {
+    launch(sweep_kernel<Stage>, dim3(blocks_for(frame.chunks)), target, frame);
+  }
 }
 
-void fold(const Frame& frame, int first_sum, int terms, Target target) {
-  launch(fold_kernel, dim3(blocks_for(frame.rows), terms), target, frame, first_sum);
+void fold(const Frame& frame, Fold sums, Target target) {
+  launch(fold_kernel, dim3(blocks_for(frame.rows), sums.count), target, frame, sums);
+}
+
+void fold_lines(const Frame& frame, LineFold lines, Target target) {
+  launch(fold_lines_kernel, dim3(blocks_for(frame.chunks), kChunk / kThreads), target, frame,
+         lines);
 }
 
 void judge(const Evidence& evidence, Target target) {
@@ -56,7 +65,7 @@ void judge(const Evidence& evidence, Target target) {
 template <class... Stage>
 Engine<Target> make_engine(StageList<Stage...>) {
   static const StageKernels<Target> kernels[] = {{Stage::kId, finish<Stage>, sweep<Stage>}...};
-  return {kernels, sizeof...(Stage), fold, judge};
+  return {kernels, sizeof...(Stage), fold, fold_lines, judge};
 }
 
 }  // namespace

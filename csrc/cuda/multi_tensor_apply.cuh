@@ -4,6 +4,7 @@
 #pragma once
 
 #include "core/apply.h"
+#include "core/tile.h"
 #include "cuda/reduce.cuh"
 
 namespace fusedopt {
@@ -36,42 +37,113 @@ template <class Stage>
 __global__ void __launch_bounds__(kThreads, kLeastBlocksPerMultiprocessor)
     sweep_kernel(const __grid_constant__ Frame frame) {
   if (frame.verdict->skip) return;
-  const Chunk<Stage> chunk(frame, frame.row_of_chunk(blockIdx.x), blockIdx.x);
+  const int64_t row = frame.row_of_chunk(blockIdx.x);
+  const Tensor<Stage> tensor(frame, row);
+  const Chunk chunk(frame.row(row), blockIdx.x);
+  const Format format = Stage::kWalk == Walk::kLines ? Format{} : frame.format;
 
-  Floats totals[Chunk<Stage>::kTerms] = {};
+  Packs<Stage::kSums> totals = {}, terms;
   constexpr int kPacks = kPacksInFlight<Stage>;
-  for (int first = threadIdx.x * kWidth; first < chunk.size(); first += kPacks * kLanes) {
-    typename Chunk<Stage>::Fetched fetched[kPacks];
-    const auto count = [&](int pack) { return min(kWidth, chunk.size() - first - pack * kLanes); };
+  for (int first = threadIdx.x * kWidth; first < chunk.size; first += kPacks * kLanes) {
+    const auto span = [&](int pack) {
+      const int offset = first + pack * kLanes;
+      return Span{chunk.first + offset, min(kWidth, chunk.size - offset)};
+    };
+    typename Tensor<Stage>::Fetched fetched[kPacks];
     FUSEDOPT_UNROLL
-    for (int pack = 0; pack < kPacks; ++pack) {
-      fetched[pack] = chunk.fetch_inputs(frame.format, first + pack * kLanes, count(pack));
-    }
+    for (int pack = 0; pack < kPacks; ++pack)
+      fetched[pack] = tensor.fetch_inputs(format, span(pack));
     FUSEDOPT_UNROLL
-    for (int pack = 0; pack < kPacks && count(pack) > 0; ++pack) {
-      chunk.update(frame.format, first + pack * kLanes, count(pack), fetched[pack], totals);
+    for (int pack = 0; pack < kPacks && span(pack).count > 0; ++pack) {
+      tensor.update(format, span(pack), fetched[pack], nullptr, terms);
+      FUSEDOPT_UNROLL
+      for (int i = 0; i < Stage::kSums; ++i)
+        totals[i] = combine(is_peak<Stage>(i), totals[i], terms[i]);
     }
   }
 
   FUSEDOPT_UNROLL
-  for (int term = 0; term < Stage::kSums; ++term) {
-    const float partial = block_sum(pairwise_sum<kWidth>(totals[term].lane));
-    if (threadIdx.x == 0) frame.partials_of(term)[blockIdx.x] = partial;
+  for (int i = 0; i < Stage::kSums; ++i) {
+    const float partial =
+        across_block(is_peak<Stage>(i), across_pack(is_peak<Stage>(i), totals[i]));
+    if (threadIdx.x == 0) frame.partials_of(i)[blockIdx.x] = partial;
+  }
+}
+
+// A warp for each tile. Each thread takes its own eight columns from the top down.
+template <class Stage>
+__global__ void __launch_bounds__(kThreads, kLeastTileBlocksPerMultiprocessor)
+    tile_kernel(const __grid_constant__ Frame frame) {
+  const int64_t number = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarpSize;
+  if (number >= frame.chunks || frame.verdict->skip) return;
+  const int64_t row = frame.row_of_chunk(number);
+  const Tensor<Stage> tensor(frame, row);
+  const Tile<Stage> tile(frame.row(row), number);
+  const int x = threadIdx.x % kWarpSize * kWidth;
+  const auto across_tile = [](int term, Floats values) {
+    return across_warp(is_peak<Stage>(term), across_pack(is_peak<Stage>(term), values));
+  };
+
+  Packs<Stage::kLineInputs> lines;
+  Packs<Stage::kTerms> totals = {}, terms;
+  tile.load_column_inputs(x, lines);
+  constexpr int kPacks = kPacksInFlight<Stage>;
+  for (int y = 0; y < tile.height(); y += kPacks) {
+    typename Tensor<Stage>::Fetched fetched[kPacks];
+    FUSEDOPT_UNROLL
+    for (int pack = 0; pack < kPacks; ++pack) {
+      fetched[pack] = tensor.fetch_inputs(frame.format, tile.span(y + pack, x));
+    }
+    FUSEDOPT_UNROLL
+    for (int pack = 0; pack < kPacks && y + pack < tile.height(); ++pack) {
+      tile.load_row_inputs(y + pack, lines);
+      tensor.update(frame.format, tile.span(y + pack, x), fetched[pack], lines, terms);
+      FUSEDOPT_UNROLL
+      for (int i = 0; i < Stage::kTerms; ++i) {
+        if (tile.is_row_term(i)) {
+          const float partial = across_tile(i, terms[i]);
+          if (x == 0) tile.store_row_partial(i, y + pack, partial);
+        } else {
+          totals[i] = combine(is_peak<Stage>(i), totals[i], terms[i]);
+        }
+      }
+    }
+  }
+
+  FUSEDOPT_UNROLL
+  for (int i = 0; i < Stage::kTerms; ++i) {
+    if (i < Stage::kSums) {
+      const float partial = across_tile(i, totals[i]);
+      if (x == 0) frame.partials_of(i)[number] = partial;
+    } else if (!tile.is_row_term(i)) {
+      tile.store_column_partials(i, x, totals[i]);
+    }
   }
 }
 
 // A block for each tensor (x) and term (y).
-__global__ void fold_kernel(const __grid_constant__ Frame frame, int first_sum) {
+__global__ void fold_kernel(const __grid_constant__ Frame frame, Fold fold) {
   if (frame.verdict->skip) return;
   const Row row = frame.row(blockIdx.x);
-  const double sum = folded(frame.partials_of(blockIdx.y) + row[kFirstChunk], row.chunks());
-  if (threadIdx.x == 0) frame.sum(first_sum + blockIdx.y, row) = sum;
+  const float* partials = frame.partials_of(blockIdx.y) + row[kFirstChunk];
+  const int64_t count = frame.end_chunk(blockIdx.x) - row[kFirstChunk];
+  const double result = folded(fold.peaks >> blockIdx.y & 1, partials, count);
+  if (threadIdx.x == 0) frame.sum(fold.first_sum + blockIdx.y, row) = result;
+}
+
+// A thread for each line; so several blocks (y) for each chunk of lines (x).
+__global__ void fold_lines_kernel(const __grid_constant__ Frame frame, LineFold fold) {
+  if (frame.verdict->skip) return;
+  const Row row = frame.row(frame.row_of_chunk(blockIdx.x));
+  const Chunk chunk(row, blockIdx.x);
+  const int offset = blockIdx.y * kThreads + threadIdx.x;
+  if (offset < chunk.size) fold_line(row, fold, chunk.first + offset);
 }
 
 // One block.
 __global__ void judge_kernel(const __grid_constant__ Evidence evidence) {
-  const double squares = folded(evidence.survey, evidence.positions);
-  const double nonfinite = folded(evidence.survey + evidence.positions, evidence.positions);
+  const double squares = folded(false, evidence.survey, evidence.positions);
+  const double nonfinite = folded(false, evidence.survey + evidence.positions, evidence.positions);
   if (threadIdx.x == 0) pass_verdict(evidence, squares, nonfinite);
 }
 

@@ -20,6 +20,7 @@ struct Pack {
     FUSEDOPT_UNROLL
     for (int i = 0; i < kWidth; ++i) lane[i] = x;
   }
+  FUSEDOPT_INLINE T& operator[](int i) { return lane[i]; }
 };
 
 using Floats = Pack<float>;
@@ -51,6 +52,7 @@ FUSEDOPT_LANEWISE(Mask, Floats, !=)
 FUSEDOPT_LANEWISE(Words, Words, +)
 FUSEDOPT_LANEWISE(Words, Words, -)
 FUSEDOPT_LANEWISE(Words, Words, *)
+FUSEDOPT_LANEWISE(Words, Words, /)
 FUSEDOPT_LANEWISE(Words, Words, &)
 FUSEDOPT_LANEWISE(Words, Words, ^)
 FUSEDOPT_LANEWISE(Words, Words, <<)
@@ -85,6 +87,14 @@ FUSEDOPT_INLINE Floats as_floats(Words x) {
 
 FUSEDOPT_INLINE Words as_words(Floats x) {
   return each_lane([&](int i) { return __float_as_uint(x.lane[i]); });
+}
+
+FUSEDOPT_INLINE Floats bit_pattern(Floats x) {
+  return each_lane([&](int i) { return float(int32_t(__float_as_uint(x.lane[i]))); });
+}
+
+FUSEDOPT_INLINE Floats from_bit_pattern(Floats x) {
+  return each_lane([&](int i) { return __uint_as_float(uint32_t(int32_t(x.lane[i]))); });
 }
 
 FUSEDOPT_INLINE Words lane_numbers() {

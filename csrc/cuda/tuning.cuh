@@ -15,6 +15,9 @@ constexpr int kThreads = kLanes / kWidth;
 // it 128 registers, in which no rule spills, and keep 64 KB of AdamW's loads in flight.
 constexpr int kLeastBlocksPerMultiprocessor = 4;
 
+// A tile's thread also holds the inputs and the totals of its columns: 168 registers.
+constexpr int kLeastTileBlocksPerMultiprocessor = 3;
+
 // Packs that a thread loads before it computes. With a single input, as the survey has, one pack
 // of bf16 keeps 20 KB in flight; an H100 needs about that much just to cover its latency.
 template <class Stage>
@@ -24,7 +27,9 @@ constexpr int kPacksInFlight = (Stage::kReads & (Stage::kReads - 1)) == 0 ? 4 : 
 constexpr int kParcelWords = 4088;
 
 constexpr int kWarpSize = 32;
+constexpr int kWarps = kThreads / kWarpSize;
 
-static_assert(kThreads == kFoldLanes, "one block size, and one block_sum, serves every kernel");
+static_assert(kThreads == kFoldLanes, "one block size, and one across_block, serves every kernel");
+static_assert(kTileColumns == kWarpSize * kWidth, "a warp spans a tile, and needs no barrier");
 
 }  // namespace fusedopt

@@ -1,45 +1,44 @@
 // Generated from fusedopt.optim.adam.AdamRule by `make generate`. Do not edit.
 #pragma once
 
-#include "core/primitives.h"
+#include "core/stage.h"
 
 namespace fusedopt {
 
-struct AdamStage0 {
-  static constexpr const char* kId = "adam_0_ce0440db58b3";
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kStates = 2;
-  static constexpr int kSums = 0;
+struct AdamStage0 : StageDefaults {
+  static constexpr const char* kId = "adam_0_058667e8b960";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_sq
   static constexpr unsigned kWrites = 0b1101;  // param, exp_avg, exp_avg_sq
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kSlots = 4;
 
   struct Coefficients {
     float grad_factor;
     float l2;
     bool has_l2;
+    float shrink;
     float beta1;
     float gain;
     float beta2;
     float square_gain;
-    float shrink;
     float step_size;
     float inverse_root;
     float eps;
   };
 
   static FUSEDOPT_INLINE void finish(const Scalars& tensor, Coefficients& k) {
-    const double decoupled_weight_decay = tensor.option(3);
-    const double weight_decay = tensor.option(4);
-    const double l2 = select(decoupled_weight_decay != 0.0, 0.0, weight_decay);
-    const double lr = tensor.option(5);
-    const double shrink = select(decoupled_weight_decay != 0.0, 1.0 - lr * weight_decay, 1.0);
-    const double bias_correction = tensor.option(6);
-    const double beta1 = tensor.option(7);
+    const double bias_correction = tensor.option(3);
+    const double beta1 = tensor.option(4);
     const double step = tensor.step();
     const double c1 = select(bias_correction != 0.0, 1.0 - powi(beta1, step), 1.0);
-    const double beta2 = tensor.option(8);
+    const double beta2 = tensor.option(5);
     const double c2 = select(bias_correction != 0.0, 1.0 - powi(beta2, step), 1.0);
+    const double lr = tensor.option(6);
     const double step_size = lr / c1;
+    const double decoupled_weight_decay = tensor.option(7);
+    const double weight_decay = tensor.option(8);
+    const double l2 = select(decoupled_weight_decay != 0.0, 0.0, weight_decay);
+    const double shrink = select(decoupled_weight_decay != 0.0, 1.0 - lr * weight_decay, 1.0);
     const double max_grad_norm = tensor.option(1);
     const double grad_norm = tensor.grad_norm();
     const double padded_norm = grad_norm + 1e-06;
@@ -54,67 +53,67 @@ struct AdamStage0 {
     k.grad_factor = float(grad_factor);
     k.l2 = float(l2);
     k.has_l2 = l2 != 0.0;
+    k.shrink = float(shrink);
     k.beta1 = float(beta1);
     k.gain = float(gain);
     k.beta2 = float(beta2);
     k.square_gain = float(square_gain);
-    k.shrink = float(shrink);
     k.step_size = float(step_size);
     k.inverse_root = float(inverse_root);
     k.eps = float(eps);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats*) {
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats param = x[0];
     const Floats g = select(k.has_l2, scaled_grad + k.l2 * param, scaled_grad);
+    const Floats param_2 = k.shrink * param;
     const Floats exp_avg = x[2];
     const Floats new_exp_avg = k.beta1 * exp_avg + k.gain * g;
     const Floats exp_avg_sq = x[3];
     const Floats new_exp_avg_sq = k.beta2 * exp_avg_sq + k.square_gain * g * g;
-    const Floats new_param = k.shrink * param - k.step_size * new_exp_avg / (root(new_exp_avg_sq) * k.inverse_root + k.eps);
+    const Floats new_param = param_2 - k.step_size * new_exp_avg / (root(new_exp_avg_sq) * k.inverse_root + k.eps);
     x[0] = new_param;
     x[2] = new_exp_avg;
     x[3] = new_exp_avg_sq;
   }
 };
 
-struct AdamAmsgradStage0 {
-  static constexpr const char* kId = "adam_amsgrad_0_8affc264bcde";
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kStates = 3;
-  static constexpr int kSums = 0;
+struct AdamAmsgradStage0 : StageDefaults {
+  static constexpr const char* kId = "adam_amsgrad_0_ebe17784857c";
   static constexpr unsigned kReads = 0b11111;  // param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq
   static constexpr unsigned kWrites = 0b11101;  // param, exp_avg, exp_avg_sq, max_exp_avg_sq
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kSlots = 5;
 
   struct Coefficients {
     float grad_factor;
     float l2;
     bool has_l2;
+    float shrink;
     float beta1;
     float gain;
     float beta2;
     float square_gain;
-    float shrink;
     float step_size;
     float inverse_root;
     float eps;
   };
 
   static FUSEDOPT_INLINE void finish(const Scalars& tensor, Coefficients& k) {
-    const double decoupled_weight_decay = tensor.option(3);
-    const double weight_decay = tensor.option(4);
-    const double l2 = select(decoupled_weight_decay != 0.0, 0.0, weight_decay);
-    const double lr = tensor.option(5);
-    const double shrink = select(decoupled_weight_decay != 0.0, 1.0 - lr * weight_decay, 1.0);
-    const double bias_correction = tensor.option(6);
-    const double beta1 = tensor.option(7);
+    const double bias_correction = tensor.option(3);
+    const double beta1 = tensor.option(4);
     const double step = tensor.step();
     const double c1 = select(bias_correction != 0.0, 1.0 - powi(beta1, step), 1.0);
-    const double beta2 = tensor.option(8);
+    const double beta2 = tensor.option(5);
     const double c2 = select(bias_correction != 0.0, 1.0 - powi(beta2, step), 1.0);
+    const double lr = tensor.option(6);
     const double step_size = lr / c1;
+    const double decoupled_weight_decay = tensor.option(7);
+    const double weight_decay = tensor.option(8);
+    const double l2 = select(decoupled_weight_decay != 0.0, 0.0, weight_decay);
+    const double shrink = select(decoupled_weight_decay != 0.0, 1.0 - lr * weight_decay, 1.0);
     const double max_grad_norm = tensor.option(1);
     const double grad_norm = tensor.grad_norm();
     const double padded_norm = grad_norm + 1e-06;
@@ -129,28 +128,29 @@ struct AdamAmsgradStage0 {
     k.grad_factor = float(grad_factor);
     k.l2 = float(l2);
     k.has_l2 = l2 != 0.0;
+    k.shrink = float(shrink);
     k.beta1 = float(beta1);
     k.gain = float(gain);
     k.beta2 = float(beta2);
     k.square_gain = float(square_gain);
-    k.shrink = float(shrink);
     k.step_size = float(step_size);
     k.inverse_root = float(inverse_root);
     k.eps = float(eps);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats*) {
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats param = x[0];
     const Floats g = select(k.has_l2, scaled_grad + k.l2 * param, scaled_grad);
+    const Floats param_2 = k.shrink * param;
     const Floats exp_avg = x[2];
     const Floats new_exp_avg = k.beta1 * exp_avg + k.gain * g;
     const Floats exp_avg_sq = x[3];
     const Floats new_exp_avg_sq = k.beta2 * exp_avg_sq + k.square_gain * g * g;
     const Floats max_exp_avg_sq = x[4];
     const Floats new_max_exp_avg_sq = select((new_exp_avg_sq < max_exp_avg_sq) || (max_exp_avg_sq != max_exp_avg_sq), max_exp_avg_sq, new_exp_avg_sq);
-    const Floats new_param = k.shrink * param - k.step_size * new_exp_avg / (root(new_max_exp_avg_sq) * k.inverse_root + k.eps);
+    const Floats new_param = param_2 - k.step_size * new_exp_avg / (root(new_max_exp_avg_sq) * k.inverse_root + k.eps);
     x[0] = new_param;
     x[2] = new_exp_avg;
     x[3] = new_exp_avg_sq;

@@ -1,17 +1,16 @@
 // Generated from fusedopt.optim.adan.AdanRule by `make generate`. Do not edit.
 #pragma once
 
-#include "core/primitives.h"
+#include "core/stage.h"
 
 namespace fusedopt {
 
-struct AdanStage0 {
-  static constexpr const char* kId = "adan_0_c0f5218db3c0";
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kStates = 4;
-  static constexpr int kSums = 0;
+struct AdanStage0 : StageDefaults {
+  static constexpr const char* kId = "adan_0_1538bb5a4573";
   static constexpr unsigned kReads = 0b111111;  // param, grad, exp_avg, exp_avg_sq, exp_avg_diff, neg_pre_grad
   static constexpr unsigned kWrites = 0b111101;  // param, exp_avg, exp_avg_sq, exp_avg_diff, neg_pre_grad
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kSlots = 6;
 
   struct Coefficients {
     float grad_factor;
@@ -72,7 +71,7 @@ struct AdanStage0 {
     k.shrink_after = float(shrink_after);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats*) {
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats neg_pre_grad = x[5];

@@ -1,17 +1,17 @@
 // Generated from fusedopt.optim.lars.LarsRule by `make generate`. Do not edit.
 #pragma once
 
-#include "core/primitives.h"
+#include "core/stage.h"
 
 namespace fusedopt {
 
-struct LarsStage0 {
-  static constexpr const char* kId = "lars_0_53aff0eaca38";
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kStates = 0;
-  static constexpr int kSums = 2;
+struct LarsStage0 : StageDefaults {
+  static constexpr const char* kId = "lars_0_4c6bffebb409";
   static constexpr unsigned kReads = 0b11;  // param, grad
-  static constexpr unsigned kWrites = 0b0;  // nothing
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kSlots = 2;
+  static constexpr int kSums = 2;
+  static constexpr int kTerms = 2;
 
   struct Coefficients {
     float grad_factor;
@@ -28,7 +28,7 @@ struct LarsStage0 {
     k.grad_factor = float(grad_factor);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats* terms) {
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
     const Floats param = x[0];
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
@@ -37,13 +37,11 @@ struct LarsStage0 {
   }
 };
 
-struct LarsStage1 {
-  static constexpr const char* kId = "lars_1_53aff0eaca38";
-  static constexpr bool kAdvancesStep = false;
-  static constexpr int kStates = 0;
-  static constexpr int kSums = 0;
+struct LarsStage1 : StageDefaults {
+  static constexpr const char* kId = "lars_1_4c6bffebb409";
   static constexpr unsigned kReads = 0b11;  // param, grad
   static constexpr unsigned kWrites = 0b1;  // param
+  static constexpr int kSlots = 2;
 
   struct Coefficients {
     float grad_factor;
@@ -58,10 +56,10 @@ struct LarsStage1 {
     const double grad_norm = tensor.grad_norm();
     const double maximize = tensor.option(2);
     const double grad_scale = tensor.option(0);
-    const double sum0 = tensor.sum(0);
-    const double sum1 = tensor.sum(1);
-    const double param_norm = root(sum0);
-    const double g_norm = root(sum1);
+    const double value = tensor.sum(0);
+    const double value_2 = tensor.sum(1);
+    const double param_norm = root(value);
+    const double g_norm = root(value_2);
     const double weight_decay = tensor.option(3);
     const double always_adapt = tensor.option(4);
     const bool adapts = (((weight_decay != 0.0) || (always_adapt != 0.0)) && (param_norm != 0.0)) && (g_norm != 0.0);
@@ -83,7 +81,7 @@ struct LarsStage1 {
     k.lr = float(lr);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats*) {
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats param = x[0];
@@ -93,13 +91,13 @@ struct LarsStage1 {
   }
 };
 
-struct LarsMomentumStage0 {
-  static constexpr const char* kId = "lars_momentum_0_a1964e9d3950";
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kStates = 1;
-  static constexpr int kSums = 2;
+struct LarsMomentumStage0 : StageDefaults {
+  static constexpr const char* kId = "lars_momentum_0_92c4cad57a8b";
   static constexpr unsigned kReads = 0b11;  // param, grad
-  static constexpr unsigned kWrites = 0b0;  // nothing
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kSlots = 3;
+  static constexpr int kSums = 2;
+  static constexpr int kTerms = 2;
 
   struct Coefficients {
     float grad_factor;
@@ -116,7 +114,7 @@ struct LarsMomentumStage0 {
     k.grad_factor = float(grad_factor);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats* terms) {
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
     const Floats param = x[0];
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
@@ -125,13 +123,11 @@ struct LarsMomentumStage0 {
   }
 };
 
-struct LarsMomentumStage1 {
-  static constexpr const char* kId = "lars_momentum_1_a1964e9d3950";
-  static constexpr bool kAdvancesStep = false;
-  static constexpr int kStates = 1;
-  static constexpr int kSums = 0;
+struct LarsMomentumStage1 : StageDefaults {
+  static constexpr const char* kId = "lars_momentum_1_92c4cad57a8b";
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
   static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+  static constexpr int kSlots = 3;
 
   struct Coefficients {
     float grad_factor;
@@ -150,10 +146,10 @@ struct LarsMomentumStage1 {
     const double grad_norm = tensor.grad_norm();
     const double maximize = tensor.option(2);
     const double grad_scale = tensor.option(0);
-    const double sum0 = tensor.sum(0);
-    const double sum1 = tensor.sum(1);
-    const double param_norm = root(sum0);
-    const double g_norm = root(sum1);
+    const double value = tensor.sum(0);
+    const double value_2 = tensor.sum(1);
+    const double param_norm = root(value);
+    const double g_norm = root(value_2);
     const double weight_decay = tensor.option(3);
     const double always_adapt = tensor.option(4);
     const bool adapts = (((weight_decay != 0.0) || (always_adapt != 0.0)) && (param_norm != 0.0)) && (g_norm != 0.0);
@@ -185,7 +181,7 @@ struct LarsMomentumStage1 {
     k.lr = float(lr);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats*) {
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats param = x[0];

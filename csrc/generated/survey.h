@@ -1,17 +1,16 @@
 // Generated from fusedopt.lang.survey.Survey by `make generate`. Do not edit.
 #pragma once
 
-#include "core/primitives.h"
+#include "core/stage.h"
 
 namespace fusedopt {
 
-struct SurveyStage0 {
-  static constexpr const char* kId = "survey_0_e37a7a108d06";
-  static constexpr bool kAdvancesStep = false;
-  static constexpr int kStates = 0;
-  static constexpr int kSums = 2;
+struct SurveyStage0 : StageDefaults {
+  static constexpr const char* kId = "survey_0_8429d4517e74";
   static constexpr unsigned kReads = 0b10;  // grad
-  static constexpr unsigned kWrites = 0b0;  // nothing
+  static constexpr int kSlots = 2;
+  static constexpr int kSums = 2;
+  static constexpr int kTerms = 2;
 
   struct Coefficients {
     float grad_factor;
@@ -23,11 +22,37 @@ struct SurveyStage0 {
     k.grad_factor = float(grad_factor);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, Floats* terms) {
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     terms[0] = scaled_grad * scaled_grad;
     terms[1] = scaled_grad - scaled_grad;
+  }
+};
+
+struct SurveyZerosStage0 : StageDefaults {
+  static constexpr const char* kId = "survey_zeros_0_9073505ea674";
+  static constexpr unsigned kReads = 0b10;  // grad
+  static constexpr int kSlots = 2;
+  static constexpr int kSums = 3;
+  static constexpr int kTerms = 3;
+
+  struct Coefficients {
+    float grad_factor;
+  };
+
+  static FUSEDOPT_INLINE void finish(const Scalars& tensor, Coefficients& k) {
+    const double grad_scale = tensor.option(0);
+    const double grad_factor = 1.0 / grad_scale;
+    k.grad_factor = float(grad_factor);
+  }
+
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
+    const Floats grad = x[1];
+    const Floats scaled_grad = grad * k.grad_factor;
+    terms[0] = scaled_grad * scaled_grad;
+    terms[1] = scaled_grad - scaled_grad;
+    terms[2] = select(scaled_grad == float(0.0), splat(float(1.0)), splat(float(0.0)));
   }
 };
 

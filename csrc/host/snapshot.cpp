@@ -57,7 +57,8 @@ class StateFinder {
 // One for each optimizer.
 class Observer {
  public:
-  explicit Observer(py::type tensor_type) : tensor_type_(tensor_type) {
+  Observer(py::type tensor_type, py::type parameter_type)
+      : tensor_type_(tensor_type), parameter_type_(parameter_type) {
     const py::object capsule = tensor_type.attr(dlpack::kAttribute);
     const auto* api = static_cast<const dlpack::ExchangeApi*>(
         PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName));
@@ -69,7 +70,7 @@ class Observer {
   }
 
   // (grads, states, marks), or None.
-  py::object observe(py::list params, py::dict all_states) {
+  py::object observe(py::list params, py::dict all_states, py::object given_grads) {
     const size_t count = params.size();
     py::list grads(count), states(count), marks(count);
     StateFinder finder(all_states);
@@ -77,7 +78,9 @@ class Observer {
     try {
       for (size_t i = 0; i < count; ++i) {
         const py::handle param = PyList_GET_ITEM(params.ptr(), i), state = finder.find(param);
-        const py::handle grad = checked(PyObject_GetAttr(param.ptr(), grad_.ptr())).release();
+        const py::handle grad = (given_grads.is_none() ? py::getattr(param, grad_)
+                                                       : py::object(given_grads[py::int_(i)]))
+                                    .release();
         PyList_SET_ITEM(grads.ptr(), i, grad.ptr());
         PyList_SET_ITEM(states.ptr(), i, state.inc_ref().ptr());
         const py::handle own_mark = grad.is_none() ? grad : mark(param, grad, state, memories_[i]);
@@ -100,11 +103,27 @@ class Observer {
   py::handle mark(py::handle param, py::handle grad, py::handle state, Memory& memory) {
     words_.assign(1, word(param.ptr()));
     note_placed(param);
-    note_gradient(grad, memory.backed_address);
+    note_gradient(unwrap(grad), memory.backed_address);
     if (!state.is_none()) note_state(state);
     const std::string_view bytes(reinterpret_cast<const char*>(words_.data()), 8 * words_.size());
     if (bytes != std::string_view(memory.mark)) memory.mark = py::bytes(bytes);
     return memory.mark;
+  }
+
+  bool is_plain(py::handle tensor) const {
+    const py::handle type = py::type::handle_of(tensor);
+    return type.is(tensor_type_) || type.is(parameter_type_);
+  }
+
+  // A DTensor's shard, after noting its mesh, placements and whole shape; any other as it is.
+  py::object unwrap(py::handle tensor) {
+    py::object shard =
+        is_plain(tensor) ? py::none() : py::getattr(tensor, local_tensor_, py::none());
+    if (shard.is_none()) return py::reinterpret_borrow<py::object>(tensor);
+    const py::object spec = py::getattr(tensor, spec_, py::none());
+    if (!is_plain(shard) || spec.is_none()) throw Indescribable{};
+    words_.push_back(py::hash(spec));
+    return shard;
   }
 
   dlpack::Tensor note_form(py::handle object) {
@@ -128,7 +147,7 @@ class Observer {
     return tensor;
   }
 
-  void note_placed(py::handle object) { words_.push_back(note_form(object).address()); }
+  void note_placed(py::handle object) { words_.push_back(note_form(unwrap(object)).address()); }
 
   // A gradient's address is no part of a plan, so it cannot give away freed storage as the others
   // do. But resizing storage moves it, and only a gradient that has moved needs a closer look.
@@ -154,11 +173,12 @@ class Observer {
     }
   }
 
-  py::type tensor_type_;
+  py::type tensor_type_, parameter_type_;
   int (*describe_)(void*, dlpack::Tensor*);
   std::vector<int64_t> words_;
   std::vector<Memory> memories_;
   py::object grad_ = interned("grad"), is_neg_ = interned("is_neg");
+  py::object local_tensor_ = interned("_local_tensor"), spec_ = interned("_spec");
   py::object storage_offset_ = interned("storage_offset");
   py::object untyped_storage_ = interned("untyped_storage"), nbytes_ = interned("nbytes");
 };
@@ -168,6 +188,6 @@ class Observer {
 
 PYBIND11_MODULE(_snapshot, module) {
   pybind11::class_<fusedopt::Observer>(module, "Observer", pybind11::module_local())
-      .def(pybind11::init<pybind11::type>())
+      .def(pybind11::init<pybind11::type, pybind11::type>())
       .def("observe", &fusedopt::Observer::observe);
 }

@@ -38,6 +38,8 @@ class Format(NamedTuple):
         return Encoding.BF16_STOCHASTIC in (self.param, self.state)
 
 
+ALL_FP32 = Format(Encoding.FP32, Encoding.FP32, Encoding.FP32, Master.NONE)
+
 #: The dtypes that a parameter or a gradient may have. Complex numbers are pairs of reals.
 ENCODINGS = {
     torch.float32: Encoding.FP32,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from fusedopt.backends.formats import Format
-from fusedopt.lang.tracer import Program
+from fusedopt.lang.program import Program
 
-# The order of every sum follows from these three (docs/numerics.md), so changing one changes
+# The order of every sum follows from these (docs/numerics.md), so changing one changes
 # results. csrc/core/table.h has the same numbers.
 CHUNK = 8192
 LANES = 1024
 FOLD_LANES = 128
+TILE_ROWS = 64
+TILE_COLUMNS = 256
 
 
 class UnavailableError(RuntimeError):
@@ -27,8 +29,11 @@ class UnavailableError(RuntimeError):
 class Member(NamedTuple):
     """A parameter's place in a batch."""
 
-    #: In real numbers: a complex element counts twice.
-    numel: int
+    #: Of this process's shard. A complex tensor has one more axis, of two real numbers.
+    shape: tuple[int, ...]
+    #: The shape of the whole tensor, and the index in it of the shard's first element.
+    whole: tuple[int, ...]
+    corner: tuple[int, ...]
     group: int
     #: Among all the optimizer's parameters, with a gradient or not.
     position: int
@@ -46,8 +51,10 @@ class Batch:
     program: Program
     format: Format
     members: Sequence[Member]
-    #: Rows whose parameter is a temporary copy, at a new address on every step.
+    #: Rows whose parameter is at a new address on every step.
     moving_rows: Sequence[int]
+    #: Whether these are shards of DTensors.
+    sharded: bool = False
 
 
 class Operands(NamedTuple):
@@ -55,10 +62,18 @@ class Operands(NamedTuple):
 
     params: Sequence[Tensor]
     grads: Sequence[Tensor]
+    #: As the optimizer keeps them: see `local`.
     states: Sequence[Mapping[str, Any]]
     #: For each group that has a member, the values of the program's options. A tensor among
     #: them has one element and is not read by the host.
     options: Mapping[int, Sequence[float | Tensor]]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """A DTensor's shard in this process, or any other tensor as it is."""
+    shard = getattr(tensor, "_local_tensor", tensor)
+    # The result of a collective comes wrapped until someone has waited for it.
+    return shard.trigger_wait() if hasattr(shard, "trigger_wait") else shard
 
 
 class Verdict(NamedTuple):
@@ -82,11 +97,16 @@ class Verdict(NamedTuple):
 class Job(Protocol):
     """A batch with its operands, ready to run."""
 
-    def run(self, program: Program, sums: Tensor | None, verdict: Verdict | None) -> None:
+    def run(
+        self, program: Program, sums: Tensor | None, verdict: Verdict | None
+    ) -> Iterator[list[Tensor]]:
         """Run the batch's program, or the survey, on every member.
 
         `sums` is float64, with a row for each sum of the program and a column for each
         position. Nothing is written if the verdict says to skip.
+
+        A sharded batch pauses after each sweep that has terms, skipped or not, so that its results
+        can be completed in place. Each is a row of `sums`, or the members' lines end to end.
         """
 
 

@@ -8,16 +8,18 @@ import os
 from abc import abstractmethod
 from array import array
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedopt.backends import devices
 from fusedopt.backends.interface import Batch, UnavailableError, Verdict
-from fusedopt.backends.table import Frame, Kernels, TableBackend, as_tensor
+from fusedopt.backends.launches import Kernels, Memory, TableBackend
+from fusedopt.backends.table import Table, as_tensor
+from fusedopt.lang.program import Program
 from fusedopt.lang.survey import Survey
-from fusedopt.lang.tracer import Program, trace
+from fusedopt.lang.tracer import trace
 
 
 class NativeBackend(TableBackend):
@@ -39,25 +41,13 @@ class NativeBackend(TableBackend):
             if program.stage_ids[0] not in self._stages:
                 raise UnavailableError(
                     f"it was not compiled from this version of the rule {program.rule.name!r}; "
-                    "after changing a rule, run `make generate` and build again"
+                    "a rule of your own runs on Triton and the reference, and after changing a "
+                    "built-in one, run `make generate` and build again"
                 )
 
-    def bind(self, frame: Frame) -> Kernels:
-        table, sums, verdict = frame.table.data_ptr(), frame.sums, frame.verdict
-        blank_verdict = table + 8 * frame.rows * frame.width
-        native_frame = self._module.Frame(
-            table,
-            frame.rows,
-            frame.width,
-            frame.chunks,
-            *frame.format,
-            frame.coefficients.data_ptr(),
-            frame.partials.data_ptr(),
-            *((0, 0) if sums is None else (sums.data_ptr(), sums.shape[1])),
-            blank_verdict if verdict is None else verdict.memory.data_ptr(),
-        )
-        target = self.target(frame.table.device)
-        return _NativeKernels(self._engine, self._stages, native_frame, target)
+    def bind(self, memory: Memory) -> Kernels:
+        target = self.target(memory.words.device)
+        return _NativeKernels(self._module.Frame, self._engine, self._stages, memory, target)
 
     def judge(
         self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool, verdict: Verdict
@@ -72,20 +62,38 @@ class NativeBackend(TableBackend):
         )
 
 
-class _NativeKernels(NamedTuple):
-    engine: Any
-    stages: dict[str, int]
-    frame: Any
-    target: Any
+class _NativeKernels:
+    def __init__(
+        self, frame_type: Any, engine: Any, stages: dict[str, int], memory: Memory, target: Any
+    ) -> None:
+        self._frame_type, self._engine, self._stages = frame_type, engine, stages
+        self._target = target
+        words, scratch, coefficients, partials, sums, verdict = memory
+        self._words = words.data_ptr()
+        self._addresses = (
+            scratch.data_ptr() + 4 * coefficients,
+            scratch.data_ptr() + 4 * partials,
+            *((0, 0) if sums is None else (sums.data_ptr(), sums.shape[1])),
+            self._words + words.nbytes - 8 if verdict is None else verdict.memory.data_ptr(),
+        )
 
-    def finish(self, program: Program, stage: int) -> None:
-        self.engine.finish(self.stages[program.stage_ids[stage]], self.frame, self.target)
+    def finish(self, table: Table, program: Program, stage: int) -> None:
+        self._engine.finish(
+            self._stages[program.stage_ids[stage]], self._frame(table), self._target
+        )
 
-    def sweep(self, program: Program, stage: int) -> None:
-        self.engine.sweep(self.stages[program.stage_ids[stage]], self.frame, self.target)
+    def sweep(self, table: Table, program: Program, stage: int) -> None:
+        self._engine.sweep(self._stages[program.stage_ids[stage]], self._frame(table), self._target)
 
-    def fold(self, first_sum: int, count: int) -> None:
-        self.engine.fold(self.frame, first_sum, count, self.target)
+    def fold(self, table: Table, first_sum: int, count: int, peaks: int) -> None:
+        self._engine.fold(self._frame(table), first_sum, count, peaks, self._target)
+
+    def fold_lines(self, table: Table, column: int, slot: int, is_peak: bool) -> None:
+        self._engine.fold_lines(self._frame(table), column, slot, is_peak, self._target)
+
+    def _frame(self, table: Table) -> Any:
+        start, *size, stored = table
+        return self._frame_type(self._words + 8 * start, *size, *stored, *self._addresses)
 
 
 class CpuBackend(NativeBackend):

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 from fusedopt.codegen.printer import Printer, indent
+from fusedopt.lang.extents import ELEMENTS
+from fusedopt.lang.program import Node, Program, Stage
 from fusedopt.lang.rule import Rule
-from fusedopt.lang.tracer import Node, Program, trace
+from fusedopt.lang.tracer import trace
 
 _TYPES = {(False, False): "double", (False, True): "bool"}
 _TYPES |= {(True, False): "Floats", (True, True): "Mask"}
 
 
 class _CppPrinter(Printer):
-    spellings = {  # noqa: RUF012
+    spellings = {
         "option": "tensor.option({slot})",
-        "scalar": "tensor.scalar(kStates + {slot})",
+        "scalar": "tensor.scalar(kFirstScalar + {slot})",
+        "length": "tensor.length(kFirstLength + {slot})",
         "sum": "tensor.sum({slot})",
-        "element": "x[{slot}]",
+        "slot": "x[{slot}]",
+        "abs": "magnitude({0})",
+        "bits": "bit_pattern({0})",
+        "from_bits": "from_bit_pattern({0})",
         "sqrt": "root({0})",
         "powi": "powi({0}, {1})",
         "where": "select({0}, {1}, {2})",
@@ -27,22 +34,24 @@ class _CppPrinter(Printer):
         "or": "{0} || {1}",
         "not": "!{0}",
     }
-    reserved = frozenset({"tensor", "k", "x", "terms", "root", "powi", "select", "splat"})
+    reserved = frozenset(
+        {"tensor", "k", "x", "lines", "terms", "root", "powi", "select", "splat", "magnitude"}
+    )
 
     def spelling(self, node: Node) -> str | None:
         return f"tensor.{node.name}()" if node.op == "given" else super().spelling(node)
 
-    def literal(self, number: float, per_element: bool) -> str:
+    def literal(self, number: float, varies: bool) -> str:
         text = repr(number) if math.isfinite(number) else repr(number).upper()
-        text = text.replace("INF", "HUGE_VAL")
+        text = text.replace("INF", "HUGE_VAL").replace("NAN", "double(NAN)")
         # Rounded from float64, as every other coefficient is.
-        return f"float({text})" if per_element else text
+        return f"float({text})" if varies else text
 
     def declaration(self, node: Node, name: str, expression: str) -> str:
-        return f"const {_TYPES[node.kind]} {name} = {expression};"
+        return f"const {_TYPES[node.kind.varies, node.kind.boolean]} {name} = {expression};"
 
 
-def headers(rules: Sequence[type[Rule]]) -> dict[str, str]:
+def headers(rules: Sequence[Rule]) -> dict[str, str]:
     """The contents of csrc/generated, by file name."""
     files, stages = {}, []
     for rule in rules:
@@ -51,8 +60,8 @@ def headers(rules: Sequence[type[Rule]]) -> dict[str, str]:
             for index in range(len(program.stages)):
                 stages.append(_struct_name(program, index))
                 body += [*_stage(program, index), ""]
-        source = f"{rule.__module__}.{rule.__name__}"
-        files[f"{rule.name}.h"] = _header(source, ["core/primitives.h"], body)
+        source = f"{rule.__module__}.{type(rule).__name__}"
+        files[f"{rule.name}.h"] = _header(source, ["core/stage.h"], body)
     listing = ["using Stages = StageList<", *indent(",\n".join(stages).split("\n"), 4)]
     listing[-1] += ">;"
     includes = ["core/engine.h", *(f"generated/{name}" for name in files)]
@@ -81,55 +90,85 @@ def _struct_name(program: Program, index: int) -> str:
 
 def _stage(program: Program, index: int) -> list[str]:
     stage = program.stages[index]
-    elements = ("param", "grad", *program.rule.state)
     finish, sweep, fields = _CppPrinter(), _CppPrinter(), _CppPrinter()
 
     names = [fields.claim(node.name or _field_name(node)) for node in stage.coefficients]
     types = ["bool" if node.kind.boolean else "float" for node in stage.coefficients]
     results = finish.compute([*stage.coefficients, *stage.scalar_stores.values()], False)
     targets = [f"k.{name}" for name in names]
-    targets += [f"tensor.scalar(kStates + {slot})" for slot in stage.scalar_stores]
+    targets += [f"tensor.scalar(kFirstScalar + {slot})" for slot in stage.scalar_stores]
     for target, kind, result in zip(targets, types + ["double"] * len(targets), results):  # noqa: B905
         finish.lines.append(f"{target} = {f'float({result})' if kind == 'float' else result};")
 
     for node, name in zip(stage.coefficients, names, strict=True):
         sweep.provide(node, f"k.{name}")
-    results = sweep.compute([*stage.element_stores.values(), *stage.terms], True)
-    targets = [f"x[{slot}]" for slot in stage.element_stores]
+    for operand, node in enumerate(stage.line_inputs):
+        sweep.provide(node, f"lines[{operand}]")
+    results = sweep.compute(stage.roots, True)
+    targets = [f"x[{slot}]" for slot in stage.stores]
     targets += [f"terms[{term}]" for term in range(len(stage.terms))]
     sweep.lines += [f"{target} = {text};" for target, text in zip(targets, results, strict=True)]
 
-    def mask(name: str, bits: int) -> str:
-        chosen = ", ".join(element for i, element in enumerate(elements) if bits >> i & 1)
-        return f"static constexpr unsigned {name} = {bits:#b};  // {chosen or 'nothing'}"
-
     members = [
         f'static constexpr const char* kId = "{program.stage_ids[index]}";',
-        f"static constexpr bool kAdvancesStep = {str(stage.advances_step).lower()};",
-        f"static constexpr int kStates = {len(program.rule.state)};",
-        f"static constexpr int kSums = {len(stage.terms)};",
-        mask("kReads", stage.reads),
-        mask("kWrites", stage.writes),
+        *(f"static constexpr {constant}" for constant in _constants(program, stage)),
         "",
         "struct Coefficients {",
         *(f"  {kind} {name};" for kind, name in zip(types, names, strict=True)),
         "};",
-        "",
-        "static FUSEDOPT_INLINE void finish(const Scalars& tensor, Coefficients& k) {",
-        *indent(finish.lines, 2),
-        "}",
-        "",
-        "static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, "
-        f"Floats*{' terms' if stage.terms else ''}) {{",
-        *indent(sweep.lines, 2),
-        "}",
+        *_function("finish", finish.lines, tensor="const Scalars&", k="Coefficients&"),
+        *_function(
+            "sweep",
+            sweep.lines,
+            k="const Coefficients&",
+            x="Floats*",
+            lines="const Floats*",
+            terms="Floats*",
+        ),
     ]
-    return [f"struct {_struct_name(program, index)} {{", *indent(members, 2), "};"]
+    return [f"struct {_struct_name(program, index)} : StageDefaults {{", *indent(members, 2), "};"]
+
+
+def _constants(program: Program, stage: Stage) -> Iterator[str]:
+    """Those of csrc/core/stage.h that are not zero."""
+    slots = program.slots[stage.extent]
+    if stage.extent != ELEMENTS or stage.operands:
+        walk = "kTiles" if stage.operands else "kLines"
+        yield f"Walk kWalk = Walk::{walk};  // over the {stage.extent.name}"
+    for name, bits in (("kReads", stage.reads), ("kWrites", stage.writes)):
+        chosen = ", ".join(slot or "scratch" for i, slot in enumerate(slots) if bits >> i & 1)
+        yield from [f"unsigned {name} = {bits:#b};  // {chosen}"] if bits else []
+    states, scalars = len(program.rule.state), len(program.rule.scalars)
+    counts = {
+        "kAdvancesStep": stage.advances_step,
+        "kSlots": len(slots),
+        "kFirstScalar": states if scalars else 0,
+        "kFirstLength": states + scalars if program.lengths else 0,
+        "kSums": stage.sums,
+        "kTerms": len(stage.terms),
+        "kPeaks": stage.peaks,
+        "kLineInputs": len(stage.line_inputs),
+        "kFirstOperand": stage.first_operand if stage.operands else 0,
+        "kRowOperands": stage.row_operands,
+    }
+    for name, value in counts.items():
+        if value is True:
+            yield f"bool {name} = true;"
+        elif value:
+            is_mask = name in ("kPeaks", "kRowOperands")
+            yield f"unsigned {name} = {value:#b};" if is_mask else f"int {name} = {value};"
+
+
+def _function(name: str, body: Sequence[str], **types: str) -> list[str]:
+    """An argument that the body does not use stays unnamed, or the compiler would warn."""
+    used = set(re.findall(r"\b(\w+)[.[]", "\n".join(body)))
+    arguments = ", ".join(kind + f" {word}" * (word in used) for word, kind in types.items())
+    return ["", f"static FUSEDOPT_INLINE void {name}({arguments}) {{", *indent(body, 2), "}"]
 
 
 def _field_name(node: Node) -> str:
     """For an unnamed coefficient: a switch takes the name of the option that it tests."""
-    first = node.args[0]
+    first = node.args[0] if node.args else None
     if node.op == "ne" and isinstance(first, Node) and first.name:
         return f"has_{first.name}"
     return "test" if node.kind.boolean else "factor"

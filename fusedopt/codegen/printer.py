@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
-from fusedopt.lang.tracer import Node, ancestors
+from fusedopt.lang.program import Node, ancestors
 
 _ARITHMETIC = {"add": ("+", 2), "sub": ("-", 2), "mul": ("*", 3), "div": ("/", 3)}
 _COMPARISONS = {"lt": ("<", 1), "le": ("<=", 1), "eq": ("==", 1), "ne": ("!=", 1)}
@@ -25,13 +25,16 @@ class Printer:
         self._texts: dict[Node, str] = {}
         self._taken = set(self.reserved)
 
-    def literal(self, number: float, per_element: bool) -> str:
+    def literal(self, number: float, varies: bool) -> str:
         raise NotImplementedError
 
     def declaration(self, node: Node, name: str, expression: str) -> str:
         raise NotImplementedError
 
     def spelling(self, node: Node) -> str | None:
+        # A line's value comes to the elements already spread.
+        if node.op == "spread" and isinstance(node.args[0], Node) and node.args[0].kind.varies:
+            return "{0}"
         return self.spellings.get(node.op)
 
     def claim(self, wanted: str) -> str:
@@ -47,7 +50,7 @@ class Printer:
         """Let `text` stand for `node`, which the function is given and does not compute."""
         self._texts[node] = text
 
-    def compute(self, roots: Sequence[Node | float], per_element: bool) -> list[str]:
+    def compute(self, roots: Sequence[Node | float], varies: bool) -> list[str]:
         """Declare what is named or used twice, and return an expression for each root.
 
         Every read is declared, so the caller may store the results in any order.
@@ -55,19 +58,19 @@ class Printer:
         nodes = [node for node in ancestors(roots, self._texts) if node not in self._texts]
         uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
         for node in nodes:
-            if node.name or uses[node] > 1:
-                name = self.claim(node.name or "shared")
-                self.lines.append(self.declaration(node, name, self._text(node, per_element)[0]))
+            if node.name or uses[node] > 1 or not node.args:
+                name = self.claim(node.name or ("shared" if node.args else "reduced"))
+                self.lines.append(self.declaration(node, name, self._text(node, varies)[0]))
                 self._texts[node] = name
-        return [self._text(root, per_element)[0] for root in roots]
+        return [self._text(root, varies)[0] for root in roots]
 
-    def _text(self, node: Node | float, per_element: bool) -> tuple[str, int]:
+    def _text(self, node: Node | float, varies: bool) -> tuple[str, int]:
         """An expression for `node`, and how tightly it binds."""
         if not isinstance(node, Node):
-            return self.literal(node, per_element), _ATOM
+            return self.literal(node, varies), _ATOM
         if node in self._texts:
             return self._texts[node], _ATOM
-        args = [self._text(arg, per_element) for arg in node.args]
+        args = [self._text(arg, varies) for arg in node.args]
         if (spelling := self.spelling(node)) is None:
             symbol, binding = (_ARITHMETIC | _COMPARISONS)[node.op]
             # Floating point is not associative: a right operand of equal rank keeps its brackets.

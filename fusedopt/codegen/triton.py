@@ -6,19 +6,28 @@ import math
 from collections.abc import Iterable
 
 from fusedopt.codegen.printer import Printer, indent
-from fusedopt.lang.tracer import Node, Program
+from fusedopt.lang.program import Node, Program
 
 # On float32, Triton's plain division and square root are approximations.
-_EXACT_FLOAT32 = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+_ON_FLOAT32 = {
+    "div": "tl.div_rn({0}, {1})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "bits": "({0}).to(tl.int32, bitcast=True).to(tl.float32)",
+    "from_bits": "({0}).to(tl.int32).to(tl.float32, bitcast=True)",
+}
 
 
 class _TritonPrinter(Printer):
-    spellings = {  # noqa: RUF012
+    spellings = {
         "option": "options[{slot}]",
         "given": "given[{slot}]",
         "scalar": "scalars[{slot}]",
         "sum": "sums[{slot}]",
-        "element": "x[{slot}]",
+        "length": "lengths[{slot}]",
+        "slot": "x[{slot}]",
+        "abs": "tl.abs({0})",
+        "bits": "({0}).to(tl.int64, bitcast=True).to(tl.float64)",
+        "from_bits": "({0}).to(tl.int64).to(tl.float64, bitcast=True)",
         "sqrt": "tl.sqrt({0})",
         "powi": "powi({0}, {1})",
         "where": "tl.where({0}, {1}, {2})",
@@ -27,18 +36,20 @@ class _TritonPrinter(Printer):
         "or": "{0} | {1}",
         "not": "~{0}",
     }
-    reserved = frozenset({"options", "given", "scalars", "sums", "k", "x", "tl", "powi"})
+    reserved = frozenset(
+        ["options", "given", "scalars", "lengths", "sums", "k", "x", "lines", "tl", "powi", "float"]
+    )
 
     def spelling(self, node: Node) -> str | None:
-        exact = _EXACT_FLOAT32.get(node.op) if node.kind.per_element else None
+        exact = _ON_FLOAT32.get(node.op) if node.kind.varies else None
         return exact or super().spelling(node)
 
-    def literal(self, number: float, per_element: bool) -> str:
+    def literal(self, number: float, varies: bool) -> str:
         # Triton may round a bare Python float to float32, and tl.full drops the sign of zero.
         if number == 0 and math.copysign(1, number) < 0:
-            return f"({self.literal(0.0, per_element)} * -1)"
+            return f"({self.literal(0.0, varies)} * -1)"
         text = repr(number) if math.isfinite(number) else f'float("{number}")'
-        return f"tl.full((), {text}, tl.float{32 if per_element else 64})"
+        return f"tl.full((), {text}, tl.float{32 if varies else 64})"
 
     def declaration(self, node: Node, name: str, expression: str) -> str:
         return f"{name} = {expression}"
@@ -60,18 +71,20 @@ def stage_source(program: Program, index: int) -> str:
     for slot, node in enumerate(stage.coefficients):
         # As an integer: the interpreter broadcasts a comparison of floats as floats.
         sweep.provide(node, f"(k[{slot}].to(tl.int32) != 0)" if node.kind.boolean else f"k[{slot}]")
-    results = sweep.compute([*stage.element_stores.values(), *stage.terms], True)
-    count = len(stage.element_stores)
-    elements = _updated("x", 2 + len(rule.state), stage.element_stores, results[:count])
+    for operand, node in enumerate(stage.line_inputs):
+        sweep.provide(node, f"lines[{operand}]")
+    results = sweep.compute(stage.roots, True)
+    count = len(stage.stores)
+    elements = _updated("x", len(program.slots[stage.extent]), stage.stores, results[:count])
     sweep.lines.append(f"return {elements}, {_tuple(results[count:])}")
 
     lines = [
         "@triton.jit",
-        f"def finish_{program.stage_ids[index]}(options, given, scalars, sums):",
+        f"def finish_{program.stage_ids[index]}(options, given, scalars, lengths, sums):",
         *indent(finish.lines, 4),
         "",
         "@triton.jit",
-        f"def sweep_{program.stage_ids[index]}(k, x):",
+        f"def sweep_{program.stage_ids[index]}(k, x, lines):",
         *indent(sweep.lines, 4),
     ]
     return "\n".join(lines) + "\n"

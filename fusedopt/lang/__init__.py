@@ -1,20 +1,42 @@
 """The language that optimizer rules are written in."""
 
-from fusedopt.lang.functions import maximum, minimum, norm, powi, sqrt, total, where
+from fusedopt.lang.elementary import cbrt, power
+from fusedopt.lang.extents import COLUMNS, ROWS, Extent, axis
+from fusedopt.lang.functions import (
+    maximum,
+    mean,
+    minimum,
+    norm,
+    peak,
+    powi,
+    sign,
+    sqrt,
+    total,
+    where,
+)
 from fusedopt.lang.rule import Options, Parameter, Rule, Sweeps
 from fusedopt.lang.values import RuleError, Value
 
 __all__ = [
+    "COLUMNS",
+    "ROWS",
+    "Extent",
     "Options",
     "Parameter",
     "Rule",
     "RuleError",
     "Sweeps",
     "Value",
+    "axis",
+    "cbrt",
     "maximum",
+    "mean",
     "minimum",
     "norm",
+    "peak",
+    "power",
     "powi",
+    "sign",
     "sqrt",
     "total",
     "where",

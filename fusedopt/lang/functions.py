@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
 from fusedopt.lang.values import (
+    SCALAR,
     Operand,
     RuleError,
     Value,
     condition,
-    is_per_element,
+    extent_of,
     primitive,
     spread,
 )
@@ -23,15 +25,18 @@ def sqrt(value: Value) -> Value:
 
 def powi(base: Operand, exponent: Value) -> Value:
     """`base` to a whole, non-negative power, by squaring from the exponent's lowest bit up."""
-    if is_per_element(base) or is_per_element(exponent):
+    if extent_of(base, exponent) != TENSOR:
         raise RuleError("powi takes per-tensor values: multiply elements out, as in g * g")
     return primitive("powi", base, exponent)
 
 
 def where(test: Value, if_true: Operand, if_false: Operand) -> Value:
     """Select without branching: both sides are computed, and the other one is dropped."""
-    if any(map(is_per_element, (test, if_true, if_false))):
-        if_true, if_false = spread(test.machine, if_true), spread(test.machine, if_false)
+    if not isinstance(test, Value):
+        raise RuleError("where takes a condition on the rule's values: for any other, write `if`")
+    extent = extent_of(test, if_true, if_false)
+    if extent != TENSOR:
+        if_true, if_false = (spread(test.machine, side, extent) for side in (if_true, if_false))
     return primitive("where", condition(test), if_true, if_false)
 
 
@@ -45,18 +50,42 @@ def maximum(a: Value, b: Operand) -> Value:
     return where((a > b) | (a != a), a, b)
 
 
+def sign(value: Value) -> Value:
+    """1 or -1; a zero or a NaN stays as it is."""
+    return where(value > 0, 1, where(value < 0, -1, value))
+
+
 class Reduction(NamedTuple):
-    """A sum over the tensor. A rule yields it, and is sent `result(sum)` in return."""
+    """A rule yields it, and is sent `result` of the reduced `term` in return."""
 
     term: Value
-    result: Callable[[Value], Value]
+    per: Extent
+    is_peak: bool = False
+    result: Callable[[Value], Value] = lambda reduced: reduced
 
 
-def total(term: Value) -> Reduction:
-    """The sum of `term` over the tensor."""
-    return Reduction(spread(term.machine, term), lambda summed: summed)
+def total(term: Value, per: Extent = TENSOR) -> Reduction:
+    """The sum of `term` over the tensor, or over each line.
+
+    Over the tensor, a value that belongs to a line counts once. Otherwise each element counts.
+    """
+    if per == TENSOR and extent_of(term).is_lines:
+        return Reduction(spread(term.machine, term, term.kind.extent), per)
+    return Reduction(spread(term.machine, term, ELEMENTS), per)
 
 
-def norm(value: Value) -> Reduction:
-    """The 2-norm of `value` over the tensor."""
-    return total(value * value)._replace(result=sqrt)
+def norm(value: Value, per: Extent = TENSOR) -> Reduction:
+    """The 2-norm of `value`."""
+    return total(value * value, per)._replace(result=sqrt)
+
+
+def mean(value: Value, per: Extent = TENSOR) -> Reduction:
+    """The mean of `value` over the elements."""
+    length = Value(value.machine, SCALAR, value.machine.read("length", per))
+    summed = total(spread(value.machine, value, ELEMENTS), per)
+    return summed._replace(result=lambda reduced: reduced / length)
+
+
+def peak(value: Value, per: Extent = TENSOR) -> Reduction:
+    """The largest magnitude of `value`; NaN if there is a NaN."""
+    return total(abs(value), per)._replace(is_peak=True)

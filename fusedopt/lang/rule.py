@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
 import itertools
-from collections.abc import Generator
-from typing import Any, ClassVar, TypeVar
+import re
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
+from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
 from fusedopt.lang.functions import Reduction, where
 from fusedopt.lang.values import (
-    ELEMENT,
     SCALAR,
+    Kind,
     Machine,
     Operand,
+    Request,
     RuleError,
     Value,
-    is_per_element,
+    extent_of,
     payload_of,
     require_numbers,
     spread,
 )
 
-Sweeps = Generator[tuple[Reduction, ...], tuple[Value, ...], None]
-AnyRule = TypeVar("AnyRule", bound="Rule")
+Sweeps = Generator[Reduction | Sequence[Reduction], Any, None]
+
+_RESERVED = {"param", "grad", "step", "grad_norm", "length", "master_param", "master_low_bits"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,24 +37,47 @@ class Rule:
 
     A rule knows nothing of dtypes, master weights or devices. Its dataclass fields are the
     switches that change which state exists; each setting of them is compiled on its own. Every
-    other option is read at run time.
+    other option is read at run time. State starts at zero, but for `starts_as_param`.
     """
 
+    #: Checkpoints carry it. The default comes from the class's name.
     name: ClassVar[str]
-    #: Names of the per-tensor state, beside `step`. It starts at zero.
-    scalars: ClassVar[tuple[str, ...]] = ()
     counts_steps: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            words = re.findall(r"[A-Za-z][a-z0-9]*", cls.__name__.removesuffix("Rule"))
+            cls.name = "_".join(words).lower() or "rule"
 
     @property
     def state(self) -> tuple[str, ...]:
-        """Names of the per-element state. It starts at zero."""
+        """Names of the per-element state."""
         return ()
+
+    @property
+    def line_state(self) -> Mapping[str, Extent]:
+        """The state that has one number for each row, each column, or each index of an axis."""
+        return {}
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        """Names of the per-tensor state, beside `step`."""
+        return ()
+
+    @property
+    def starts_as_param(self) -> tuple[str, ...]:
+        """Names of the per-element state that starts as a copy of the parameter."""
+        return ()
+
+    def for_rank(self, rank: int) -> Rule:
+        """The variant for a parameter with this many axes."""
+        return self
 
     def update(self, x: Parameter, o: Options) -> Sweeps | None:
         """Take one step, by assigning to `x.param` and to the state.
 
-        To sum over the tensor, yield `norm(...)` or `total(...)`. That ends a sweep over the
-        elements: what was assigned is stored, and the code after the `yield` reads it anew.
+        To combine elements, yield one or several of `total`, `mean`, `norm` and `peak`. That ends
+        a sweep: what was assigned is stored, and the code after the `yield` reads it anew.
         """
         raise NotImplementedError
 
@@ -57,20 +86,43 @@ class Rule:
         padded_norm = grad_norm + 1e-6
         return where(padded_norm <= o.max_grad_norm, 1, o.max_grad_norm / padded_norm)
 
-    def grad_factor(self, x: Parameter, o: Options) -> Value:
+    def grad_factor(self, x: Parameter, o: Options) -> Operand:
         """What turns a stored gradient into `x.grad`: unscale, clip and sign in one product."""
         clip = where(o.max_grad_norm, self.clip(x.grad_norm, o), 1)
         return where(o.maximize, -clip, clip) / o.grad_scale
 
+    @functools.cached_property
+    def stored(self) -> dict[str, Extent]:
+        """All the declared state, and what each varies over."""
+        if isinstance(self.state, str) or isinstance(self.scalars, str):
+            raise RuleError('state and scalars are tuples of names: write ("exp_avg",)')
+        names = [*self.state, *self.line_state, *self.scalars]
+        for name in names:
+            if name in _RESERVED or names.count(name) > 1 or not _is_plain_name(name):
+                raise RuleError(f"state cannot be called {name!r}: choose another name")
+        by_element = dict.fromkeys(self.state, ELEMENTS)
+        return {**by_element, **self.line_state, **dict.fromkeys(self.scalars, TENSOR)}
+
+    @functools.cached_property
+    def extents(self) -> dict[str, Extent]:
+        return {"param": ELEMENTS, "grad": ELEMENTS, **self.stored}
+
     @property
     def variant_name(self) -> str:
-        switched_on = [name for name, on in dataclasses.asdict(self).items() if on]
-        return "_".join([self.name, *switched_on])
+        settings = [(name, value) for name, value in dataclasses.asdict(self).items() if value]
+        words = [self.name, *(name if on is True else f"{name}{on}" for name, on in settings)]
+        return re.sub(r"\W", "_", "_".join(words), flags=re.ASCII)
 
-    @classmethod
-    def variants(cls: type[AnyRule]) -> list[AnyRule]:
-        settings = itertools.product((False, True), repeat=len(dataclasses.fields(cls)))
-        return [cls(*setting) for setting in settings]
+    def variants(self, ranks: Iterable[int] = range(6)) -> list[Rule]:
+        """Every setting of the boolean fields, for each of these numbers of axes."""
+        names = [name for name, value in dataclasses.asdict(self).items() if type(value) is bool]
+        settings = itertools.product((False, True), repeat=len(names))
+        rules = (dataclasses.replace(self, **dict(zip(names, s, strict=True))) for s in settings)
+        return list(dict.fromkeys(rule.for_rank(rank) for rule in rules for rank in ranks))
+
+
+def _is_plain_name(name: str) -> bool:
+    return re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) is not None
 
 
 class Options:
@@ -86,8 +138,8 @@ class Options:
 class Parameter:
     """One parameter, as a rule sees it.
 
-    Per element: `param`, `grad` and the rule's `state`. Per tensor: `step` (1 on the first),
-    `grad_norm` (of all gradients, before clipping) and the rule's `scalars`.
+    It has `param`, `grad`, the declared state, `step` (1 on the first) and `grad_norm` (of all
+    gradients, before clipping).
     """
 
     _rule: Rule
@@ -98,58 +150,73 @@ class Parameter:
     def __init__(self, rule: Rule, machine: Machine) -> None:
         vars(self).update(_rule=rule, _machine=machine, _current={}, _stores={})
 
+    def length(self, per: Extent = TENSOR) -> Value:
+        """How many elements the tensor has, or each line."""
+        return Value(self._machine, SCALAR, self._machine.read("length", per))
+
     def __getattr__(self, name: str) -> Value:
         if name not in self._current:
             self._current[name] = self._read(name)
         return self._current[name]
 
     def __setattr__(self, name: str, value: Operand) -> None:
-        if name == "param" or name in self._rule.state:
-            value = spread(self._machine, value)
-        elif name not in self._rule.scalars:
+        extent = self._rule.extents.get(name)
+        if extent is None or name == "grad":
             raise RuleError(f"x.{name} cannot be assigned: only x.param and declared state can")
-        elif is_per_element(value):
-            raise RuleError(f"x.{name} holds one number a tensor: yield a total or a norm first")
+        if extent != ELEMENTS and extent_of(value) not in (TENSOR, extent):
+            holder = "a tensor" if extent == TENSOR else f"for each of the {extent.name}"
+            raise RuleError(f"x.{name} holds one number {holder}: yield a total or a norm first")
         require_numbers(value)
-        self._stores[name] = payload_of(value)
-        self._machine.suggest_name(self._stores[name], f"new_{name}")
-        kind = ELEMENT if is_per_element(value) else SCALAR
-        self._current[name] = Value(self._machine, kind, self._stores[name])
+        stored = payload_of(value if extent == TENSOR else spread(self._machine, value, extent))
+        self._machine.suggest_name(stored, f"new_{name}")
+        self._stores[name] = stored
+        self._current[name] = Value(self._machine, Kind(extent), stored)
 
     def _read(self, name: str) -> Value:
         machine = self._machine
-        if name == "grad":
-            grad_factor = self._rule.grad_factor(self, Options(machine))
-            scaled = Value(machine, ELEMENT, machine.read("element", name)) * grad_factor
-            machine.suggest_name(scaled.payload, "scaled_grad")
-            return scaled
-        if name == "param" or name in self._rule.state:
-            return Value(machine, ELEMENT, machine.read("element", name))
-        if name in self._rule.scalars:
-            return Value(machine, SCALAR, machine.read("scalar", name))
         if name in ("step", "grad_norm"):
             return Value(machine, SCALAR, machine.read("given", name))
-        raise RuleError(f"x.{name} is not among the state that {self._rule.name} declares")
+        if name not in self._rule.extents:
+            raise RuleError(f"x.{name} is not among the state that {self._rule.name} declares")
+        kind = Kind(self._rule.extents[name])
+        if name != "grad":
+            return Value(machine, kind, machine.read("slot" if kind.varies else "scalar", name))
+        grad_factor = self._rule.grad_factor(self, Options(machine))
+        scaled = Value(machine, kind, machine.read("slot", name)) * grad_factor
+        machine.suggest_name(scaled.payload, "scaled_grad")
+        return scaled
 
-    def _end_sweep(self, reductions: tuple[Reduction, ...]) -> tuple[Value, ...]:
-        sums = self._machine.end_sweep(dict(self._stores), [r.term.payload for r in reductions])
+    def _end_sweep(self, reductions: tuple[Reduction, ...]) -> list[Value]:
+        requests = [
+            Request(r.term.payload, r.term.kind.extent, r.per, r.is_peak) for r in reductions
+        ]
+        payloads = self._machine.end_sweep(dict(self._stores), requests)
         self._current.clear()
         self._stores.clear()
-        return tuple(
-            reduction.result(Value(self._machine, SCALAR, summed))
-            for reduction, summed in zip(reductions, sums, strict=True)
-        )
+        return [
+            Value(self._machine, Kind(reduction.per), payload)
+            for reduction, payload in zip(reductions, payloads, strict=True)
+        ]
 
 
-def execute(rule: Rule, machine: Machine) -> None:
-    """Run `rule` for one parameter."""
+def execute(rule: Rule, machine: Machine) -> Iterator[list[Value]]:
+    """Run `rule` for one parameter. Pauses with each sweep's results, for shards to combine."""
     x = Parameter(rule, machine)
-    if (sweeps := rule.update(x, Options(machine))) is not None:
+    sweeps = rule.update(x, Options(machine))
+    if not (sweeps is None or inspect.isgenerator(sweeps)):
+        raise RuleError("update returns nothing: assign to x.param, as in x.param -= o.lr * g")
+    answer: Any = None
+    while sweeps is not None:
         try:
-            reductions = next(sweeps)
-            while True:
-                reductions = sweeps.send(x._end_sweep(reductions))
+            asked = sweeps.send(answer)
         except StopIteration:
-            pass
+            break
+        several = isinstance(asked, tuple | list) and not isinstance(asked, Reduction)
+        reductions: Any = tuple(asked) if several else (asked,)
+        if not all(isinstance(reduction, Reduction) for reduction in reductions):
+            raise RuleError("a rule yields total(...), mean(...), norm(...) or peak(...)")
+        yield (results := x._end_sweep(reductions))
+        answers = tuple(r.result(value) for r, value in zip(reductions, results, strict=True))
+        answer = answers if several else answers[0]
     if x._stores:
         x._end_sweep(())

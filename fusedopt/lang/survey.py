@@ -1,15 +1,19 @@
-"""The one extra read of the gradients that clipping and skipping need."""
+"""Rules that are no optimizers: they look at gradients, or copy them."""
 
-from fusedopt.lang.functions import total
+from dataclasses import dataclass
+
+from fusedopt.lang.functions import total, where
 from fusedopt.lang.rule import Options, Parameter, Rule, Sweeps
 from fusedopt.lang.values import Value
 
 
+@dataclass(frozen=True)
 class Survey(Rule):
-    """Sums the squares of the unscaled gradient, and tests each element for finiteness."""
+    """The one extra read that clipping and skipping need: the squares, and a test of finiteness."""
 
-    name = "survey"
     counts_steps = False
+    #: Count the zeros too.
+    zeros: bool = False
 
     def grad_factor(self, x: Parameter, o: Options) -> Value:
         return 1 / o.grad_scale
@@ -17,4 +21,18 @@ class Survey(Rule):
     def update(self, x: Parameter, o: Options) -> Sweeps:
         grad = x.grad
         # Squares of finite values can overflow; grad - grad is NaN only where grad is not finite.
-        yield total(grad * grad), total(grad - grad)
+        terms = [grad * grad, grad - grad, *([where(grad == 0, 1, 0)] if self.zeros else [])]
+        yield tuple(map(total, terms))
+
+
+class Scale(Rule):
+    """Copies the gradient, times a factor, into the parameter, and tests it for finiteness."""
+
+    counts_steps = False
+
+    def grad_factor(self, x: Parameter, o: Options) -> float:
+        return 1
+
+    def update(self, x: Parameter, o: Options) -> Sweeps:
+        x.param = x.grad * o.factor
+        yield total(x.grad - x.grad)

@@ -1,7 +1,7 @@
 """Values and the exact primitives on them.
 
-A value is either per tensor (float64) or per element (float32). Arithmetic among per-tensor
-values stays in float64; the result is rounded once, where it meets an element.
+A per-tensor value is float64, and is rounded once, where it meets one that varies. Values that
+vary, over the elements or over lines, are float32.
 """
 
 from __future__ import annotations
@@ -9,21 +9,35 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
+from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
+
 
 class RuleError(TypeError):
     """A rule did something that no kernel can do."""
 
 
 class Kind(NamedTuple):
-    per_element: bool
+    extent: Extent
     boolean: bool = False
 
+    @property
+    def varies(self) -> bool:
+        return self.extent != TENSOR
 
-SCALAR = Kind(per_element=False)
-ELEMENT = Kind(per_element=True)
+
+SCALAR = Kind(TENSOR)
 
 _COMPARISONS = {"lt", "le", "eq", "ne"}
 _LOGIC = {"and", "or", "not"}
+
+
+class Request(NamedTuple):
+    """Asks a machine to reduce the payload `term`, which varies `over` an extent."""
+
+    term: Any
+    over: Extent
+    per: Extent
+    is_peak: bool
 
 
 class Machine(Protocol):
@@ -32,8 +46,8 @@ class Machine(Protocol):
     A payload is whatever the machine keeps for a value. Constants arrive as Python floats.
     """
 
-    def read(self, source: str, name: str) -> Any:
-        """The payload of an "option", "given", "scalar" or "element" in the current sweep."""
+    def read(self, source: str, name: Any) -> Any:
+        """The payload of an "option", "given", "length", "scalar" or "slot" in this sweep."""
 
     def apply(self, op: str, kind: Kind, payloads: Sequence[Any]) -> Any:
         """The payload of a primitive's result."""
@@ -41,8 +55,15 @@ class Machine(Protocol):
     def suggest_name(self, payload: Any, name: str) -> None:
         """For the reader of generated code."""
 
-    def end_sweep(self, stores: dict[str, Any], terms: Sequence[Any]) -> Sequence[Any]:
-        """Write `stores` to memory and return the sum of each term over the tensor."""
+    def end_sweep(self, stores: dict[str, Any], requests: Sequence[Request]) -> Sequence[Any]:
+        """Write `stores` to memory, and return a payload for each request."""
+
+
+def _refusal(advice: str) -> Any:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise RuleError(advice)
+
+    return refuse
 
 
 class Value:
@@ -83,6 +104,12 @@ class Value:
         # Triton 3.6 lowers -x to 0 - x, which loses the sign of zero. A product keeps it.
         return self * -1
 
+    def __pos__(self) -> Value:
+        return self
+
+    def __abs__(self) -> Value:
+        return primitive("abs", self)
+
     def __lt__(self, other: Operand) -> Value:
         return primitive("lt", self, other)
 
@@ -110,11 +137,31 @@ class Value:
     def __invert__(self) -> Value:
         return primitive("not", condition(self))
 
-    def __bool__(self) -> NoReturn:
-        raise RuleError(
-            "a rule cannot branch on a value: write where(condition, a, b) for `if`, "
-            "and &, | and ~ for `and`, `or` and `not`"
-        )
+    __bool__ = _refusal(
+        "a rule cannot branch on a value: write where(condition, a, b) for `if`; &, | and ~ for "
+        "`and`, `or` and `not`; and minimum and maximum for `min` and `max`"
+    )
+    __pow__ = __rpow__ = _refusal(
+        "** differs from platform to platform: write g * g, sqrt(v) or cbrt(v) for elements, and "
+        "powi(beta, x.step) or power(a, b) for per-tensor values"
+    )
+    __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = __round__ = _refusal(
+        "a rule has no whole numbers: count in one of its `scalars`, and reset that with where(...)"
+    )
+    __getitem__ = __iter__ = __len__ = __matmul__ = __rmatmul__ = _refusal(
+        "a rule sees one element at a time: to combine them, yield total, mean, norm or peak"
+    )
+    _foreign = _refusal(
+        "a rule's values are neither numbers nor tensors: use + - * /, abs, and the functions of "
+        "fusedopt.lang, such as sqrt(v), sign(v) and maximum(a, b)"
+    )
+    __float__ = __int__ = __index__ = __array__ = _foreign
+    __torch_function__: Any = classmethod(_foreign)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._foreign()
 
 
 Operand = Value | float
@@ -125,8 +172,10 @@ def condition(value: Value) -> Value:
     return value if value.kind.boolean else value != 0
 
 
-def is_per_element(operand: Operand) -> bool:
-    return isinstance(operand, Value) and operand.kind.per_element
+def extent_of(*operands: Operand) -> Extent:
+    """What a result of `operands` varies over. Different lines cross at the elements."""
+    extents = {operand.kind.extent for operand in operands if isinstance(operand, Value)} - {TENSOR}
+    return ELEMENTS if len(extents) > 1 else next(iter(extents), TENSOR)
 
 
 def payload_of(operand: Operand) -> Any:
@@ -148,14 +197,26 @@ def primitive(op: str, *operands: Operand) -> Value:
         raise RuleError(f"{op} of constants alone: compute it in plain Python")
     if op not in _LOGIC:
         require_numbers(*(operands[1:] if op == "where" else operands))
-    kind = Kind(any(map(is_per_element, values)), boolean=op in _COMPARISONS or op in _LOGIC)
+    kind = Kind(extent_of(*values), boolean=op in _COMPARISONS or op in _LOGIC)
     machine = values[0].machine
-    return Value(machine, kind, machine.apply(op, kind, [payload_of(o) for o in operands]))
+    payloads = [payload_of(_off_its_lines(operand, kind.extent)) for operand in operands]
+    return Value(machine, kind, machine.apply(op, kind, payloads))
 
 
-def spread(machine: Machine, operand: Operand) -> Value:
-    """`operand` as a per-element value."""
+def spread(machine: Machine, operand: Operand, extent: Extent) -> Value:
+    """The number `operand`, repeated over `extent`."""
     require_numbers(operand)
-    if isinstance(operand, Value) and operand.kind.per_element:
+    if isinstance(operand, Value) and operand.kind.extent == extent:
         return operand
-    return Value(machine, ELEMENT, machine.apply("spread", ELEMENT, [payload_of(operand)]))
+    kind = Kind(extent)
+    return Value(machine, kind, machine.apply("spread", kind, [payload_of(operand)]))
+
+
+def _off_its_lines(operand: Operand, extent: Extent) -> Operand:
+    """A line's value reaches the elements through memory, so a condition travels as a number."""
+    if not isinstance(operand, Value) or operand.kind.extent in (TENSOR, extent):
+        return operand
+    if not operand.kind.boolean:
+        return spread(operand.machine, operand, extent)
+    one, zero = (spread(operand.machine, number, operand.kind.extent) for number in (1, 0))
+    return spread(operand.machine, primitive("where", operand, one, zero), extent) != 0

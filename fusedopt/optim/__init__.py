@@ -1,11 +1,99 @@
 """The optimizers: a file for each family, with its rule and its classes."""
 
 from fusedopt.lang import Rule
-from fusedopt.lang.survey import Survey
-from fusedopt.optim.adam import AdamRule
-from fusedopt.optim.adan import AdanRule
-from fusedopt.optim.lamb import LambRule
-from fusedopt.optim.lars import LarsRule
+from fusedopt.lang.survey import Scale, Survey
+from fusedopt.optim import (
+    adabelief,
+    adabound,
+    adadelta,
+    adafactor,
+    adagrad,
+    adam,
+    adamax,
+    adamp,
+    adan,
+    apex,
+    dummy,
+    lamb,
+    lars,
+    madgrad,
+    nadam,
+    novograd,
+    onebit,
+    radam,
+    schedule_free,
+    sgd,
+    sm3,
+    sophia,
+    yogi,
+)
+from fusedopt.optimizer import FusedOptimizer
 
-#: The rules that are compiled into the native modules.
-COMPILED_RULES: tuple[type[Rule], ...] = (Survey, AdamRule, AdanRule, LambRule, LarsRule)
+#: The classes at the top of the package, by name.
+OPTIMIZERS: dict[str, type[FusedOptimizer]] = {
+    optimizer.__name__: optimizer
+    for optimizer in (
+        adabelief.AdaBelief,
+        adabound.AdaBound,
+        adadelta.Adadelta,
+        adafactor.Adafactor,
+        adagrad.Adagrad,
+        adam.Adam,
+        adam.AdamW,
+        adamax.Adamax,
+        adamp.AdamP,
+        adamp.SGDP,
+        adan.Adan,
+        apex.FusedAdagrad,
+        apex.FusedAdam,
+        apex.FusedLAMB,
+        apex.FusedMixedPrecisionLamb,
+        apex.FusedNovoGrad,
+        apex.FusedSGD,
+        lamb.Lamb,
+        lars.LARS,
+        madgrad.MADGRAD,
+        nadam.NAdam,
+        novograd.NovoGrad,
+        onebit.OnebitAdam,
+        radam.RAdam,
+        schedule_free.AdamWScheduleFree,
+        schedule_free.SGDScheduleFree,
+        sgd.SGD,
+        sm3.SM3,
+        sophia.SophiaG,
+        yogi.Yogi,
+    )
+}
+
+#: The rules that are compiled into the native modules, each with all its variants.
+COMPILED_RULES: tuple[Rule, ...] = (
+    Survey(),
+    Scale(),
+    adabelief.AdabeliefRule(),
+    adabound.AdaboundRule(),
+    adadelta.AdadeltaRule(),
+    adafactor.AdafactorRule(),
+    adagrad.AdagradRule(),
+    adam.AdamRule(),
+    adamax.AdamaxRule(),
+    adamp.AdampRule(),
+    adamp.SgdpRule(),
+    adan.AdanRule(),
+    dummy.DummyRule(),
+    lamb.LambRule(),
+    lars.LarsRule(),
+    madgrad.MadgradRule(),
+    nadam.NadamRule(),
+    novograd.NovogradRule(),
+    onebit.OnebitAdamRule(),
+    radam.RadamRule(),
+    schedule_free.AdamwScheduleFreeRule(),
+    schedule_free.ScheduleFreeSwitchRule(),
+    schedule_free.SgdScheduleFreeRule(),
+    sgd.SgdRule(),
+    sm3.Sm3Rule(),
+    sophia.SophiaHessianRule(),
+    sophia.SophiaRule(),
+    yogi.YogiRule(),
+)

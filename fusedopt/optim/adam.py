@@ -7,24 +7,23 @@ Reddi, Kale and Kumar, "On the Convergence of Adam and Beyond" (AMSGrad), arXiv:
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import OwnKeywords
+from fusedopt.keywords import OwnKeywords, Rate
 from fusedopt.lang import Options, Parameter, Rule, maximum, where
-from fusedopt.optim.terms import add_decay, bias, moving_average, moving_square, root_mean_square
+from fusedopt.optim.terms import bias, decayed, moving_average, moving_square, root_mean_square
 from fusedopt.optimizer import FusedOptimizer
 from fusedopt.runtime import checks
-from fusedopt.runtime.types import Group
+from fusedopt.runtime.types import Group, State
 
 
 @dataclass(frozen=True)
 class AdamRule(Rule):
-    name = "adam"
     amsgrad: bool = False
 
     @property
@@ -32,38 +31,35 @@ class AdamRule(Rule):
         return ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.amsgrad else []))
 
     def update(self, x: Parameter, o: Options) -> None:
-        l2 = where(o.decoupled_weight_decay, 0, o.weight_decay)
-        shrink = where(o.decoupled_weight_decay, 1 - o.lr * o.weight_decay, 1)
         c1 = where(o.bias_correction, bias(o.beta1, x.step), 1)
         c2 = where(o.bias_correction, bias(o.beta2, x.step), 1)
         step_size = o.lr / c1
 
-        g = add_decay(x.grad, x.param, l2)
+        g, param = decayed(x, o, o.decoupled_weight_decay)
         x.exp_avg = m = moving_average(x.exp_avg, g, o.beta1)
         x.exp_avg_sq = v = moving_square(x.exp_avg_sq, g, o.beta2)
         if self.amsgrad:
             x.max_exp_avg_sq = v = maximum(x.max_exp_avg_sq, v)
-        x.param = shrink * x.param - step_size * m / root_mean_square(v, c2, o.eps)
+        x.param = param - step_size * m / root_mean_square(v, c2, o.eps)
 
 
 class AdamFamily(FusedOptimizer):
     """What every signature over `AdamRule` shares, so that each reads the others' checkpoints."""
 
     _checks = checks.table(
-        betas=checks.betas(2),
-        eps=checks.non_negative,
-        weight_decay=checks.non_negative,
-        amsgrad=checks.switch,
-        bias_correction=checks.switch,
-        decoupled_weight_decay=checks.switch,
+        **checks.MOMENTS, **checks.switches("amsgrad", "bias_correction", "decoupled_weight_decay")
     )
-    _foreign_options = ("grad_averaging", "momentum_decay")
+    _fixed_options = {"bias_correction": True}
+    _foreign_options = (
+        "grad_averaging",
+        "momentum_decay",
+        "final_lr",
+        "initial_accumulator",
+        "wd_ratio",
+    )
 
     def _rule(self, group: Group) -> Rule:
         return AdamRule(amsgrad=bool(group.get("amsgrad")))
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {"bias_correction": True, **super()._rule_options(group)}
 
 
 class Adam(AdamFamily):
@@ -72,8 +68,8 @@ class Adam(AdamFamily):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        lr: Rate = 1e-3,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
         amsgrad: bool = False,
@@ -112,8 +108,8 @@ class AdamW(Adam):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        lr: Rate = 1e-3,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
@@ -141,6 +137,6 @@ class AdamW(Adam):
             **common,
         )
 
-    def _adopt_group(self, saved: Group) -> Group:
+    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
         # As in torch: a checkpoint of Adam does not turn AdamW into Adam.
-        return {**saved, "decoupled_weight_decay": True}
+        group["decoupled_weight_decay"] = True

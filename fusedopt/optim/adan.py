@@ -6,11 +6,13 @@ arXiv:2208.06677. The betas here are the authors' code's: one minus the paper's.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import CoreKeywords
+from fusedopt.keywords import CoreKeywords, Rate
 from fusedopt.lang import Options, Parameter, Rule, Value, minimum, where
 from fusedopt.optim.terms import bias, moving_average, moving_square, root_mean_square
 from fusedopt.optimizer import FusedOptimizer
@@ -19,7 +21,6 @@ from fusedopt.runtime.types import Group, MasterWeights, State
 
 
 class AdanRule(Rule):
-    name = "adan"
     state = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
 
     def clip(self, grad_norm: Value, o: Options) -> Value:
@@ -57,13 +58,13 @@ class Adan(FusedOptimizer):
         weight_decay=checks.non_negative,
         no_prox=checks.switch,
     )
-    _mirrors_step = True
+    _group_count = "step"
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.98, 0.92, 0.99),
+        lr: Rate = 1e-3,
+        betas: tuple[Rate, Rate, Rate] = (0.98, 0.92, 0.99),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         max_grad_norm: float | None = 0.0,
@@ -102,9 +103,8 @@ class Adan(FusedOptimizer):
     def _rule(self, group: Group) -> Rule:
         return AdanRule()
 
-    def _adopt_state(self, saved: State) -> State:
+    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
         # LMFlow's Adan keeps the previous gradient itself.
-        state = dict(saved)
-        if "pre_grad" in state:
-            state["neg_pre_grad"] = -state.pop("pre_grad")
-        return state
+        for state in states:
+            if "pre_grad" in state:
+                state["neg_pre_grad"] = -state.pop("pre_grad")

@@ -2,79 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import CoreKeywords
+from fusedopt.keywords import AllKeywords, CoreKeywords, Rate, Switches
+from fusedopt.optim.adagrad import AdagradFamily
 from fusedopt.optim.adam import AdamFamily
+from fusedopt.optim.lamb import LambFamily
+from fusedopt.optim.novograd import NovogradFamily
+from fusedopt.optim.sgd import SgdFamily
+from fusedopt.optimizer import FusedOptimizer
 from fusedopt.runtime import checks
-from fusedopt.runtime.types import MasterWeights
+from fusedopt.runtime.types import Group, MasterWeights, State
 
 _RETIRED_STEP_ARGUMENTS = ("grads", "output_params", "scale", "grad_norms", "grad_scaler")
 
 
-class _ApexKeywords(CoreKeywords, total=False):
+class _AdamKeywords(CoreKeywords, Switches, total=False):
     max_grad_norm: float | None
-    maximize: bool
     foreach: bool | None
-    fused: bool | None
-    differentiable: bool
 
 
-class FusedAdam(AdamFamily):
-    """`apex.optimizers.FusedAdam`. Weight decay is decoupled unless `adam_w_mode` is off."""
+class _LambKeywords(CoreKeywords, Switches, total=False):
+    master_weights: MasterWeights
+    capturable: bool
+    foreach: bool | None
 
-    _mirrors_step = True
+
+class GroupSwitch:
+    """An attribute of apex's that is kept in the groups, so that checkpoints carry it."""
+
+    def __init__(self, option: str) -> None:
+        self._option = option
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, optimizer: FusedOptimizer | None, owner: type) -> Any:
+        return self if optimizer is None else optimizer.param_groups[0][self._option]
+
+    def __set__(self, optimizer: FusedOptimizer, on: int) -> None:
+        checks.switch(self._name, on)
+        for group in (optimizer.defaults, *optimizer.param_groups):
+            group[self._option] = bool(on)
+
+
+class ApexOptimizer(FusedOptimizer):
+    """What apex's classes have in common. They keep no masters unless asked."""
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        bias_correction: bool = True,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float = 1e-8,
-        adam_w_mode: bool = True,
-        weight_decay: float = 0.0,
-        amsgrad: bool = False,
+        defaults: Group,
         set_grad_none: bool = True,
-        capturable: bool = False,
-        master_weights: MasterWeights = False,
-        **common: Unpack[_ApexKeywords],
+        amsgrad: bool = False,
+        **common: Any,
     ) -> None:
         if amsgrad:
-            raise RuntimeError("FusedAdam has no amsgrad, as in apex; Adam and AdamW have it")
-        checks.switch("adam_w_mode", adam_w_mode)
+            raise RuntimeError(f"{type(self).__name__} has no amsgrad, as in apex")
         checks.switch("set_grad_none", set_grad_none)
         self.set_grad_none = set_grad_none
-        defaults = dict(
-            lr=lr,
-            bias_correction=bias_correction,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            decoupled_weight_decay=bool(adam_w_mode),
-        )
-        super().__init__(
-            params,
-            defaults,
-            capturable=capturable,
-            master_weights=master_weights,
-            **common,
-        )
-
-    @property
-    def adam_w_mode(self) -> int:
-        """Kept in the groups under torch's name for it, so that checkpoints carry it."""
-        return int(self.param_groups[0]["decoupled_weight_decay"])
-
-    @adam_w_mode.setter
-    def adam_w_mode(self, decoupled: int) -> None:
-        for group in (self.defaults, *self.param_groups):
-            group["decoupled_weight_decay"] = bool(decoupled)
+        super().__init__(params, defaults, **{"master_weights": False, **common})
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Clear the gradients; `set_to_none` defaults to the constructor's `set_grad_none`."""
@@ -93,3 +86,289 @@ class FusedAdam(AdamFamily):
                     "and loss scaling from scaler.step(optimizer)"
                 )
         return super().step(closure)
+
+    @property
+    def _dummy_overflow_buf(self) -> Tensor:
+        """Scripts borrow it as a flag for `multi_tensor_applier`. No step reads it."""
+        if "_flag" not in vars(self):
+            device = next((param.device for param in self._parameters()), None)
+            self._flag = torch.zeros(1, dtype=torch.int32, device=device)
+        return self._flag
+
+
+class FusedAdam(ApexOptimizer, AdamFamily):
+    """`apex.optimizers.FusedAdam`. Weight decay is decoupled unless `adam_w_mode` is off."""
+
+    _group_count = "step"
+    adam_w_mode = GroupSwitch("decoupled_weight_decay")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: MasterWeights = False,
+        **common: Unpack[_AdamKeywords],
+    ) -> None:
+        defaults = dict(
+            lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay
+        )
+        super().__init__(
+            params,
+            defaults,
+            set_grad_none,
+            amsgrad,
+            capturable=capturable,
+            master_weights=master_weights,
+            **common,
+        )
+        self.adam_w_mode = adam_w_mode
+
+    @property
+    def param_groups_master(self) -> list[dict[str, list[Tensor | None]]]:
+        """Copies of the masters, or None for each parameter if there are none."""
+        return [
+            {
+                "params": [
+                    self.master_param(p) if self.master_weights else None for p in group["params"]
+                ]
+            }
+            for group in self.param_groups
+        ]
+
+
+class _ApexLamb(ApexOptimizer, LambFamily):
+    _group_count = "step"
+    adam_w_mode = GroupSwitch("adam_w_mode")
+    use_nvlamb = GroupSwitch("always_adapt")
+
+
+class FusedLAMB(_ApexLamb):
+    """`apex.optimizers.FusedLAMB`. It clips to a norm of 1 unless told otherwise; 0 is off.
+
+    Args:
+        use_nvlamb: use the trust ratio also where `weight_decay` is 0.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        adam_w_mode: bool = True,
+        grad_averaging: bool = True,
+        set_grad_none: bool = True,
+        max_grad_norm: float | None = 1.0,
+        use_nvlamb: bool = False,
+        **common: Unpack[_LambKeywords],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            bias_correction=bias_correction,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            grad_averaging=grad_averaging,
+        )
+        super().__init__(
+            params, defaults, set_grad_none, amsgrad, max_grad_norm=max_grad_norm, **common
+        )
+        self.adam_w_mode, self.use_nvlamb = adam_w_mode, use_nvlamb
+
+
+class FusedMixedPrecisionLamb(_ApexLamb):
+    """`apex.optimizers.FusedMixedPrecisionLamb`. As there, each group's lr and step are tensors.
+
+    Args:
+        step: how many steps a parameter counts as having taken before its first.
+        reduced_precision_dtype: if given, 16-bit parameters get fp32 masters.
+    """
+
+    _checks = {**LambFamily._checks, "initial_step": checks.count}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        step: int = 0,
+        bias_correction: bool = True,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        adam_w_mode: bool = True,
+        grad_averaging: bool = True,
+        max_grad_norm: float | None = 1.0,
+        use_nvlamb: bool = False,
+        reduced_precision_dtype: torch.dtype | None = None,
+        **common: Unpack[_LambKeywords],
+    ) -> None:
+        checks.count("step", step)
+        if reduced_precision_dtype not in (None, torch.float16, torch.bfloat16):
+            raise ValueError(
+                f"reduced_precision_dtype must have 16 bits, and is {reduced_precision_dtype!r}"
+            )
+        self.reduced_precision_dtype = reduced_precision_dtype
+        defaults = dict(
+            lr=lr,
+            bias_correction=bias_correction,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            grad_averaging=grad_averaging,
+            initial_step=step,
+        )
+        implied: dict[str, Any] = {
+            "capturable": True,
+            "master_weights": reduced_precision_dtype is not None,
+        }
+        super().__init__(
+            params, defaults, amsgrad=amsgrad, max_grad_norm=max_grad_norm, **{**implied, **common}
+        )
+        self.adam_w_mode, self.use_nvlamb = adam_w_mode, use_nvlamb
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        param_group["step"] = _as_tensor(param_group["initial_step"])
+
+    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
+        group["step"] = _as_tensor(group.get("step", 0))
+
+    def _refresh_mirrors(self, group: Group) -> None:
+        super()._refresh_mirrors(group)
+        group["step"] = _as_tensor(group["step"])
+
+
+def _as_tensor(count: int | Tensor) -> Tensor:
+    """On the host, since it only mirrors the parameters' counts. apex's int32 may be too small."""
+    return torch.tensor(
+        [int(count)], dtype=torch.int32 if count < 2**31 else torch.int64, device="cpu"
+    )
+
+
+class FusedSGD(ApexOptimizer, SgdFamily):
+    """`apex.optimizers.FusedSGD`.
+
+    Args:
+        wd_after_momentum: keep the weight decay out of the momentum.
+        materialize_master_grads: accepted; it concerns apex's amp alone.
+    """
+
+    wd_after_momentum = GroupSwitch("wd_after_momentum")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool = False,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+        )
+        super().__init__(params, defaults, set_grad_none, **common)
+        self.wd_after_momentum = wd_after_momentum
+        self.materialize_master_grads = materialize_master_grads
+
+
+class FusedNovoGrad(ApexOptimizer, NovogradFamily):
+    """`apex.optimizers.FusedNovoGrad`.
+
+    Args:
+        reg_inside_moment: normalise and decay before the momentum, as the paper does.
+        norm_type: 2, or 0 for the largest magnitude.
+        init_zero: start the average of norms at 0, and not at the first norm.
+    """
+
+    _group_count = "step"
+    _fixed_options = {"amsgrad": False, "restart_at_zero": False}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        reg_inside_moment: bool = False,
+        grad_averaging: bool = True,
+        norm_type: int = 2,
+        init_zero: bool = False,
+        set_grad_none: bool = True,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            bias_correction=bias_correction,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            reg_inside_moment=reg_inside_moment,
+            grad_averaging=grad_averaging,
+            norm_type=norm_type,
+            init_zero=init_zero,
+        )
+        super().__init__(params, defaults, set_grad_none, amsgrad, **common)
+
+    @property
+    def moment_mode(self) -> int:
+        return int(not self.param_groups[0]["reg_inside_moment"])
+
+    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
+        # apex keeps the norms, not squared, in the group: of fp16 parameters, then of the others.
+        for is_half, norms in zip((True, False), group.pop("exp_avg_sq", ()), strict=False):
+            pairs = zip(states, params, strict=True)
+            owners = [
+                state for state, p in pairs if state and (p.dtype == torch.float16) == is_half
+            ]
+            if len(owners) != len(norms):
+                raise ValueError(
+                    f"the checkpoint has {len(norms)} norms for {len(owners)} parameters "
+                    f"that are {'' if is_half else 'not '}float16"
+                )
+            for state, norm in zip(owners, norms, strict=True):
+                state["exp_avg_sq"] = norm.double().square()
+
+
+class FusedAdagrad(ApexOptimizer, AdagradFamily):
+    """`apex.optimizers.FusedAdagrad`. `adagrad_w_mode` decouples the weight decay."""
+
+    adagrad_w_mode = GroupSwitch("decoupled_weight_decay")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-2,
+        eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        set_grad_none: bool = True,
+        adagrad_w_mode: bool = False,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        super().__init__(
+            params, dict(lr=lr, eps=eps, weight_decay=weight_decay), set_grad_none, **common
+        )
+        self.adagrad_w_mode = adagrad_w_mode

@@ -9,11 +9,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords
+from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
     Options,
     Parameter,
@@ -26,14 +25,13 @@ from fusedopt.lang import (
     sqrt,
     where,
 )
-from fusedopt.optim.terms import add_decay, bias, moving_average, moving_square, root_mean_square
+from fusedopt.optim.terms import add_decay, bias, moving_square, root_mean_square
 from fusedopt.optimizer import FusedOptimizer
 from fusedopt.runtime import checks
 from fusedopt.runtime.types import Group
 
 
 class LambRule(Rule):
-    name = "lamb"
     state = ("exp_avg", "exp_avg_sq")
     scalars = ("weight_norm", "adam_norm", "trust_ratio")
 
@@ -42,15 +40,18 @@ class LambRule(Rule):
 
     def update(self, x: Parameter, o: Options) -> Sweeps:
         c1, c2 = bias(o.beta1, x.step), bias(o.beta2, x.step)
+        l2, decay = where(o.adam_w_mode, 0, o.weight_decay), where(o.adam_w_mode, o.weight_decay, 0)
+        gain = where(o.grad_averaging, 1 - o.beta1, 1)
 
         # Computed in both sweeps: that moves fewer bytes than keeping it would.
         def direction() -> Value:
             inverse_c1 = where(o.bias_correction, 1 / c1, 1)
             rms = root_mean_square(x.exp_avg_sq, where(o.bias_correction, c2, 1), o.eps)
-            return add_decay(x.exp_avg * inverse_c1 / rms, x.param, o.weight_decay)
+            return add_decay(x.exp_avg * inverse_c1 / rms, x.param, decay)
 
-        x.exp_avg = moving_average(x.exp_avg, x.grad, o.beta1)
-        x.exp_avg_sq = moving_square(x.exp_avg_sq, x.grad, o.beta2)
+        g = add_decay(x.grad, x.param, l2)
+        x.exp_avg = o.beta1 * x.exp_avg + gain * g
+        x.exp_avg_sq = moving_square(x.exp_avg_sq, g, o.beta2)
         param_norm, adam_norm = yield norm(x.param), norm(direction())
 
         weight_norm = minimum(param_norm, o.clamp_value)
@@ -63,7 +64,27 @@ class LambRule(Rule):
         x.param -= step_size * direction()
 
 
-class Lamb(FusedOptimizer):
+class LambFamily(FusedOptimizer):
+    _checks = checks.table(
+        **checks.MOMENTS,
+        clamp_value=checks.limit,
+        **checks.switches("adam", "debias", "bias_correction", "always_adapt", "trust_clip"),
+        **checks.switches("adam_w_mode", "grad_averaging"),
+    )
+    _fixed_options = dict(
+        adam_w_mode=True, grad_averaging=True, adam=False, debias=False, trust_clip=False
+    )
+    _foreign_options = ("amsgrad", "decoupled_weight_decay")
+
+    def _rule(self, group: Group) -> Rule:
+        return LambRule()
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        clamp_value = math.inf if group.get("clamp_value") is None else group["clamp_value"]
+        return {**super()._rule_options(group), "clamp_value": clamp_value}
+
+
+class Lamb(LambFamily):
     """Lamb with the arguments of LMFlow and torch-optimizer, and timm's as keywords.
 
     Args:
@@ -75,24 +96,11 @@ class Lamb(FusedOptimizer):
         trust_clip: cap the trust ratio at 1.
     """
 
-    _checks = checks.table(
-        betas=checks.betas(2),
-        eps=checks.non_negative,
-        weight_decay=checks.non_negative,
-        clamp_value=checks.limit,
-        adam=checks.switch,
-        debias=checks.switch,
-        bias_correction=checks.switch,
-        always_adapt=checks.switch,
-        trust_clip=checks.switch,
-    )
-    _foreign_options = ("amsgrad", "decoupled_weight_decay")
-
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        lr: Rate = 1e-3,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
         eps: float = 1e-6,
         weight_decay: float = 0,
         clamp_value: float | None = 10,
@@ -117,10 +125,3 @@ class Lamb(FusedOptimizer):
             trust_clip=trust_clip,
         )
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return LambRule()
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        clamp_value = math.inf if group["clamp_value"] is None else group["clamp_value"]
-        return {**super()._rule_options(group), "clamp_value": clamp_value}

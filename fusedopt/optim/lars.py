@@ -5,29 +5,21 @@ You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", arXi
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords
+from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import Options, Parameter, Rule, Sweeps, norm, where
-from fusedopt.optim.terms import add_decay
-from fusedopt.optimizer import FusedOptimizer
+from fusedopt.optim.sgd import SgdFamily, SgdRule
+from fusedopt.optim.terms import add_decay, heavy_ball
 from fusedopt.runtime import checks
-from fusedopt.runtime.types import Group
+from fusedopt.runtime.types import Group, State
 
 
-@dataclass(frozen=True)
-class LarsRule(Rule):
-    name = "lars"
-    momentum: bool = False
-
-    @property
-    def state(self) -> tuple[str, ...]:
-        return ("momentum_buffer",) if self.momentum else ()
-
+class LarsRule(SgdRule):
     def update(self, x: Parameter, o: Options) -> Sweeps:
         param_norm, g_norm = yield norm(x.param), norm(x.grad)
 
@@ -39,13 +31,11 @@ class LarsRule(Rule):
 
         d = trust_ratio * add_decay(x.grad, x.param, decay)
         if self.momentum:
-            first_step, gain = x.step == 1, 1 - o.dampening
-            x.momentum_buffer = b = where(first_step, d, o.momentum * x.momentum_buffer + gain * d)
-            d = where(o.nesterov, d + o.momentum * b, b)
+            d = heavy_ball(x, d, o)
         x.param -= o.lr * d
 
 
-class LARS(FusedOptimizer):
+class LARS(SgdFamily):
     """LARS with the arguments of LMFlow and torch-optimizer, and timm's as keywords.
 
     With no weight decay this is plain SGD, unless `always_adapt` is set.
@@ -70,7 +60,7 @@ class LARS(FusedOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 1e-2,
+        lr: Rate = 1e-2,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -98,11 +88,7 @@ class LARS(FusedOptimizer):
     def _rule(self, group: Group) -> Rule:
         return LarsRule(momentum=bool(group["momentum"]))
 
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
-            raise ValueError("nesterov needs a momentum above 0 and no dampening")
-
-    def _adopt_group(self, saved: Group) -> Group:
+    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
         # timm's name for the coefficient.
-        return {"trust_coefficient" if k == "trust_coeff" else k: v for k, v in saved.items()}
+        if "trust_coeff" in group:
+            group["trust_coefficient"] = group.pop("trust_coeff")

@@ -1,6 +1,6 @@
 """Pieces of mathematics that several rules share."""
 
-from fusedopt.lang import Value, powi, sqrt, where
+from fusedopt.lang import Options, Parameter, Value, powi, sqrt, where
 
 
 def moving_average(average: Value, sample: Value, beta: Value) -> Value:
@@ -28,3 +28,28 @@ def root_mean_square(average: Value, correction: Value, eps: Value) -> Value:
 def add_decay(direction: Value, param: Value, weight_decay: Value) -> Value:
     """direction + weight_decay * param. No decay means none, even for an infinite weight."""
     return where(weight_decay, direction + weight_decay * param, direction)
+
+
+def decayed(x: Parameter, o: Options, decoupled: Value) -> tuple[Value, Value]:
+    """The gradient and the parameter, with weight decay applied to one of them."""
+    l2 = where(decoupled, 0, o.weight_decay)
+    shrink = where(decoupled, 1 - o.lr * o.weight_decay, 1)
+    return add_decay(x.grad, x.param, l2), shrink * x.param
+
+
+def heavy_ball(x: Parameter, direction: Value, o: Options) -> Value:
+    """Updates `x.momentum_buffer`, and returns the direction with momentum."""
+    first_step, gain = x.step == 1, 1 - o.dampening
+    b = where(first_step, direction, o.momentum * x.momentum_buffer + gain * direction)
+    x.momentum_buffer = b
+    return where(o.nesterov, direction + o.momentum * b, b)
+
+
+def rectifier(beta: Value, step: Value) -> tuple[Value, Value]:
+    """RAdam's length of the moving average, and its factor on m / sqrt(v) for lengths above 4."""
+    correction, longest = bias(beta, step), 2 / (1 - beta) - 1
+    length = longest - 2 * step * powi(beta, step) / correction
+    variance_ratio = (
+        (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
+    )
+    return length, sqrt(variance_ratio * correction)

@@ -22,7 +22,7 @@ def move_learning_rates(groups: Iterable[Group]) -> None:
     """
     for group in groups:
         lr, device = group["lr"], group["params"][0].device if group["params"] else None
-        if device is None or device.type == "meta" or devices.is_capturing(device):
+        if lr is None or device is None or device.type == "meta" or devices.is_capturing(device):
             continue
         if not isinstance(lr, Tensor):
             # float64, so that the steps are those that the Python float would give.
@@ -43,7 +43,7 @@ def check(batches: Sequence[PlannedBatch], groups: Sequence[Group], settings: Se
                 "CUDA graph: its parameters would not move on replay"
             )
         for index in planned.groups:
-            if not _is_live(groups[index]["lr"]):
+            if groups[index]["lr"] is not None and not _is_live(groups[index]["lr"]):
                 raise RuntimeError(
                     f"lr of group {index} is not on the GPU, so a CUDA graph would freeze it; "
                     "take one ordinary step after assigning it"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,31 +58,39 @@ class SavedState(NamedTuple):
     state: State
 
 
-def read_group(
-    index: int,
-    own: Group,
-    saved: Group,
-    saved_states: Mapping[Any, State],
-    rule: Rule,
-    settings: Settings,
-    adopt: Callable[[State], State],
-) -> list[SavedState]:
-    """Pair a saved group's state with the parameters of `own`. Raises on any misfit."""
+def states_of_group(
+    index: int, own: Group, saved: Group, states: Mapping[Any, State]
+) -> list[State]:
+    """A copy of each parameter's saved state, which may be empty."""
     if len(saved["params"]) != len(own["params"]):
         raise ValueError(
             f"group {index} has {len(own['params'])} parameters, "
             f"but {len(saved['params'])} in the checkpoint"
         )
-    variants = [set(variant.state) for variant in rule.variants()]
-    required = set.intersection(*variants)
-    allowed = {"step", *rule.scalars, *MASTER_KEYS.values(), *set.union(*variants)}
-    widest = max(rule.variants(), key=lambda variant: len(variant.state))
+    own_states = (states.get(key, {}) for key in saved["params"])
+    return [
+        {key: value for key, value in state.items() if value is not None} for state in own_states
+    ]
+
+
+def read_group(
+    index: int,
+    own: Group,
+    saved: Group,
+    states: Sequence[State],
+    rule: Rule,
+    settings: Settings,
+    other_keys: Collection[str],
+) -> list[SavedState]:
+    """Pair a saved group's state with the parameters of `own`. Raises on any misfit."""
     entries = []
-    for position, (param, key) in enumerate(zip(own["params"], saved["params"], strict=True)):
-        state = {k: v for k, v in adopt(saved_states.get(key, {})).items() if v is not None}
+    for position, (param, state) in enumerate(zip(own["params"], states, strict=True)):
         if not state:
             continue
-        name = parameter_name(own, index, position)
+        name, variants = parameter_name(own, index, position), _variants(rule, param.ndim)
+        required = set.intersection(*(set(v.stored) - set(v.scalars) for v in variants))
+        widest = max(variants, key=lambda variant: len(variant.stored))
+        allowed = {"step", *MASTER_KEYS.values(), *widest.stored, *other_keys}
         if misfits := (state.keys() - allowed) | (required - state.keys()):
             raise ValueError(
                 f"the saved state of {name} is not that of {rule.name!r}: "
@@ -94,6 +103,12 @@ def read_group(
         entries.append(SavedState(name, blueprint, state))
     _fill_counts(entries, saved)
     return entries
+
+
+@functools.cache
+def _variants(rule: Rule, rank: int) -> list[Rule]:
+    """The checkpoint's options choose among them, and it may have state left from others."""
+    return rule.variants([rank])
 
 
 def _rename_remainders(state: State) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,12 +18,12 @@ from fusedopt.runtime.types import Settings
 Check = Callable[[str, Any], None]
 
 
-def _within(name: str, value: Any, bound: float, wanted: str) -> None:
+def _within(name: str, value: Any, bound: float, wanted: str, least: float = 0) -> None:
     if type(value) not in (float, int) and (
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not 0 <= value < bound:
+    if not least <= value < bound:
         raise ValueError(f"{name} must be {wanted}, not {value!r}")
 
 
@@ -34,6 +35,16 @@ def fraction(name: str, value: Any) -> None:
     _within(name, value, 1, "at least 0 and below 1")
 
 
+def positive(name: str, value: Any) -> None:
+    _within(name, value, math.inf, "finite and above 0")
+    if value == 0:
+        raise ValueError(f"{name} must be finite and above 0, not {value!r}")
+
+
+def finite(name: str, value: Any) -> None:
+    _within(name, value, math.inf, "finite", least=-sys.float_info.max)
+
+
 def limit(name: str, value: Any) -> None:
     if value is not None and value != math.inf:
         _within(name, value, math.inf, "None or at least 0")
@@ -42,6 +53,11 @@ def limit(name: str, value: Any) -> None:
 def seed(name: str, value: Any) -> None:
     if type(value) is not int or not 0 <= value < 2**32:
         raise ValueError(f"{name} must be an integer from 0 to 2**32 - 1, not {value!r}")
+
+
+def count(name: str, value: Any) -> None:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{name} must be an integer of at least 0, not {value!r}")
 
 
 def switch(name: str, value: Any) -> None:
@@ -63,16 +79,30 @@ def or_tensor(check: Check) -> Check:
     return check_number_or_tensor
 
 
-def betas(count: int) -> Check:
-    check_beta = or_tensor(fraction)
+def or_none(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
 
-    def check_betas(name: str, value: Any) -> None:
+
+def several(count: int, check: Check) -> Check:
+    def check_each(name: str, value: Any) -> None:
         if not isinstance(value, Sequence) or len(value) != count:
             raise ValueError(f"{name} must be a sequence of {count} numbers, not {value!r}")
-        for index, beta in enumerate(value):
-            check_beta(f"{name}[{index}]", beta)
+        for index, item in enumerate(value):
+            check(f"{name}[{index}]", item)
 
-    return check_betas
+    return check_each
+
+
+def betas(count: int) -> Check:
+    return several(count, or_tensor(fraction))
+
+
+def switches(*names: str) -> dict[str, Check]:
+    return dict.fromkeys(names, switch)
+
+
+#: Of the many optimizers that keep two moments.
+MOMENTS = {"betas": betas(2), "eps": non_negative, "weight_decay": non_negative}
 
 
 def table(**own: Check) -> dict[str, Check]:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from fusedopt.backends import devices
 from fusedopt.backends.formats import ENCODINGS, Format
-from fusedopt.backends.interface import Member
+from fusedopt.backends.interface import Member, local
 from fusedopt.lang import Rule
-from fusedopt.runtime import layout
-from fusedopt.runtime.refusals import check_parameter
+from fusedopt.lang.tracer import trace
+from fusedopt.runtime import layout, sharding
+from fusedopt.runtime.refusals import check_lines, check_parameter
 from fusedopt.runtime.snapshot import Snapshot
 from fusedopt.runtime.state import Blueprint
 from fusedopt.runtime.types import RuledGroup, Settings, States, parameter_name
@@ -32,7 +33,7 @@ class Entry(NamedTuple):
 
     member: Member
     #: Entries of one kind share a batch.
-    kind: tuple[torch.device, Rule, Format]
+    kind: tuple[torch.device, Rule, Format, sharding.Spread | None]
     param_detour: Detour | None
     grad_detour: Detour | None
 
@@ -46,7 +47,7 @@ class Examined(NamedTuple):
 def examine(snapshot: Snapshot, groups: Sequence[RuledGroup], settings: Settings) -> list[Examined]:
     """Each parameter that has a gradient. Raises if any cannot be updated, and writes nothing."""
     examined = list(_examine_each(snapshot, groups, settings))
-    if (index := layout.first_overlap([e.blueprint.param for e in examined])) is not None:
+    if (index := layout.first_overlap([local(e.blueprint.param) for e in examined])) is not None:
         raise RuntimeError(
             f"{examined[index].name} shares memory with another parameter or with itself, so its "
             "updates would race; tie weights by using one Parameter in both places"
@@ -67,13 +68,35 @@ def _examine_each(
         seen.add(id(param))
         group, rule, _ = groups[group_index]
         name = parameter_name(group, group_index, index_in_group)
-        check_parameter(param, grad, name)
-        blueprint = Blueprint.of(param, grad.dtype, rule, settings)
-        blueprint.check(snapshot.states[position] or {}, name)
-        numel = param.numel() * (2 if param.is_complex() else 1)
-        member = Member(numel, group_index, position, group["rounding_seed"])
-        kind = (param.device, rule, blueprint.format)
-        yield Examined(name, blueprint, Entry(member, kind, *_detours(blueprint, grad)))
+        place = group_index, position, group["rounding_seed"]
+        examined = examine_one(param, grad, name, rule, settings, place)
+        examined.blueprint.check(snapshot.states[position] or {}, name)
+        yield examined
+
+
+def examine_one(
+    param: Tensor,
+    grad: Tensor,
+    name: str,
+    rule: Rule,
+    settings: Settings,
+    place: tuple[int, int, int],
+) -> Examined:
+    """`place` is the rest of its `Member`: group, position and rounding seed."""
+    check_parameter(param, grad, name)
+    program = trace(rule.for_rank(param.ndim))
+    check_lines(param, program, name)
+    blueprint = Blueprint.of(param, grad.dtype, program.rule, settings)
+    if blueprint.format.stochastic:
+        sharding.check_numbering(param, name)
+    member = Member(*_piece(param), *place)
+    kind = (param.device, program.rule, blueprint.format, sharding.spread(param, program.slots))
+    return Examined(name, blueprint, Entry(member, kind, *_detours(blueprint, local(grad))))
+
+
+def _piece(param: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+    pair, first = ((2,), (0,)) if param.is_complex() else ((), ())
+    return (*local(param).shape, *pair), (*param.shape, *pair), sharding.corner(param) + first
 
 
 def _detours(blueprint: Blueprint, grad: Tensor) -> tuple[Detour | None, Detour | None]:
@@ -81,7 +104,7 @@ def _detours(blueprint: Blueprint, grad: Tensor) -> tuple[Detour | None, Detour 
         usable = tensor.dtype == dtype and layout.has_layout(tensor, blueprint.strides)
         return None if usable else Detour(blueprint.strides, dtype)
 
-    param, grad_dtype = blueprint.param, grad.dtype
+    param, grad_dtype = local(blueprint.param), grad.dtype
     if ENCODINGS[grad_dtype] != blueprint.format.grad:
         grad_dtype = torch.promote_types(param.dtype, torch.float32)
     return unless_usable(param, param.dtype), unless_usable(grad, grad_dtype)
@@ -94,7 +117,8 @@ def provide_state(
     taken: set[int] = set()
     for one in examined:
         state = states.get(one.blueprint.param, {})
-        addresses = {v.data_ptr() for v in state.values() if isinstance(v, Tensor) and v.numel()}
+        tensors = (local(value) for value in state.values() if isinstance(value, Tensor))
+        addresses = {tensor.data_ptr() for tensor in tensors if tensor.numel()}
         # A shallow copy of another parameter's state would be updated twice.
         shared = not taken.isdisjoint(addresses)
         taken |= addresses
@@ -109,6 +133,7 @@ def provide_state(
         state = states[blueprint.param]
         if shared:
             state = states[blueprint.param] = copy.deepcopy(state)
-        # Hosts fill in moments and leave the count in the group. A newcomer starts from 0.
+        # Hosts fill in moments and leave the count in the group. A newcomer does not take that.
         prefilled = any(key in state for key in blueprint.rule.state)
-        blueprint.fulfil(state, groups[entry.member.group].group.get("step", 0) if prefilled else 0)
+        group = groups[entry.member.group].group
+        blueprint.fulfil(state, group.get("step" if prefilled else "initial_step", 0))

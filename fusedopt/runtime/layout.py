@@ -24,14 +24,14 @@ def _packed(shape: Sequence[int], fastest_first: Sequence[int]) -> Strides:
     return tuple(strides)
 
 
-def row_major(tensor: Tensor) -> Strides:
-    return _packed(tensor.shape, range(tensor.ndim)[::-1])
+def row_major(shape: Sequence[int]) -> Strides:
+    return _packed(shape, range(len(shape))[::-1])
 
 
 def dense_like(tensor: Tensor) -> Strides:
     """Strides with no gaps that keep the order in which `tensor` lies in memory."""
     if tensor.is_contiguous():
-        return row_major(tensor)
+        return row_major(tensor.shape)
     return _packed(tensor.shape, sorted(range(tensor.ndim)[::-1], key=tensor.stride))
 
 

@@ -5,23 +5,26 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fusedopt.backends import selection
-from fusedopt.backends.interface import Backend, Batch
+from fusedopt.backends.interface import Backend, Batch, local
 from fusedopt.lang.tracer import trace
 from fusedopt.runtime import checks, layout
 from fusedopt.runtime.entries import Detour, Entry, examine, provide_state
+from fusedopt.runtime.sharding import Spread
 from fusedopt.runtime.snapshot import Observer, Snapshot
-from fusedopt.runtime.types import RuledGroup, Settings, States
+from fusedopt.runtime.types import Gradients, RuledGroup, Settings, States
 
 
 @dataclasses.dataclass(frozen=True)
 class PlannedBatch:
     batch: Batch
     backend: Backend
+    #: None for plain tensors.
+    spread: Spread | None
     positions: list[int]
     groups: list[int]
     #: By row.
@@ -29,40 +32,54 @@ class PlannedBatch:
     grad_detours: dict[int, Detour]
 
 
-class Planner:
-    #: Hosts such as ZeRO step one part of the model after another.
-    _REMEMBERED_PLANS = 8
+class Recent:
+    """The last few plans. Hosts such as ZeRO step one part of the model after another."""
+
+    _KEPT = 8
 
     def __init__(self) -> None:
+        self._plans: list[tuple[object, list[PlannedBatch]]] = []
+
+    def find(self, key: object) -> list[PlannedBatch] | None:
+        return next((batches for known, batches in self._plans if known == key), None)
+
+    def keep(self, key: object, batches: list[PlannedBatch]) -> list[PlannedBatch]:
+        self._plans = [(key, batches), *self._plans[: self._KEPT - 1]]
+        return batches
+
+
+class Planner:
+    def __init__(self) -> None:
         self._observer = Observer()
-        self._recent: list[tuple[Any, list[PlannedBatch]]] = []
+        self._recent = Recent()
         self._known = _KnownEntries(None)
 
     def plan(
-        self, groups: Sequence[RuledGroup], states: States, settings: Settings
+        self,
+        groups: Sequence[RuledGroup],
+        states: States,
+        settings: Settings,
+        gradients: Gradients | None,
     ) -> tuple[Snapshot, list[PlannedBatch]]:
-        snapshot = self._observer.take(groups, states)
+        snapshot = self._observer.take(groups, states, gradients)
         context = settings, [(rule, len(g["params"]), g["rounding_seed"]) for g, rule, _ in groups]
-        for key, batches in self._recent:
-            if key == (context, snapshot.marks):
-                return snapshot, batches
+        if (batches := self._recent.find((context, snapshot.marks))) is not None:
+            return snapshot, batches
 
         if self._known.context != context:
             checks.settings(settings)
             self._known = _KnownEntries(context)
         if (entries := self._known.recall(snapshot)) is not None:
-            batches = _batches(entries, settings)
+            batches = batches_of(entries, settings)
         else:
             examined = examine(snapshot, groups, settings)
             entries = [one.entry for one in examined]
-            batches = _batches(entries, settings)
+            batches = batches_of(entries, settings)
             # Last, because nothing may be written before a refusal.
             provide_state(examined, groups, states)
-            snapshot = self._observer.take(groups, states)
+            snapshot = self._observer.observe(snapshot.params, states, snapshot.grads)
             self._known.learn(entries, snapshot)
-        self._recent.insert(0, ((context, snapshot.marks), batches))
-        del self._recent[self._REMEMBERED_PLANS :]
-        return snapshot, batches
+        return snapshot, self._recent.keep((context, snapshot.marks), batches)
 
 
 class _Known(NamedTuple):
@@ -96,7 +113,7 @@ class _KnownEntries:
         for entry in entries:
             position = entry.member.position
             tensors = [snapshot.params[position], *snapshot.states[position].values()]
-            memory = [layout.span(t) for t in tensors if isinstance(t, Tensor)]
+            memory = [layout.span(local(t)) for t in tensors if isinstance(t, Tensor)]
             new[position] = _Known(snapshot.marks[position], entry, memory)
         # The new entries were examined together, but not beside the old.
         everyone = self._by_position | new
@@ -104,21 +121,25 @@ class _KnownEntries:
         self._by_position = everyone if apart else new
 
 
-def _batches(entries: Iterable[Entry], settings: Settings) -> list[PlannedBatch]:
+def batches_of(
+    entries: Iterable[Entry], settings: Settings, all_move: bool = False
+) -> list[PlannedBatch]:
     alike = defaultdict(list)
     for entry in entries:
         alike[entry.kind].append(entry)
-    return [_batch(rows, settings) for rows in alike.values()]
+    return [_batch(rows, settings, all_move) for rows in alike.values()]
 
 
-def _batch(rows: Sequence[Entry], settings: Settings) -> PlannedBatch:
-    device, rule, stored = rows[0].kind
+def _batch(rows: Sequence[Entry], settings: Settings, all_move: bool) -> PlannedBatch:
+    device, rule, stored, spread = rows[0].kind
     members = [entry.member for entry in rows]
     param_detours = {row: e.param_detour for row, e in enumerate(rows) if e.param_detour}
-    batch = Batch(device, trace(rule), stored, members, list(param_detours))
+    moving_rows = range(len(rows)) if all_move else list(param_detours)
+    batch = Batch(device, trace(rule), stored, members, moving_rows, spread is not None)
     return PlannedBatch(
         batch,
         selection.select(settings.backend, device, batch),
+        spread,
         [member.position for member in members],
         sorted({member.group for member in members}),
         param_detours,

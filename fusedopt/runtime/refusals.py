@@ -6,11 +6,16 @@ import torch
 from torch import Tensor
 
 from fusedopt.backends.formats import ENCODINGS
+from fusedopt.backends.interface import local
+from fusedopt.lang.program import Program
+from fusedopt.runtime import sharding
 from fusedopt.runtime.layout import extent
 
 
 def check_memory(tensor: Tensor, name: str) -> None:
     """Raise unless `tensor` is nothing but numbers in strided memory that exists."""
+    if sharding.is_dtensor(tensor):
+        tensor = local(tensor)
     if not _is_plain(type(tensor)):
         raise TypeError(
             f"{name} is a {type(tensor).__name__}, a tensor subclass whose memory fusedopt "
@@ -31,6 +36,8 @@ def check_parameter(param: Tensor, grad: Tensor, name: str) -> None:
         check_memory(tensor, tensor_name)
         if tensor.dtype not in ENCODINGS:
             raise TypeError(f"{tensor_name} has dtype {tensor.dtype}, which fusedopt cannot update")
+    sharding.check_placements(param, grad, name)
+    param, grad = local(param), local(grad)
     # torch checks these when .grad is assigned, but not when .data is replaced.
     if (grad.shape, grad.device, grad.is_complex()) != (
         param.shape,
@@ -38,6 +45,17 @@ def check_parameter(param: Tensor, grad: Tensor, name: str) -> None:
         param.is_complex(),
     ):
         raise RuntimeError(f"{name} is {describe(param)}, but its gradient is {describe(grad)}")
+
+
+def check_lines(param: Tensor, program: Program, name: str) -> None:
+    for lines in program.lines:
+        if param.is_complex():
+            raise TypeError(f"{name} is complex, and {program.rule.name!r} takes real tensors only")
+        if param.ndim < lines.least_rank:
+            raise ValueError(
+                f"{name} has {param.ndim} axes, too few for the {lines.name} that "
+                f"{program.rule.name!r} works with; the rule's for_rank can choose another variant"
+            )
 
 
 def describe(tensor: Tensor) -> str:

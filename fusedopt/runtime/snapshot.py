@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import Parameter
 
-from fusedopt.backends.interface import UnavailableError
+from fusedopt.backends.interface import UnavailableError, local
 from fusedopt.backends.native import import_native
-from fusedopt.runtime.types import RuledGroup, State, States
+from fusedopt.runtime import sharding
+from fusedopt.runtime.types import Gradients, RuledGroup, State, States
 
 
 class Snapshot(NamedTuple):
@@ -33,22 +35,31 @@ class Observer:
     def __init__(self) -> None:
         self._native = native_observer()
 
-    def take(self, groups: Sequence[RuledGroup], states: States) -> Snapshot:
+    def take(
+        self, groups: Sequence[RuledGroup], states: States, gradients: Gradients | None
+    ) -> Snapshot:
         params = list(itertools.chain.from_iterable(ruled.group["params"] for ruled in groups))
-        seen = self._native and isinstance(states, dict) and self._native.observe(params, states)
-        return Snapshot(params, *(seen or observe(params, states)))
+        return self.observe(params, states, gradients and list(map(gradients, params)))
+
+    def observe(self, params: list[Tensor], states: States, grads: list[Any] | None) -> Snapshot:
+        """`grads` stand in for the parameters' own."""
+        native = self._native if isinstance(states, dict) else None
+        seen = native and native.observe(params, states, grads)
+        return Snapshot(params, *(seen or observe(params, states, grads)))
 
 
 def native_observer() -> Any:
     """csrc/host/snapshot.cpp; None without it, or where torch lacks DLPack's C interface."""
     try:
-        return import_native("_snapshot").Observer(Tensor)
+        return import_native("_snapshot").Observer(Tensor, Parameter)
     except (UnavailableError, AttributeError, ValueError):
         return None
 
 
-def observe(params: list[Tensor], all_states: States) -> tuple[list[Any], list[Any], list[object]]:
-    grads = [param.grad for param in params]
+def observe(
+    params: list[Tensor], all_states: States, grads: list[Any] | None
+) -> tuple[list[Any], list[Any], list[object]]:
+    grads = [param.grad for param in params] if grads is None else grads
     states = list(map(all_states.get, params))
     return grads, states, list(map(_mark, params, grads, states))
 
@@ -62,7 +73,7 @@ def _mark(param: Tensor, grad: Tensor | None, state: State | None) -> object:
         return [
             id(param),
             *state,
-            *[(_form(t), t.data_ptr()) for t in placed],
+            *[(_form(t), local(t).data_ptr()) for t in placed],
             _gradient_form(grad),
         ]
     except RuntimeError:
@@ -71,10 +82,13 @@ def _mark(param: Tensor, grad: Tensor | None, state: State | None) -> object:
 
 
 def _form(tensor: Tensor) -> object:
-    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+    shard = local(tensor)
+    whole = None if shard is tensor else (type(tensor), tensor.shape, sharding.where(tensor))
+    return whole, type(shard), shard.dtype, shard.device, shard.shape, shard.stride()
 
 
 def _gradient_form(grad: Tensor) -> object:
     """Gradients move all the time, so their addresses are no part of a plan."""
-    memory = grad.storage_offset(), grad.untyped_storage().nbytes()
-    return _form(grad), memory, grad.is_conj(), grad.is_neg(), grad._is_zerotensor()
+    shard = local(grad)
+    memory = shard.storage_offset(), shard.untyped_storage().nbytes()
+    return _form(grad), memory, shard.is_conj(), shard.is_neg(), shard._is_zerotensor()

@@ -17,8 +17,11 @@ from fusedopt.backends.formats import (
     Format,
     Master,
 )
+from fusedopt.backends.interface import local
 from fusedopt.lang import Rule
-from fusedopt.runtime import layout
+from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
+from fusedopt.lang.tracer import trace
+from fusedopt.runtime import layout, sharding
 from fusedopt.runtime.refusals import check_memory, describe
 from fusedopt.runtime.types import Settings, State
 
@@ -43,25 +46,36 @@ def format_of(param: Tensor, grad_dtype: torch.dtype, settings: Settings) -> For
 
 
 def held_master(state: State, param: Tensor) -> Tensor | None:
-    """The master in `state`, in whichever format, if it can back `param`."""
+    """This process's part of the master in `state`, in whichever format, if it can back `param`."""
     copy, low_bits = (state.get(key) for key in MASTER_KEYS.values())
     if isinstance(copy, Tensor) and param.element_size() == 2:
-        return copy.to(param.device, torch.float32)
+        return _own_part(copy, param).to(param.device, torch.float32)
     # torch's own loader casts the low bits to bf16, and then they mean nothing.
     if isinstance(low_bits, Tensor) and (low_bits.dtype, param.dtype) == (
         torch.int16,
         torch.bfloat16,
     ):
-        return low_bits.to(param.device)
+        return _own_part(low_bits, param).to(param.device)
     return None
+
+
+def _own_part(master: Tensor, param: Tensor) -> Tensor:
+    return sharding.own_part(master, param, ELEMENTS)
 
 
 def full_precision(state: State, param: Tensor) -> Tensor:
     """A new tensor with the value that `param` stands for."""
-    weight, master = param.detach(), held_master(state, param)
+    weight, master = local(param).detach(), held_master(state, param)
     if master is None:
-        return weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
-    return storage.master_value(weight, master)
+        value = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+    else:
+        value = storage.master_value(weight, master)
+    return sharding.as_state(value, param, ELEMENTS)
+
+
+class Form(NamedTuple):
+    dtype: torch.dtype
+    extent: Extent
 
 
 class Blueprint(NamedTuple):
@@ -70,50 +84,58 @@ class Blueprint(NamedTuple):
     param: Tensor
     rule: Rule
     format: Format
-    #: Shared by all the parameter's tensors, as the kernels see them.
+    #: Shared by all the parameter's per-element tensors, as the kernels see them.
     strides: layout.Strides
 
     @staticmethod
     def of(param: Tensor, grad_dtype: torch.dtype, rule: Rule, settings: Settings) -> Blueprint:
-        stored = format_of(param, grad_dtype, settings)
-        # Noise follows an element's logical index, which only row-major memory has for an address.
-        strides = layout.row_major(param) if stored.stochastic else layout.dense_like(param)
-        return Blueprint(param, rule, stored, strides)
+        stored, shard = format_of(param, grad_dtype, settings), local(param)
+        # Noise and lines follow an element's index, which only row-major memory has for an address.
+        by_index = stored.stochastic or trace(rule).lines
+        return Blueprint(
+            param,
+            rule,
+            stored,
+            layout.row_major(shard.shape) if by_index else layout.dense_like(shard),
+        )
 
     def check(self, state: State, name: str) -> None:
         """Raise if what `state` already holds cannot be this parameter's."""
-        for key in self._scalar_keys() & state.keys():
+        extents = {
+            "step": TENSOR,
+            **self.rule.stored,
+            **dict.fromkeys(MASTER_KEYS.values(), ELEMENTS),
+        }
+        for key in extents.keys() & state.keys():
             value = state[key]
-            if not (value.numel() == 1 if isinstance(value, Tensor) else _is_number(value)):
+            if extents[key] != TENSOR:
+                self._check_tensor(value, extents[key], key, name)
+            elif not (value.numel() == 1 if isinstance(value, Tensor) else _is_number(value)):
                 raise ValueError(f"{key!r} of {name} must be one number, not {value!r}")
-        for key in {*self.rule.state, *MASTER_KEYS.values()} & state.keys():
-            value = state[key]
-            if not isinstance(value, Tensor):
-                raise ValueError(f"{key!r} of {name} must be a tensor, not {value!r}")
-            check_memory(value, f"{key!r} of {name}")
-            numeric = value.is_complex() if self.param.is_complex() else value.is_floating_point()
-            if value.shape != self.param.shape or not (numeric or key == MASTER_KEYS[Master.SPLIT]):
-                raise ValueError(
-                    f"{name} is {describe(self.param)}, but its {key!r} is {describe(value)}"
-                )
 
     def is_met(self, state: State) -> bool:
         masters = state.keys() & MASTER_KEYS.values()
         return masters <= {MASTER_KEYS.get(self.format.master)} and all(
-            self._fits(state.get(key), dtype, strides)
-            for key, (dtype, strides) in (self._tensors() | self._master()).items()
+            self._fits(state.get(key), form)
+            for key, form in (self._forms() | self._master()).items()
         )
 
     def fulfil(self, state: State, first_count: float) -> None:
         """Create what `state` lacks, and convert what is stored otherwise, all at once."""
+
+        def initial(key: str) -> Tensor | float:
+            if key in self.rule.starts_as_param:
+                return full_precision(state, self.param)
+            return first_count if key == "step" else 0
+
         new = {
-            key: self._made(state.get(key, first_count if key == "step" else 0), dtype, strides)
-            for key, (dtype, strides) in self._tensors().items()
-            if not self._fits(state.get(key), dtype, strides)
+            key: self._made(state[key] if key in state else initial(key), form)
+            for key, form in self._forms().items()
+            if not self._fits(state.get(key), form)
         }
-        for key, (dtype, strides) in self._master().items():
-            fits = self._fits(state.get(key), dtype, strides)
-            new[key] = state[key] if fits else self._made(self._new_master(state), dtype, strides)
+        for key, form in self._master().items():
+            fits = self._fits(state.get(key), form)
+            new[key] = state[key] if fits else self._made(self._new_master(state), form)
         for key in MASTER_KEYS.values():
             state.pop(key, None)
         state.update(new)
@@ -124,26 +146,40 @@ class Blueprint(NamedTuple):
         A master keeps its format until the next step: converting it takes the weight, which may
         be loaded after the optimizer.
         """
-        wanted = self._tensors()
-        copies = {key: self._made(saved[key], *wanted[key]) for key in wanted if key in saved}
-        for key, value in saved.items():
-            if key not in wanted:
-                copies[key] = self._made(value, value.dtype, self.strides)
-        return copies
+        masters = {
+            key: Form(saved[key].dtype, ELEMENTS) for key in MASTER_KEYS.values() if key in saved
+        }
+        forms = self._forms() | masters
+        copies = {key: self._made(saved[key], form) for key, form in forms.items() if key in saved}
+        others = (key for key in saved if key not in forms)
+        return copies | {key: saved[key].to(self.param.device, copy=True) for key in others}
 
-    def _scalar_keys(self) -> set[str]:
-        return {"step", *self.rule.scalars}
+    def _check_tensor(self, value: Any, extent: Extent, key: str, name: str) -> None:
+        if not isinstance(value, Tensor):
+            raise ValueError(f"{key!r} of {name} must be a tensor, not {value!r}")
+        check_memory(value, f"{key!r} of {name}")
+        numeric = value.is_complex() if self.param.is_complex() else value.is_floating_point()
+        fits = value.shape == extent.state_shape(self.param.shape)
+        if not fits or not (numeric or key == MASTER_KEYS[Master.SPLIT]):
+            raise ValueError(
+                f"{name} is {describe(self.param)}, but its {key!r} is {describe(value)}"
+            )
+        if sharding.where(value) not in (None, sharding.place_of_state(self.param, extent)):
+            raise ValueError(
+                f"{name} is {sharding.describe(self.param)}, but its {key!r} is "
+                f"{sharding.describe(value)}; torch.distributed.checkpoint can reshard it"
+            )
 
-    def _tensors(self) -> dict[str, tuple[torch.dtype, layout.Strides]]:
-        dtype = torch.promote_types(self.param.dtype, torch.float32)
-        if self.format.state is Encoding.BF16_STOCHASTIC:
-            dtype = torch.bfloat16
-        scalars = {key: (SCALAR_DTYPE, ()) for key in ("step", *self.rule.scalars)}
-        return {**scalars, **dict.fromkeys(self.rule.state, (dtype, self.strides))}
+    def _forms(self) -> dict[str, Form]:
+        wide = torch.promote_types(self.param.dtype, torch.float32)
+        narrow = self.format.state is Encoding.BF16_STOCHASTIC
+        dtypes = {TENSOR: SCALAR_DTYPE, ELEMENTS: torch.bfloat16 if narrow else wide}
+        extents = {"step": TENSOR, **self.rule.stored}
+        return {key: Form(dtypes.get(extent, wide), extent) for key, extent in extents.items()}
 
-    def _master(self) -> dict[str, tuple[torch.dtype, layout.Strides]]:
+    def _master(self) -> dict[str, Form]:
         master = self.format.master
-        return {MASTER_KEYS[master]: (MASTER_DTYPES[master], self.strides)} if master else {}
+        return {MASTER_KEYS[master]: Form(MASTER_DTYPES[master], ELEMENTS)} if master else {}
 
     def _new_master(self, state: State) -> Tensor | float:
         if held_master(state, self.param) is None:
@@ -152,23 +188,32 @@ class Blueprint(NamedTuple):
         if self.format.master is Master.COPY:
             return value
         # At a tie a split weight rounds the other way; the value that it stands for is the same.
-        weight, low_bits = storage.split(value)
-        self.param.copy_(weight)
-        return low_bits
+        weight, low_bits = storage.split(local(value))
+        local(self.param).copy_(weight)
+        return sharding.as_state(low_bits, self.param, ELEMENTS)
 
-    def _fits(self, value: Any, dtype: torch.dtype, strides: layout.Strides) -> bool:
+    def _local_layout(self, extent: Extent) -> tuple[tuple[int, ...], layout.Strides]:
+        shape = extent.state_shape(local(self.param).shape)
+        return shape, self.strides if extent == ELEMENTS else layout.row_major(shape)
+
+    def _fits(self, value: Any, form: Form) -> bool:
+        shape, strides = self._local_layout(form.extent)
         return (
             isinstance(value, Tensor)
-            and (value.dtype, value.device, value.ndim) == (dtype, self.param.device, len(strides))
-            and layout.has_layout(value, strides)
+            and sharding.where(value) == sharding.place_of_state(self.param, form.extent)
+            and (value.dtype, value.device, local(value).shape)
+            == (form.dtype, self.param.device, shape)
+            and layout.has_layout(local(value), strides)
         )
 
-    def _made(self, value: Tensor | float, dtype: torch.dtype, strides: layout.Strides) -> Tensor:
-        shape = self.param.shape if strides else ()
-        made = torch.empty_strided(shape, strides, dtype=dtype, device=self.param.device)
+    def _made(self, value: Tensor | float, form: Form) -> Tensor:
+        shape, strides = self._local_layout(form.extent)
+        made = torch.empty_strided(shape, strides, dtype=form.dtype, device=self.param.device)
         if isinstance(value, Tensor):
-            return made.copy_(value.detach().reshape(shape))
-        return made.fill_(value)
+            made.copy_(sharding.own_part(value, self.param, form.extent).detach().reshape(shape))
+        else:
+            made.fill_(value)
+        return sharding.as_state(made, self.param, form.extent)
 
 
 def _is_number(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from fusedopt.lang import Rule
 Group = dict[str, Any]
 State = dict[str, Any]
 States = MutableMapping[Tensor, State]
+#: Gives each parameter its gradient, in place of `.grad`.
+Gradients = Callable[[Tensor], Tensor | None]
 MasterWeights = bool | Literal["split"]
 
 

@@ -54,7 +54,7 @@ def test_options_are_read_on_every_step(backend, name, as_tensor, monkeypatch):
                 group["betas"] = (convert(beta), *group["betas"][1:])
         fresh.train([seed])
         with monkeypatch.context() as patch:
-            patch.delattr(plan, "_batches")
+            patch.delattr(plan, "batches_of")
             run.train([seed])
         assert_same_contents(run.optimizer, fresh.optimizer)
 

@@ -1,5 +1,7 @@
 """The rows of the parity table. A new optimizer joins every test by a few lines here."""
 
+import re
+
 import torch
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -12,7 +14,43 @@ TYPICAL = {
     "Lamb": dict(lr=0.01, weight_decay=0.1),
     "Adan": dict(lr=0.01, weight_decay=0.1),
     "LARS": dict(lr=0.5, weight_decay=0.1, momentum=0.9, trust_coefficient=0.1),
+    "SGD": dict(lr=0.05, weight_decay=0.1, momentum=0.9),
+    "Adagrad": dict(lr=0.05, weight_decay=0.1, lr_decay=0.01, initial_accumulator_value=0.1),
+    "Adadelta": dict(lr=0.5, weight_decay=0.1, eps=1e-3),
+    "Adamax": dict(lr=0.01, weight_decay=0.1),
+    "NAdam": dict(lr=0.01, weight_decay=0.1),
+    "RAdam": dict(lr=0.05, weight_decay=0.1, betas=(0.9, 0.95)),
+    "AdaBelief": dict(lr=0.05, weight_decay=0.1, amsgrad=True, rectify=False),
+    "AdaBound": dict(lr=0.01, weight_decay=0.1, amsbound=True),
+    "Yogi": dict(lr=0.01, weight_decay=0.1),
+    "SophiaG": dict(lr=0.01),
+    "MADGRAD": dict(lr=0.05, weight_decay=0.1),
+    "AdamWScheduleFree": dict(lr=0.02, weight_decay=0.1, warmup_steps=2),
+    "SGDScheduleFree": dict(lr=0.1, weight_decay=0.1),
+    "NovoGrad": dict(lr=0.05, weight_decay=0.1, amsgrad=True),
+    "AdamP": dict(lr=0.01, weight_decay=0.1, delta=2.0),
+    "SGDP": dict(lr=0.05, weight_decay=0.1, momentum=0.9, delta=2.0),
+    "SM3": dict(lr=0.1, momentum=0.5),
+    "Adafactor": dict(lr=0.05, weight_decay=0.1, beta1=0.5, relative_step=False),
+    "FusedLAMB": dict(lr=0.01, master_weights=True, max_grad_norm=None),
+    "FusedMixedPrecisionLamb": dict(lr=0.01, reduced_precision_dtype=BF16, max_grad_norm=None),
+    "FusedSGD": dict(lr=0.05, weight_decay=0.1, momentum=0.9, master_weights=True),
+    "FusedNovoGrad": dict(lr=0.5, weight_decay=0.1, master_weights=True),
+    "FusedAdagrad": dict(lr=0.05, weight_decay=0.1, master_weights=True),
+    "compat.lmflow.Dummy": dict(lr=0.1, weight_decay=0.5),
+    "compat.neox.madgrad_wd": dict(lr=0.05, weight_decay=0.1),
+    "compat.deepspeed.FusedAdam": dict(lr=0.01, weight_decay=0.1, master_weights=True),
+    "compat.deepspeed.DeepSpeedCPUAdam": dict(lr=0.01, weight_decay=0.1, master_weights=True),
 }
+
+#: The others run the kernels of one of these.
+KERNELS = [n for n in TYPICAL if not any(word in n for word in ("Fused", "deepspeed", "neox"))]
+
+#: Those whose rules see rows, columns or axes.
+TILED = ["AdamP", "SGDP", "SM3", "Adafactor"]
+
+#: Those whose rules add up a tensor's elements, in an order that follows its layout or its shards.
+SUMMING = [n for n in TYPICAL if re.search("Lamb|LAMB|LARS|NovoGrad|AdamP|SGDP|Adafactor", n)]
 
 #: Between them, these turn every option of every class both ways.
 OPTIONS = [
@@ -40,6 +78,57 @@ OPTIONS = [
     ("LARS", dict(momentum=0.9, weight_decay=0.1, nesterov=True, maximize=True)),
     ("LARS", dict(momentum=0.7, dampening=0.3, weight_decay=0.1)),
     ("LARS", dict(momentum=0.9, always_adapt=True, trust_clip=True)),
+    ("SGD", {}),
+    ("SGD", dict(momentum=0.9, weight_decay=0.1, nesterov=True, maximize=True)),
+    ("SGD", dict(momentum=0.7, dampening=0.3, max_grad_norm=2.0)),
+    ("Adagrad", {}),
+    ("Adagrad", dict(lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.5, eps=0.01)),
+    ("Adadelta", {}),
+    ("Adadelta", dict(lr=0.5, rho=0.7, eps=1e-3, weight_decay=0.1)),
+    ("Adamax", {}),
+    ("Adamax", dict(betas=(0.8, 0.9), eps=0.01, weight_decay=0.1)),
+    ("NAdam", dict(weight_decay=0.1)),
+    ("NAdam", dict(momentum_decay=30.0, weight_decay=0.1, decoupled_weight_decay=True)),
+    ("RAdam", dict(weight_decay=0.1)),
+    ("RAdam", dict(betas=(0.8, 0.9), weight_decay=0.1, decoupled_weight_decay=True)),
+    ("AdaBelief", dict(weight_decay=0.1)),
+    ("AdaBelief", dict(weight_decay=0.1, amsgrad=True, weight_decouple=False, rectify=False)),
+    ("AdaBelief", dict(weight_decay=0.1, fixed_decay=True, degenerated_to_sgd=False, amsgrad=True)),
+    ("AdaBound", {}),
+    ("AdaBound", dict(final_lr=0.01, gamma=0.3, weight_decay=0.1, amsbound=True)),
+    ("Yogi", {}),
+    ("Yogi", dict(betas=(0.8, 0.9), initial_accumulator=0.5, weight_decay=0.1)),
+    ("SophiaG", {}),
+    ("SophiaG", dict(betas=(0.8, 0.9), rho=1e-3, weight_decay=0.0, maximize=True)),
+    ("MADGRAD", dict(weight_decay=0.1)),
+    ("MADGRAD", dict(momentum=0.0, weight_decay=0.1, eps=0.0, decouple_decay=True)),
+    ("AdamWScheduleFree", {}),
+    ("AdamWScheduleFree", dict(weight_decay=0.1, warmup_steps=3, r=0.5, weight_lr_power=1.5)),
+    ("SGDScheduleFree", dict(lr=0.1)),
+    ("SGDScheduleFree", dict(lr=0.1, momentum=0.7, weight_decay=0.1, warmup_steps=3, r=1.0)),
+    ("NovoGrad", {}),
+    ("NovoGrad", dict(betas=(0.8, 0.5), weight_decay=0.1, grad_averaging=True, amsgrad=True)),
+    ("AdamP", dict(weight_decay=0.1)),
+    ("AdamP", dict(weight_decay=0.1, delta=1.0, wd_ratio=0.3, nesterov=True, max_grad_norm=2.0)),
+    ("SGDP", dict(lr=0.05, weight_decay=0.1, momentum=0.7, dampening=0.3, delta=1.5)),
+    ("SGDP", dict(lr=0.05, weight_decay=0.1, momentum=0.9, nesterov=True, delta=1.0)),
+    ("SM3", {}),
+    ("SM3", dict(momentum=0.7, beta=0.9, eps=0.01, max_grad_norm=2.0)),
+    ("Adafactor", {}),
+    ("Adafactor", dict(warmup_init=True, eps=(1e-3, 1e3), weight_decay=0.1, maximize=True)),
+    ("Adafactor", dict(lr=0.03, relative_step=False, scale_parameter=False, beta1=0.7, clip_threshold=0.7, decay_rate=-0.5)),
+    ("FusedLAMB", dict(use_nvlamb=True, weight_decay=0.0, bias_correction=False)),
+    ("FusedLAMB", dict(adam_w_mode=False, grad_averaging=False, max_grad_norm=0)),
+    ("FusedMixedPrecisionLamb", dict(step=7)),
+    ("FusedSGD", dict(lr=0.05, momentum=0.9, weight_decay=0.1, wd_after_momentum=True)),
+    ("FusedNovoGrad", dict(lr=0.1, weight_decay=0.1, norm_type=0)),
+    ("FusedNovoGrad", dict(reg_inside_moment=True, init_zero=True, bias_correction=False, grad_averaging=False)),
+    ("FusedAdagrad", dict(weight_decay=0.1, adagrad_w_mode=True)),
+    ("compat.lmflow.Dummy", dict(lr=0.1, weight_decay=0.1)),
+    ("compat.neox.madgrad_wd", dict(weight_decay=0.1)),
+    ("compat.neox.madgrad_wd", dict(momentum=0.0, weight_decay=0.1)),
+    ("compat.deepspeed.FusedAdam", dict(weight_decay=0.1, adam_w_mode=False)),
+    ("compat.deepspeed.DeepSpeedCPUAdam", dict(weight_decay=0.1, amsgrad=True)),
 ]
 
 #: The parameter's dtype, the gradient's, and the keywords that choose how all is stored.

@@ -2,12 +2,12 @@
 
 import importlib.util
 import os
+import pkgutil
 from dataclasses import dataclass
 
 import pytest
 import torch
 
-import fusedopt
 from fusedopt.backends import devices, selection
 from fusedopt.backends.native import CpuBackend, import_native
 from tests.support import shim
@@ -18,6 +18,10 @@ INSTRUCTION_SETS = ("avx512", "avx2", "portable")
 selection.LOADERS["shim"] = shim.backend
 for _isa in INSTRUCTION_SETS:
     selection.LOADERS[_isa] = lambda device, isa=_isa: CpuBackend(import_native("_cpu"), isa)
+
+
+def optimizer_class(name):
+    return pkgutil.resolve_name(f"fusedopt.{name}")
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Target:
         return self.id == "triton-interpreter"
 
     def optimizer(self, name, params, **kwargs):
-        return getattr(fusedopt, name)(params, backend=self.backend, **kwargs)
+        return optimizer_class(name)(params, backend=self.backend, **kwargs)
 
     def parameter(self, values):
         return torch.nn.Parameter(values.to(self.device, copy=True))

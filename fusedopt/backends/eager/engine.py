@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedopt.backends.eager import storage
-from fusedopt.backends.eager.arithmetic import ON_ELEMENTS, ON_SCALARS, fold, ordered_sum
-from fusedopt.backends.formats import MASTER_KEYS, Encoding, Master
+from fusedopt.backends.eager.arithmetic import ON_SCALARS
+from fusedopt.backends.eager.machine import EagerMachine
+from fusedopt.backends.eager.reductions import fold
+from fusedopt.backends.formats import Encoding
 from fusedopt.backends.interface import Backend, Batch, Job, Operands, Verdict
+from fusedopt.lang.extents import TENSOR
+from fusedopt.lang.program import Program, Term
 from fusedopt.lang.rule import execute
-from fusedopt.lang.tracer import Program
-from fusedopt.lang.values import Kind
+from fusedopt.lang.values import Value
 
 
 class ReferenceBackend(Backend):
@@ -29,7 +31,7 @@ class ReferenceBackend(Backend):
     def judge(
         self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool, verdict: Verdict
     ) -> None:
-        squares, nonfinite = map(fold, survey)
+        squares, nonfinite = map(fold, survey[:2])
         verdict.grad_norm.copy_(torch.tensor(ON_SCALARS["sqrt"](squares), dtype=torch.float64))
         verdict.skip.fill_(bool(found_inf) or (skip_nonfinite and nonfinite != 0))
 
@@ -41,87 +43,52 @@ class _ReferenceJob(NamedTuple):
     batch: Batch
     operands: Operands
 
-    def run(self, program: Program, sums: Tensor | None, verdict: Verdict | None) -> None:
-        if verdict is not None and verdict.skip:
-            return
+    def run(
+        self, program: Program, sums: Tensor | None, verdict: Verdict | None
+    ) -> Iterator[list[Tensor]]:
+        rows = range(0 if verdict is not None and verdict.skip else len(self.batch.members))
         grad_norm = 0.0 if verdict is None else verdict.grad_norm.item()
-        for row, member in enumerate(self.batch.members):
-            if program.rule.counts_steps:
-                self.operands.states[row]["step"].add_(1)
-            machine = _EagerMachine(self.batch, self.operands, row, grad_norm)
-            execute(program.rule, machine)
-            if sums is not None:
-                sums[:, member.position] = torch.tensor(machine.sums, dtype=torch.float64)
+        runs = [self._run_member(program, row, sums, grad_norm) for row in rows]
+        # Only shards go in step: a paused rule holds on to its temporaries.
+        for sweep in program.sweeps if self.batch.sharded else ():
+            paused = [next(run, []) for run in runs]
+            if sweep.terms:
+                values = [[results[i] for results in paused] for i in range(len(sweep.terms))]
+                pairs = list(zip(sweep.terms, values, strict=True))
+                joined = [self._join(term, own, sums) for term, own in pairs]
+                yield joined
+                for (term, own), completed in zip(pairs, joined, strict=True):
+                    self._hand_back(term, own, completed)
+        for run in runs:
+            for _ in run:
+                pass
 
+    def _run_member(
+        self, program: Program, row: int, sums: Tensor | None, grad_norm: float
+    ) -> Iterator[list[Value]]:
+        if program.rule.counts_steps:
+            self.operands.states[row]["step"].add_(1)
+        machine = EagerMachine(program, self.batch, self.operands, row, grad_norm)
+        for index, results in enumerate(execute(program.rule, machine)):
+            for term, result in zip(program.sweeps[index].terms, results, strict=True):
+                if term.per == TENSOR and sums is not None:
+                    sums[term.slot, self.batch.members[row].position] = result.payload
+            yield results
 
-class _EagerMachine:
-    """Per-tensor values are Python floats; per-element values are flat tensors."""
+    def _join(self, term: Term, values: Sequence[Value], sums: Tensor | None) -> Tensor:
+        if term.per == TENSOR and sums is not None:
+            return sums[term.slot]
+        if values:
+            return torch.cat([value.payload.flatten() for value in values])
+        dtype = torch.float64 if self.batch.format.param is Encoding.FP64 else torch.float32
+        numel = sum(term.per.numel(member.shape) for member in self.batch.members)
+        return torch.zeros(numel, dtype=dtype, device=self.batch.device)
 
-    def __init__(self, batch: Batch, operands: Operands, row: int, grad_norm: float) -> None:
-        self.sums: list[float] = []
-        self._member = member = batch.members[row]
-        self._format = batch.format
-        self._state = state = operands.states[row]
-        self._options = dict(
-            zip(batch.program.options, operands.options[member.group], strict=True)
-        )
-        self._given = {"step": state["step"].item(), "grad_norm": grad_norm}
-        self._elements = {"param": _flat(operands.params[row]), "grad": _flat(operands.grads[row])}
-        self._elements |= {name: _flat(state[name]) for name in batch.program.rule.state}
-        master_key = MASTER_KEYS.get(batch.format.master)
-        self._master = _flat(state[master_key]) if master_key else None
-        self._device = batch.device
-        self._dtype = torch.float64 if batch.format.param is Encoding.FP64 else torch.float32
-
-    def read(self, source: str, name: str) -> Any:
-        if source != "element":
-            sources = {"option": self._options, "given": self._given, "scalar": self._state}
-            return float(sources[source][name])
-        if name == "param" and self._master is not None:
-            return storage.master_value(self._elements[name], self._master)
-        return self._elements[name].to(self._dtype, copy=True)
-
-    def apply(self, op: str, kind: Kind, payloads: Sequence[Any]) -> Any:
-        if kind.per_element:
-            return ON_ELEMENTS[op](*map(self._as_element, payloads))
-        return ON_SCALARS[op](*payloads)
-
-    def suggest_name(self, payload: Any, name: str) -> None:
-        """Nothing is printed."""
-
-    def end_sweep(self, stores: dict[str, Any], terms: Sequence[Any]) -> list[float]:
-        numel = self._member.numel
-        for name, value in stores.items():
-            if name in self._elements:
-                self._store(name, value.expand(numel))
+    def _hand_back(self, term: Term, values: Sequence[Value], completed: Tensor) -> None:
+        start = 0
+        for member, value in zip(self.batch.members, values, strict=False):
+            if term.per == TENSOR:
+                value.payload = completed[member.position].item()
             else:
-                self._state[name].fill_(value)
-        sums = [ordered_sum(term.expand(numel)) for term in terms]
-        self.sums += sums
-        return sums
-
-    def _as_element(self, payload: Tensor | float | bool) -> Tensor:
-        if isinstance(payload, Tensor):
-            return payload
-        dtype = torch.bool if isinstance(payload, bool) else self._dtype
-        return torch.tensor(payload, dtype=torch.float64, device="cpu").to(dtype).to(self._device)
-
-    def _store(self, name: str, value: Tensor) -> None:
-        if name == "param" and self._master is not None:
-            master = value
-            if self._format.master is Master.SPLIT:
-                value, master = storage.split(value)
-            self._master.copy_(master)
-        encoding = self._format.param if name == "param" else self._format.state
-        if encoding is Encoding.BF16_STOCHASTIC:
-            member, step = self._member, int(self._given["step"])
-            slot = list(self._elements).index(name)
-            noise = storage.noise(member.rounding_seed, member.position, step, slot, value)
-            value = storage.round_to_bf16(value, noise)
-        self._elements[name].copy_(value)
-
-
-def _flat(dense: Tensor) -> Tensor:
-    """The real numbers of a dense tensor, in the order of memory."""
-    real = torch.view_as_real(dense) if dense.is_complex() else dense
-    return real.detach().as_strided((real.numel(),), (1,))
+                value.payload = completed[start:][: value.payload.numel()].view_as(value.payload)
+                start += value.payload.numel()

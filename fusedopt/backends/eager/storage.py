@@ -7,6 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from fusedopt.backends.interface import Member
+
 Words = TypeVar("Words", int, Tensor)
 
 _WORD = 0xFFFF_FFFF
@@ -20,10 +22,13 @@ def _mix(x: Words) -> Words:
     return x ^ x >> 16
 
 
-def noise(seed: int, position: int, step: int, slot: int, like: Tensor) -> Tensor:
-    """Sixteen random bits for each element of the vector `like`."""
-    key = _mix(_mix(_mix(_mix(seed + 1) + position) + step) + slot)
-    return _mix(_mix(torch.arange(len(like), device=like.device)) ^ key) >> 16
+def noise(member: Member, step: int, slot: int, device: torch.device) -> Tensor:
+    """Sixteen random bits for each element, in row-major order."""
+    key = _mix(_mix(_mix(_mix(member.rounding_seed + 1) + member.position) + step) + slot)
+    index = torch.zeros((), dtype=torch.int64, device=device)
+    for size, whole, start in zip(member.shape, member.whole, member.corner, strict=True):
+        index = index[..., None] * whole + torch.arange(start, start + size, device=device)
+    return _mix(_mix(index.flatten()) ^ key) >> 16
 
 
 def _bits(value: Tensor) -> Tensor:

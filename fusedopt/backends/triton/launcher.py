@@ -13,16 +13,17 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedopt.backends import devices
-from fusedopt.backends.interface import Verdict
-from fusedopt.backends.table import Frame, Kernels, TableBackend, as_tensor
-from fusedopt.backends.triton import kernels
+from fusedopt.backends.interface import CHUNK, LANES, TILE_COLUMNS, Verdict
+from fusedopt.backends.launches import Kernels, Memory, TableBackend
+from fusedopt.backends.table import Table, as_tensor
+from fusedopt.backends.triton import kernels, tiles
 from fusedopt.codegen.triton import stage_source
-from fusedopt.lang.tracer import Program
+from fusedopt.lang.program import Program
 
 # Four elements a thread. With eight, mixed dtypes are transposed through shared memory.
-_SWEEP_THREADS = kernels.LANES.value // 4
-# One lane a thread, in the kernels that work on per-tensor values.
-_SMALL_THREADS = 128
+_SWEEP_THREADS = LANES // 4
+_TILE_THREADS = TILE_COLUMNS // 4
+_SMALL_THREADS = kernels.THREADS.value
 
 
 def launch(kernel: Any, grid: tuple[int, ...], threads: int, *args: Any, **constants: Any) -> None:
@@ -48,8 +49,8 @@ class TritonBackend(TableBackend):
             pinned = pinned_words(len(words))
         return pinned.copy_(as_tensor(words)).to(device, non_blocking=True)
 
-    def bind(self, frame: Frame) -> Kernels:
-        return _TritonKernels(frame)
+    def bind(self, memory: Memory) -> Kernels:
+        return _TritonKernels(memory)
 
     def judge(
         self, survey: Tensor, found_inf: Tensor | None, skip_nonfinite: bool, verdict: Verdict
@@ -93,23 +94,20 @@ class PinnedArena:
 
 
 class _TritonKernels:
-    def __init__(self, frame: Frame) -> None:
-        self._frame = frame
-        self._table = (frame.table, frame.rows, frame.width)
-        self._sums = (frame.sums, 0 if frame.sums is None else frame.sums.shape[1])
-        if frame.verdict is None:
-            self._verdict = frame.table[frame.rows * frame.width :].view(torch.float32)
-        else:
-            self._verdict = frame.verdict.memory
+    def __init__(self, memory: Memory) -> None:
+        self._words, scratch, coefficients, partials, sums, verdict = memory
+        self._coefficients, self._partials = scratch[coefficients:], scratch[partials:]
+        self._sums = (sums, 0 if sums is None else sums.shape[1])
+        self._verdict = self._words[-1:].view(torch.float32) if verdict is None else verdict.memory
 
-    def finish(self, program: Program, stage: int) -> None:
+    def finish(self, table: Table, program: Program, stage: int) -> None:
         traced = program.stages[stage]
         launch(
             kernels.finish,
-            (triton.cdiv(self._frame.rows, kernels.FINISH_ROWS.value),),
+            (triton.cdiv(table.rows, _SMALL_THREADS),),
             _SMALL_THREADS,
-            *self._table,
-            self._frame.coefficients,
+            *self._rows(table),
+            self._coefficients,
             *self._sums,
             self._verdict,
             FINISH=_stage_functions(program, stage)[0],
@@ -119,33 +117,52 @@ class _TritonKernels:
             STATES=len(program.rule.state),
             SCALARS=len(program.rule.scalars),
             SCALAR_WRITES=sum(1 << slot for slot in traced.scalar_stores),
+            LENGTHS=len(program.lengths),
         )
 
-    def sweep(self, program: Program, stage: int) -> None:
-        frame, traced = self._frame, program.stages[stage]
-        param, grad, state, master = map(int, frame.format)
+    def sweep(self, table: Table, program: Program, stage: int) -> None:
+        traced = program.stages[stage]
+        param, grad, state, master = map(int, table.format)
+        slots = len(program.slots[traced.extent])
+        kernel, threads, of_tiles = kernels.sweep, _SWEEP_THREADS, {}
+        if traced.operands:
+            kernel, threads = tiles.tile_sweep, _TILE_THREADS
+            of_tiles = dict(
+                TERMS=len(traced.terms),
+                INPUTS=len(traced.line_inputs),
+                FIRST_OPERAND=traced.first_operand,
+                ROW_OPERANDS=traced.row_operands,
+            )
         launch(
-            kernels.sweep,
-            (frame.chunks,),
-            _SWEEP_THREADS,
-            *self._table,
-            frame.chunks,
-            frame.coefficients,
-            frame.partials,
+            kernel,
+            (table.chunks,),
+            threads,
+            *self._rows(table),
+            table.chunks,
+            self._coefficients,
+            self._partials,
             self._verdict,
             SWEEP=_stage_functions(program, stage)[1],
             READS=traced.reads,
             WRITES=traced.writes,
             COEFFICIENTS=len(traced.coefficients),
-            TERMS=len(traced.terms),
-            ENCODINGS=(param, grad, *[state] * len(program.rule.state)),
+            SUMS=traced.sums,
+            PEAKS=traced.peaks,
+            ENCODINGS=(param, grad, *[state] * slots)[:slots],
             MASTER_KIND=master,
+            **of_tiles,
         )
 
-    def fold(self, first_sum: int, count: int) -> None:
-        frame = self._frame
-        args = (*self._table, frame.chunks, frame.partials, *self._sums, first_sum, self._verdict)
-        launch(kernels.fold, (frame.rows, count), _SMALL_THREADS, *args)
+    def fold(self, table: Table, first_sum: int, count: int, peaks: int) -> None:
+        args = (*self._rows(table), table.chunks, self._partials, *self._sums, first_sum)
+        launch(kernels.fold, (table.rows, count), _SMALL_THREADS, *args, self._verdict, PEAKS=peaks)
+
+    def fold_lines(self, table: Table, column: int, slot: int, is_peak: bool) -> None:
+        grid, args = (table.chunks, CHUNK // _SMALL_THREADS), (*self._rows(table), column, slot)
+        launch(tiles.fold_lines, grid, _SMALL_THREADS, *args, self._verdict, IS_PEAK=is_peak)
+
+    def _rows(self, table: Table) -> tuple[Tensor, int, int]:
+        return self._words[table.start :] if table.start else self._words, table.rows, table.width
 
 
 @functools.cache

@@ -1,0 +1,71 @@
+// What a generated stage tells the engines. It overrides some of these constants, and adds
+//
+//   kId                         its name, with a digest of its rule
+//   Coefficients                what `finish` hands to `sweep`
+//   finish(tensor, k)           once a tensor, in float64
+//   sweep(k, x, lines, terms)   on a pack of each slot and line input; gives a pack of each term
+#pragma once
+
+#include "core/primitives.h"
+
+namespace fusedopt {
+
+enum class Walk {
+  kElements,  // in chunks
+  kLines,     // the same, over the fp32 values that belong to rows, columns or an axis
+  kTiles,     // the elements in tiles, because they meet lines
+};
+
+struct StageDefaults {
+  static constexpr Walk kWalk = Walk::kElements;
+  static constexpr bool kAdvancesStep = false;
+
+  // A bit for each slot. For elements those are the parameter, the gradient, then the state.
+  static constexpr unsigned kReads = 0, kWrites = 0;
+  static constexpr int kSlots = 0;
+
+  // Counted from kState in the table of elements.
+  static constexpr int kFirstScalar = 0, kFirstLength = 0;
+
+  // The first kSums terms are reduced over the tensor, and the others over lines.
+  static constexpr int kTerms = 0, kSums = 0;
+  static constexpr unsigned kPeaks = 0;
+
+  // A tile's operands are its line inputs, then its line terms. Each runs along rows or columns.
+  static constexpr int kLineInputs = 0, kFirstOperand = 0;
+  static constexpr unsigned kRowOperands = 0;
+};
+
+// C++ has no empty arrays.
+template <int kCount>
+using Packs = Floats[kCount > 0 ? kCount : 1];
+
+// Two parts of a sum, or of a peak, in which a NaN prevails. Zero changes neither.
+template <class T>
+FUSEDOPT_INLINE T combine(bool is_peak, T a, T b) {
+  return is_peak ? select(b < a || a != a, a, b) : a + b;
+}
+
+template <class Stage>
+FUSEDOPT_INLINE bool is_peak(int term) {
+  return Stage::kPeaks >> term & 1;
+}
+
+template <class Stage>
+FUSEDOPT_INLINE typename Stage::Coefficients& coefficients(const Frame& frame, int64_t row) {
+  return static_cast<typename Stage::Coefficients*>(frame.coefficients)[row];
+}
+
+template <class Stage>
+FUSEDOPT_INLINE void finish_tensor(const Frame& frame, int64_t row) {
+  if (Stage::kAdvancesStep) frame.row(row).scalar(kStep) += 1;
+  Stage::finish(Scalars{frame, frame.row(row)}, coefficients<Stage>(frame, row));
+}
+
+FUSEDOPT_INLINE void pass_verdict(const Evidence& evidence, double squares, double nonfinite) {
+  const bool overflowed = evidence.found_inf != nullptr && *evidence.found_inf != 0;
+  evidence.verdict->grad_norm = float(root(squares));
+  evidence.verdict->skip = overflowed || (evidence.skip_nonfinite && nonfinite != 0);
+}
+
+}  // namespace fusedopt

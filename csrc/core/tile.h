@@ -1,0 +1,123 @@
+// Where elements meet the values of lines: rows, columns, or the indices of one axis.
+//
+// The tensor is a stack of row-major matrices, cut into tiles of kTileRows by kTileColumns, which
+// are numbered as chunks are. fusedopt/backends/tiles.py is the other half.
+#pragma once
+
+#include "core/stage.h"
+#include "core/storage.h"
+
+namespace fusedopt {
+
+// Four words of a table, about an array [matrices][outer][size][inner] in which `size` counts the
+// lines. Partial results fill it. An input has only [matrices][size], and column c of a matrix
+// takes line c / inner % size.
+struct Lines {
+  float* values;
+  int64_t size, inner, outer;
+
+  static FUSEDOPT_INLINE Lines at(Row row, int column) {
+    return {static_cast<float*>(row.address(column)), row[column + 1], row[column + 2],
+            row[column + 3]};
+  }
+};
+
+template <class Stage>
+class Tile {
+ public:
+  FUSEDOPT_INLINE Tile(Row row, int64_t number) : row_(row) {
+    rows_ = row[kShape], columns_ = row[kShape + 1];
+    const int64_t down = (rows_ + kTileRows - 1) / kTileRows;
+    const int64_t across = (columns_ + kTileColumns - 1) / kTileColumns;
+    const int64_t own_number = number - row[kFirstChunk];
+    band_ = own_number / across;
+    matrix_ = band_ / down;
+    top_ = (band_ - matrix_ * down) * kTileRows;
+    left_ = (own_number - band_ * across) * kTileColumns;
+    stripe_ = matrix_ * across + left_ / kTileColumns;
+  }
+
+  FUSEDOPT_INLINE int height() const { return at_most(kTileRows, rows_ - top_); }
+  FUSEDOPT_INLINE int width() const { return at_most(kTileColumns, columns_ - left_); }
+
+  // The pack at row `y` and column `x` of the tile. Outside the matrix it is empty.
+  FUSEDOPT_INLINE Span span(int y, int x) const {
+    const int count = y < height() && x < width() ? at_most(kWidth, width() - x) : 0;
+    return {(matrix_ * rows_ + top_ + y) * columns_ + left_ + x, count};
+  }
+
+  // A sum is not, nor is a term of columns: those run down the tile.
+  static FUSEDOPT_INLINE bool is_row_term(int term) {
+    return term >= Stage::kSums && along_rows(operand_of(term));
+  }
+
+  FUSEDOPT_INLINE void load_row_inputs(int y, Floats* inputs) const {
+    FUSEDOPT_UNROLL
+    for (int i = 0; i < Stage::kLineInputs; ++i) {
+      if (along_rows(i)) inputs[i] = splat(operand(i).values[matrix_ * rows_ + top_ + y]);
+    }
+  }
+
+  FUSEDOPT_INLINE void load_column_inputs(int x, Floats* inputs) const {
+    FUSEDOPT_UNROLL
+    for (int i = 0; i < Stage::kLineInputs; ++i) {
+      if (!along_rows(i)) inputs[i] = gather(operand(i), left_ + x, span(0, x).count);
+    }
+  }
+
+  FUSEDOPT_INLINE void store_row_partial(int term, int y, float partial) const {
+    operand(operand_of(term)).values[stripe_ * rows_ + top_ + y] = partial;
+  }
+
+  FUSEDOPT_INLINE void store_column_partials(int term, int x, Floats partials) const {
+    float* to = operand(operand_of(term)).values + band_ * columns_ + left_ + x;
+    store32(to, span(0, x).count, as_words(partials));
+  }
+
+ private:
+  // After the slots, a row has the matrices' shape and then the operands of all stages.
+  static constexpr int kShape = kParam + Stage::kSlots;
+
+  static FUSEDOPT_INLINE int operand_of(int term) {
+    return Stage::kLineInputs + term - Stage::kSums;
+  }
+  static FUSEDOPT_INLINE bool along_rows(int index) { return Stage::kRowOperands >> index & 1; }
+  FUSEDOPT_INLINE Lines operand(int index) const {
+    return Lines::at(row_, kShape + 2 + 4 * (Stage::kFirstOperand + index));
+  }
+
+  FUSEDOPT_INLINE Floats gather(Lines lines, int64_t column, int count) const {
+    const float* values = lines.values + matrix_ * lines.size;
+    if (lines.size == columns_) return as_floats(load32(values + column, count));
+    int64_t line = column / lines.inner % lines.size, repeats = column % lines.inner;
+    Floats gathered = {};
+    FUSEDOPT_UNROLL
+    for (int lane = 0; lane < kWidth; ++lane) {
+      gathered[lane] = values[line];
+      if (++repeats == lines.inner) repeats = 0, line = line + 1 == lines.size ? 0 : line + 1;
+    }
+    return gathered;
+  }
+
+  Row row_;
+  int64_t rows_, columns_, matrix_, top_, left_;
+  // Its row of tiles and its column of tiles, counted through the whole stack.
+  int64_t band_, stripe_;
+};
+
+// One line's result, from the partial results of all its tiles.
+FUSEDOPT_INLINE void fold_line(Row row, LineFold fold, int64_t line) {
+  const Lines lines = Lines::at(row, fold.column);
+  const int64_t matrix = line / lines.size, stride = lines.size * lines.inner;
+  const float* first =
+      lines.values + matrix * lines.outer * stride + line % lines.size * lines.inner;
+  double result = 0;
+  for (int64_t i = 0; i < lines.inner; ++i) {
+    for (int64_t o = 0; o < lines.outer; ++o) {
+      result = combine<double>(fold.is_peak, result, first[o * stride + i]);
+    }
+  }
+  static_cast<float*>(row.address(kParam + fold.slot))[line] = float(result);
+}
+
+}  // namespace fusedopt

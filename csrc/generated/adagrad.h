@@ -1,0 +1,69 @@
+// Generated from fusedopt.optim.adagrad.AdagradRule by `make generate`. Do not edit.
+#pragma once
+
+#include "core/stage.h"
+
+namespace fusedopt {
+
+struct AdagradStage0 : StageDefaults {
+  static constexpr const char* kId = "adagrad_0_917431b597fb";
+  static constexpr unsigned kReads = 0b111;  // param, grad, sum
+  static constexpr unsigned kWrites = 0b101;  // param, sum
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kSlots = 3;
+
+  struct Coefficients {
+    float grad_factor;
+    float l2;
+    bool has_l2;
+    float shrink;
+    float initial_accumulator_value;
+    bool first_step;
+    float step_size;
+    float eps;
+  };
+
+  static FUSEDOPT_INLINE void finish(const Scalars& tensor, Coefficients& k) {
+    const double lr = tensor.option(3);
+    const double step = tensor.step();
+    const double lr_decay = tensor.option(4);
+    const double step_size = lr / (1.0 + (step - 1.0) * lr_decay);
+    const bool first_step = step == 1.0;
+    const double decoupled_weight_decay = tensor.option(5);
+    const double weight_decay = tensor.option(6);
+    const double l2 = select(decoupled_weight_decay != 0.0, 0.0, weight_decay);
+    const double shrink = select(decoupled_weight_decay != 0.0, 1.0 - lr * weight_decay, 1.0);
+    const double max_grad_norm = tensor.option(1);
+    const double grad_norm = tensor.grad_norm();
+    const double padded_norm = grad_norm + 1e-06;
+    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
+    const double maximize = tensor.option(2);
+    const double grad_scale = tensor.option(0);
+    const double grad_factor = select(maximize != 0.0, clip * -1.0, clip) / grad_scale;
+    const double initial_accumulator_value = tensor.option(7);
+    const double eps = tensor.option(8);
+    k.grad_factor = float(grad_factor);
+    k.l2 = float(l2);
+    k.has_l2 = l2 != 0.0;
+    k.shrink = float(shrink);
+    k.initial_accumulator_value = float(initial_accumulator_value);
+    k.first_step = first_step;
+    k.step_size = float(step_size);
+    k.eps = float(eps);
+  }
+
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
+    const Floats grad = x[1];
+    const Floats scaled_grad = grad * k.grad_factor;
+    const Floats param = x[0];
+    const Floats g = select(k.has_l2, scaled_grad + k.l2 * param, scaled_grad);
+    const Floats param_2 = k.shrink * param;
+    const Floats sum = x[2];
+    const Floats new_sum = select(k.first_step, splat(k.initial_accumulator_value), sum) + g * g;
+    const Floats new_param = param_2 - k.step_size * g / (root(new_sum) + k.eps);
+    x[0] = new_param;
+    x[2] = new_sum;
+  }
+};
+
+}  // namespace fusedopt

@@ -1,0 +1,32 @@
+// Generated from fusedopt.optim.dummy.DummyRule by `make generate`. Do not edit.
+#pragma once
+
+#include "core/stage.h"
+
+namespace fusedopt {
+
+struct DummyStage0 : StageDefaults {
+  static constexpr const char* kId = "dummy_0_21cd30e817bc";
+  static constexpr unsigned kReads = 0b1;  // param
+  static constexpr unsigned kWrites = 0b1;  // param
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kSlots = 4;
+
+  struct Coefficients {
+    float factor;
+  };
+
+  static FUSEDOPT_INLINE void finish(const Scalars& tensor, Coefficients& k) {
+    const double lr = tensor.option(3);
+    const double weight_decay = tensor.option(4);
+    k.factor = float(1.0 - lr * weight_decay);
+  }
+
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
+    const Floats param = x[0];
+    const Floats new_param = param * k.factor;
+    x[0] = new_param;
+  }
+};
+
+}  // namespace fusedopt

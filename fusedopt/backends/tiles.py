@@ -1,0 +1,55 @@
+"""How a tensor is cut up where its elements meet lines. csrc/core/tile.h is the other half."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusedopt.backends.interface import TILE_COLUMNS, TILE_ROWS
+from fusedopt.lang.extents import Extent
+
+
+class Spacing(NamedTuple):
+    """A line's partial results are [matrix, :, line, :] of an array [count, outer, size, inner]."""
+
+    size: int
+    inner: int
+    outer: int
+
+
+class Matrices(NamedTuple):
+    """A row-major tensor, seen as a stack of matrices."""
+
+    stacked: int
+    rows: int
+    columns: int
+
+    @staticmethod
+    def of(shape: Sequence[int], lines: Extent) -> Matrices:
+        if lines.axis is None:
+            return Matrices(math.prod(shape[:-2]), *shape[-2:])
+        return Matrices(1, shape[0], math.prod(shape[1:]))
+
+    @property
+    def tiles_down(self) -> int:
+        return -(-self.rows // TILE_ROWS)
+
+    @property
+    def tiles_across(self) -> int:
+        return -(-self.columns // TILE_COLUMNS)
+
+    @property
+    def tiles(self) -> int:
+        return self.stacked * self.tiles_down * self.tiles_across
+
+
+def spacing(shape: Sequence[int], lines: Extent) -> Spacing:
+    """Each tile leaves a partial result for each of its rows, or for each of its columns."""
+    matrices = Matrices.of(shape, lines)
+    if lines.runs_across:
+        return Spacing(matrices.rows, 1, matrices.tiles_across)
+    if lines.axis is None:
+        return Spacing(matrices.columns, 1, matrices.tiles_down)
+    before, (size, *after) = shape[1 : lines.axis], shape[lines.axis :]
+    return Spacing(size, math.prod(after), matrices.tiles_down * math.prod(before))

@@ -1,0 +1,185 @@
+"""Where elements meet lines: the twin of csrc/core/tile.h and its CUDA kernels."""
+
+import triton
+import triton.language as tl
+
+from fusedopt.backends import interface, table
+from fusedopt.backends.triton.apply import (
+    FIRST_CHUNK,
+    NUMEL,
+    PARAM,
+    floats_at,
+    open_tensor,
+    row_of_chunk,
+    skip_flag,
+    visit,
+)
+from fusedopt.backends.triton.kernels import CHUNK, THREADS, kernel
+from fusedopt.backends.triton.reduce import across, combine
+
+TILE_ROWS = tl.constexpr(interface.TILE_ROWS)
+TILE_COLUMNS = tl.constexpr(interface.TILE_COLUMNS)
+LINES_WORDS = tl.constexpr(table.LINES_WORDS)
+
+
+@triton.jit
+def walk_down(
+    tensor,
+    place,
+    operands,
+    partials,
+    chunks,
+    SWEEP: tl.constexpr,
+    READS: tl.constexpr,
+    WRITES: tl.constexpr,
+    SUMS: tl.constexpr,
+    TERMS: tl.constexpr,
+    PEAKS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROW_OPERANDS: tl.constexpr,
+    ENCODINGS: tl.constexpr,
+    MASTER_KIND: tl.constexpr,
+    WHOLE: tl.constexpr,
+):
+    rows, columns, matrix, top, left, band, stripe = place
+    column = left + tl.arange(0, TILE_COLUMNS)
+    inside = None if WHOLE else column < columns
+    ROW_TERMS: tl.constexpr = ROW_OPERANDS >> INPUTS << SUMS
+
+    # For a row input its address; for a column input its values.
+    inputs, outputs, totals = (), (), ()
+    for i in tl.static_range(INPUTS):
+        operand = operands + i * LINES_WORDS
+        size, inner = tl.load(operand + 1), tl.load(operand + 2)
+        values = floats_at(operand, 0) + matrix * size
+        inputs = inputs + (
+            values if ROW_OPERANDS >> i & 1 else tl.load(values + column // inner % size),
+        )
+    for i in tl.static_range(TERMS):
+        totals = totals + (tl.full((TILE_COLUMNS,), 0, tl.float32),)
+        if i >= SUMS:
+            outputs = outputs + (floats_at(operands, (INPUTS + i - SUMS) * LINES_WORDS),)
+
+    y = top
+    while y < tl.minimum(top + TILE_ROWS, rows):
+        start = (matrix * rows + y) * columns + left
+        if WHOLE:
+            start = tl.multiple_of(start, 8)
+        lines = ()
+        for i in tl.static_range(INPUTS):
+            lines = lines + (tl.load(inputs[i] + y) if ROW_OPERANDS >> i & 1 else inputs[i],)
+        index = start + tl.arange(0, TILE_COLUMNS)
+        terms = visit(tensor, index, inside, lines, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND)
+        new_totals = ()
+        for i in tl.static_range(TERMS):
+            if ROW_TERMS >> i & 1:
+                tl.store(outputs[i - SUMS] + stripe * rows + y, across(PEAKS >> i & 1, terms[i]))
+            new_totals = new_totals + (combine(PEAKS >> i & 1, totals[i], terms[i]),)
+        totals = new_totals
+        y += 1
+
+    for i in tl.static_range(TERMS):
+        if i < SUMS:
+            tl.store(partials + i * chunks.to(tl.int64), across(PEAKS >> i & 1, totals[i]))
+        elif not ROW_TERMS >> i & 1:
+            tl.store(outputs[i - SUMS] + band * columns + column, totals[i], inside)
+
+
+@kernel
+def tile_sweep(
+    table,
+    rows,
+    width,
+    chunks,
+    coefficients,
+    partials,
+    verdict,
+    SWEEP: tl.constexpr,
+    READS: tl.constexpr,
+    WRITES: tl.constexpr,
+    COEFFICIENTS: tl.constexpr,
+    SUMS: tl.constexpr,
+    PEAKS: tl.constexpr,
+    ENCODINGS: tl.constexpr,
+    MASTER_KIND: tl.constexpr,
+    TERMS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    FIRST_OPERAND: tl.constexpr,
+    ROW_OPERANDS: tl.constexpr,
+):
+    """One program for each tile."""
+    if tl.load(skip_flag(verdict)) != 0:
+        return
+    number = tl.program_id(0).to(tl.int64)
+    row_number = row_of_chunk(table, rows, width, number)
+    row = table + row_number * width
+    own_coefficients = coefficients + row_number * COEFFICIENTS
+    tensor, aligned = open_tensor(
+        row, own_coefficients, READS | WRITES, len(ENCODINGS), COEFFICIENTS
+    )
+
+    shape = row + PARAM + len(ENCODINGS)
+    height, columns = tl.load(shape), tl.load(shape + 1)
+    down, tiles_across = tl.cdiv(height, TILE_ROWS), tl.cdiv(columns, TILE_COLUMNS)
+    own_number = number - tl.load(row + FIRST_CHUNK)
+    band, x = own_number // tiles_across, own_number % tiles_across
+    matrix, left = band // down, x * TILE_COLUMNS
+    place = (
+        height,
+        columns,
+        matrix,
+        band % down * TILE_ROWS,
+        left,
+        band,
+        matrix * tiles_across + x,
+    )
+
+    whole = aligned & (columns % 8 == 0) & (left + TILE_COLUMNS <= columns)
+    for WHOLE in tl.static_range(2):
+        if whole.to(tl.int32) == WHOLE:
+            walk_down(
+                tensor,
+                place,
+                shape + 2 + FIRST_OPERAND * LINES_WORDS,
+                partials + number,
+                chunks,
+                SWEEP,
+                READS,
+                WRITES,
+                SUMS,
+                TERMS,
+                PEAKS,
+                INPUTS,
+                ROW_OPERANDS,
+                ENCODINGS,
+                MASTER_KIND,
+                WHOLE,
+            )
+
+
+@kernel
+def fold_lines(table, rows, width, column, slot, verdict, IS_PEAK: tl.constexpr):
+    """One lane for each line; so several programs (axis 1) for each chunk of lines (axis 0)."""
+    chunk = tl.program_id(0).to(tl.int64)
+    row = table + row_of_chunk(table, rows, width, chunk) * width
+    numel = tl.load(row + NUMEL)
+    start = (chunk - tl.load(row + FIRST_CHUNK)) * CHUNK + tl.program_id(1) * THREADS
+    if (start >= numel) | (tl.load(skip_flag(verdict)) != 0):
+        return
+    line = start + tl.arange(0, THREADS)
+    size, inner, outer = (
+        tl.load(row + column + 1),
+        tl.load(row + column + 2),
+        tl.load(row + column + 3),
+    )
+    first = floats_at(row, column) + (line // size * outer * size + line % size) * inner
+    result = tl.full((THREADS,), 0, tl.float64)
+    i = tl.full((), 0, tl.int64)
+    while i < inner:
+        o = tl.full((), 0, tl.int64)
+        while o < outer:
+            partial = tl.load(first + o * size * inner + i, line < numel)
+            result = combine(IS_PEAK, result, partial.to(tl.float64))
+            o += 1
+        i += 1
+    tl.store(floats_at(row, PARAM + slot) + line, result.to(tl.float32), line < numel)

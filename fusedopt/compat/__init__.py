@@ -1,0 +1,1 @@
+"""Other libraries' interfaces. Importing this imports none of those libraries."""

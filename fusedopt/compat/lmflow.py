@@ -1,0 +1,104 @@
+"""LMFlow's factory of Trainers, and its `Dummy`."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from fusedopt.factory import optimizer_class
+from fusedopt.optim.dummy import Dummy
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime.types import Group
+
+__all__ = ["NAMES", "Dummy", "create_customized_optimizer"]
+
+_WITH_BETAS = (
+    "adabelief adabound lamb adamax nadam radam adamp yogi sophia adam novograd adamw_schedule_free"
+)
+_WITH_MOMENTUM = "lars sgdp sgd_schedule_free"
+
+#: The values of `customized_optim`.
+NAMES = (*_WITH_BETAS.split(), *_WITH_MOMENTUM.split(), "adan", "adadelta", "adagrad", "dummy")
+
+# Where LMFlow's class has another default than the one of the same name here.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "adadelta": {"rho": 0.95},
+    "adagrad": {"eps": 1e-8},
+    "radam": {"decoupled_weight_decay": True},
+}
+
+
+def create_customized_optimizer(base_trainer_class: type, model_args: Any = None) -> type:
+    """A subclass of the Trainer that takes its optimizer from `args.customized_optim`."""
+    from fusedopt.compat.transformers import EvaluationWeights
+
+    class CustomizedOptimTrainer(base_trainer_class):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self.add_callback(EvaluationWeights())
+
+        @staticmethod
+        def get_optimizer_cls_and_kwargs(
+            args: Any, model: Any = None
+        ) -> tuple[Any, dict[str, Any]]:
+            name = args.customized_optim
+            if name not in NAMES:
+                raise ValueError(f"customized_optim is {name!r}, not one of {', '.join(NAMES)}")
+            extra = parse_options(getattr(args, "customized_optim_args", None) or "")
+            return _builder(name), {**_DEFAULTS.get(name, {}), **_options(name, args), **extra}
+
+    return CustomizedOptimTrainer
+
+
+def _builder(name: str) -> Callable[..., FusedOptimizer]:
+    kind = Dummy if name == "dummy" else optimizer_class("SophiaG" if name == "sophia" else name)
+    if name not in ("adam", "adadelta"):
+        return kind
+
+    def without_decay(groups: list[Group], **options: Any) -> FusedOptimizer:
+        if any(group.get("weight_decay") for group in groups):
+            warnings.warn(f"as in LMFlow, {name!r} does not apply weight_decay", stacklevel=2)
+        return kind([{**group, "weight_decay": 0} for group in groups], **options)
+
+    return without_decay
+
+
+def _options(name: str, args: Any) -> dict[str, Any]:
+    options = {"lr": args.learning_rate}
+    if name == "dummy":
+        options["betas"] = (args.optim_dummy_beta1, args.optim_dummy_beta2)
+    elif name == "adan":
+        options["betas"] = (args.optim_beta1, args.optim_beta2, args.optim_beta3)
+    elif name in _WITH_BETAS.split():
+        options["betas"] = (args.optim_beta1, args.optim_beta2)
+    elif name in _WITH_MOMENTUM.split():
+        options["momentum"] = args.optim_momentum
+    if name not in ("dummy", "adam", "adadelta", "adagrad"):
+        # Only a default: both of the Trainer's groups have a decay of their own.
+        options["weight_decay"] = args.optim_weight_decay
+    return options
+
+
+def parse_options(text: str) -> dict[str, Any]:
+    """Such as "eps=1e-6, amsgrad=true, betas=(0.9, 0.99), master_weights=split"."""
+    words = {"true": True, "false": False, "none": None}
+    try:
+        call = ast.parse(f"dict({text}\n)", mode="eval").body
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
+            raise ValueError("expected name=value")
+        options = {}
+        for name, value in ((keyword.arg, keyword.value) for keyword in call.keywords):
+            if name is None or name in options:
+                raise ValueError("expected each name once")
+            is_word = isinstance(value, ast.Name)
+            word = ast.unparse(value)
+            options[name] = words.get(word.lower(), word) if is_word else ast.literal_eval(value)
+    except (SyntaxError, ValueError) as error:
+        raise ValueError(
+            f'customized_optim_args must look like "eps=1e-6, amsgrad=true", not {text!r}'
+        ) from error
+    if "weight_decay" in options:
+        raise ValueError("customized_optim_args cannot set weight_decay: the Trainer's groups do")
+    return options

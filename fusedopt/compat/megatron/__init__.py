@@ -1,0 +1,25 @@
+"""Megatron-LM's mixed-precision wrappers: those of 2020, of v2.0 and of v2.5."""
+
+from fusedopt.compat.megatron.fp16 import FP16_Optimizer
+from fusedopt.compat.megatron.optimizers import (
+    Float16OptimizerWithFloat16Params,
+    FP16OptimizerWithFP16Params,
+    FP32Optimizer,
+)
+from fusedopt.compat.megatron.scalers import (
+    ConstantGradScaler,
+    DynamicGradScaler,
+    DynamicLossScaler,
+    LossScaler,
+)
+
+__all__ = [
+    "ConstantGradScaler",
+    "DynamicGradScaler",
+    "DynamicLossScaler",
+    "FP16OptimizerWithFP16Params",
+    "FP16_Optimizer",
+    "FP32Optimizer",
+    "Float16OptimizerWithFloat16Params",
+    "LossScaler",
+]

@@ -1,0 +1,188 @@
+"""The two ways in which a wrapper gives 16-bit weights their masters, and takes a step."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedopt.backends.formats import MASTER_KEYS, Master
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime.types import Gradients
+
+Groups = Sequence[Sequence[Tensor]]
+
+_MASTER = MASTER_KEYS[Master.COPY]
+_MEGATRONS_MARKS = (
+    "model_parallel",
+    "tensor_model_parallel",
+    "partition_dim",
+    "partition_stride",
+    "shared",
+)
+
+
+def has_16_bits(param: Tensor) -> bool:
+    return param.requires_grad and param.dtype in (torch.float16, torch.bfloat16)
+
+
+class Masters(ABC):
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer = optimizer
+
+    @staticmethod
+    def around(optimizer: torch.optim.Optimizer) -> Masters:
+        return _Fused(optimizer) if isinstance(optimizer, FusedOptimizer) else _Copied(optimizer)
+
+    @abstractmethod
+    def weights(self) -> Groups:
+        """The model's own parameters, by group."""
+
+    @abstractmethod
+    def values(self) -> Groups:
+        """The masters of those that have 16 bits."""
+
+    @abstractmethod
+    def step(self, gradients: Gradients, scale: float) -> None:
+        """On `gradients(weight) / scale`."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """To the weights as they are now."""
+
+    @abstractmethod
+    def inner_state_dict(self) -> dict[str, Any]:
+        """As that of an optimizer over the masters themselves."""
+
+    def load(self, inner: dict[str, Any], values: Groups) -> None:
+        shapes = [[p.shape for p in group if has_16_bits(p)] for group in self.weights()]
+        if shapes != [[value.shape for value in group] for group in values]:
+            raise ValueError("the checkpoint's master weights are not those of these parameters")
+        self._load(inner, values)
+
+    @abstractmethod
+    def _load(self, inner: dict[str, Any], values: Groups) -> None: ...
+
+
+class _Fused(Masters):
+    """The optimizer keeps the masters, and its one step does everything."""
+
+    optimizer: FusedOptimizer
+
+    def __init__(self, optimizer: FusedOptimizer) -> None:
+        super().__init__(optimizer)
+        optimizer.master_weights = optimizer.master_weights or True
+
+    def weights(self) -> Groups:
+        return [group["params"] for group in self.optimizer.param_groups]
+
+    def values(self) -> Groups:
+        def value(param: Tensor) -> Tensor:
+            held = self.optimizer.state.get(param, {}).get(_MASTER)
+            return self.optimizer.master_param(param) if held is None else held
+
+        return [[value(p) for p in group if has_16_bits(p)] for group in self.weights()]
+
+    def step(self, gradients: Gradients, scale: float) -> None:
+        with self.optimizer.using_gradients(gradients, scale):
+            self.optimizer.step()
+
+    def reset(self) -> None:
+        for state in self.optimizer.state.values():
+            for key in MASTER_KEYS.values():
+                state.pop(key, None)
+
+    def inner_state_dict(self) -> dict[str, Any]:
+        saved = self.optimizer.state_dict()
+        saved["state"] = {
+            index: {key: value for key, value in state.items() if key not in MASTER_KEYS.values()}
+            for index, state in saved["state"].items()
+        }
+        return saved
+
+    def _load(self, inner: dict[str, Any], values: Groups) -> None:
+        states = dict(inner["state"])
+        for saved, weights, masters in zip(
+            inner["param_groups"], self.weights(), values, strict=False
+        ):
+            indices = (i for i, p in zip(saved["params"], weights, strict=False) if has_16_bits(p))
+            for index, master in zip(indices, masters, strict=False):
+                # With no state it has not been stepped, and its master is its weight.
+                if states.get(index):
+                    states[index] = {**states[index], _MASTER: master}
+        self.optimizer.load_state_dict({**inner, "state": states})
+
+
+class _Copied(Masters):
+    """Any other optimizer is handed fp32 copies in place of the weights, as Megatron does."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(optimizer)
+        self._weight_of: dict[Tensor, Tensor] = {}
+        self._adopt_new_weights()
+
+    def weights(self) -> Groups:
+        self._adopt_new_weights()
+        return [
+            [self._weight_of.get(p, p) for p in g["params"]] for g in self.optimizer.param_groups
+        ]
+
+    def values(self) -> Groups:
+        self._adopt_new_weights()
+        return [
+            [p for p in g["params"] if p in self._weight_of] for g in self.optimizer.param_groups
+        ]
+
+    @torch.no_grad()
+    def step(self, gradients: Gradients, scale: float) -> None:
+        self._adopt_new_weights()
+        params = [param for group in self.optimizer.param_groups for param in group["params"]]
+        own_grads = [param.grad for param in params]
+        for param in params:
+            grad = gradients(self._weight_of.get(param, param))
+            param.grad = None if grad is None else grad.to(param.dtype, copy=True).mul_(1 / scale)
+        try:
+            self.optimizer.step()
+        finally:
+            for param, grad in zip(params, own_grads, strict=True):
+                param.grad = grad
+        for master, weight in self._weight_of.items():
+            weight.copy_(master)
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        for master, weight in self._weight_of.items():
+            master.copy_(weight)
+
+    def inner_state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    @torch.no_grad()
+    def _load(self, inner: dict[str, Any], values: Groups) -> None:
+        self.optimizer.load_state_dict(inner)
+        for masters, saved in zip(self.values(), values, strict=True):
+            for master, value in zip(masters, saved, strict=True):
+                master.copy_(value)
+
+    def _adopt_new_weights(self) -> None:
+        state = self.optimizer.state
+        for params in (group["params"] for group in self.optimizer.param_groups):
+            for index, weight in enumerate(params):
+                if has_16_bits(weight):
+                    params[index] = master = weight.detach().float().requires_grad_()
+                    vars(master).update(
+                        {k: v for k, v in vars(weight).items() if k in _MEGATRONS_MARKS}
+                    )
+                    self._weight_of[master] = weight
+                    if weight in state:
+                        state[master] = {
+                            key: _widened(value) for key, value in state.pop(weight).items()
+                        }
+
+
+def _widened(value: Any) -> Any:
+    narrow = isinstance(value, Tensor) and value.is_floating_point() and value.element_size() == 2
+    return value.float() if narrow else value

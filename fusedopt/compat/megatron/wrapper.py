@@ -1,0 +1,155 @@
+"""What all the wrappers share: one look at the gradients of a model-parallel model."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed
+
+from fusedopt.compat.megatron.masters import Groups, Masters, has_16_bits
+from fusedopt.runtime import tensor_lists
+
+
+class Inspection(NamedTuple):
+    overflow: bool
+    #: Of the unscaled gradients.
+    norm: float
+    zeros: float
+
+    def excess(self, max_norm: float) -> float:
+        """What clipping divides the gradients by."""
+        return max(1.0, (self.norm + 1e-6) / max_norm)
+
+
+class Wrapper:
+    """Every wrapper takes these keywords.
+
+    Args:
+        model_parallel_group: the processes that hold different parts of the model. The default
+            is that of Megatron's `mpu`, if it is initialised, and otherwise this process alone.
+        tensor_parallel_group: those among them that replicate each parameter not marked as
+            `tensor_model_parallel`. The default is Megatron's, and otherwise all of them.
+    """
+
+    params_have_main_grad = False
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        model_parallel_group: Any = None,
+        tensor_parallel_group: Any = None,
+    ) -> None:
+        self.optimizer, self._masters = optimizer, Masters.around(optimizer)
+        self._groups = model_parallel_group, tensor_parallel_group
+
+    @property
+    def state(self) -> Any:
+        return self.optimizer.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.optimizer.state = state
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.optimizer.param_groups = groups
+
+    @property
+    def fp16_groups(self) -> Groups:
+        return [[p for p in group if has_16_bits(p)] for group in self._masters.weights()]
+
+    @property
+    def fp32_from_fp16_groups(self) -> Groups:
+        return self._masters.values()
+
+    @property
+    def fp32_from_fp32_groups(self) -> Groups:
+        return [
+            [p for p in g if p.requires_grad and not has_16_bits(p)]
+            for g in self._masters.weights()
+        ]
+
+    def _weights(self) -> list[Tensor]:
+        return list(dict.fromkeys(param for group in self._masters.weights() for param in group))
+
+    def _gradient(self, weight: Tensor) -> Tensor | None:
+        return (
+            getattr(weight, "main_grad", weight.grad) if self.params_have_main_grad else weight.grad
+        )
+
+    def _clear_gradients(self, set_to_none: bool) -> None:
+        for weight in self._weights():
+            if set_to_none:
+                weight.grad = None
+            elif weight.grad is not None:
+                weight.grad.detach_().zero_()
+
+    def _inspect(self, scale: float, zeros: bool = False, norm_type: float = 2) -> Inspection:
+        """One read of the gradients, one all-reduce and one wait for the device."""
+        group, replicas = self._process_groups()
+        first_replica = replicas is None or distributed.get_rank(replicas) == 0
+        pairs = [
+            (weight, grad)
+            for weight in self._weights()
+            if (grad := self._gradient(weight)) is not None
+        ]
+        device = next((weight.device for weight in self._weights()), torch.get_default_device())
+        totals = torch.zeros(3, dtype=torch.float64, device=device)
+        if pairs:
+            grads = [grad for _, grad in pairs]
+            found = tensor_lists.survey(
+                grads, scale, zeros, getattr(self.optimizer, "backend", "auto")
+            )
+            counted = torch.tensor(
+                [_counts_here(w, first_replica) for w, _ in pairs], device=device
+            )
+            powers = found.squares if norm_type == 2 else _powers(grads, scale, norm_type)
+            powers = torch.where(counted, powers, 0)
+            totals[0], totals[1] = (
+                found.nonfinite,
+                powers.max() if norm_type == math.inf else powers.sum(),
+            )
+            if found.zeros is not None:
+                totals[2] = (found.zeros * counted).sum()
+        if group is not None:
+            operation = (
+                distributed.ReduceOp.MAX if norm_type == math.inf else distributed.ReduceOp.SUM
+            )
+            distributed.all_reduce(totals, operation, group)
+        overflows, total, zero_count = totals.tolist()
+        return Inspection(
+            overflows != 0, total if norm_type == math.inf else total ** (1 / norm_type), zero_count
+        )
+
+    def _process_groups(self) -> tuple[Any, Any]:
+        group, replicas = self._groups
+        for name in (
+            ("megatron.core.parallel_state", "megatron.mpu", "mpu") if group is None else ()
+        ):
+            mpu: Any = sys.modules.get(name)
+            if getattr(mpu, "model_parallel_is_initialized", bool)():
+                replicas_of = getattr(
+                    mpu, "get_tensor_model_parallel_group", mpu.get_model_parallel_group
+                )
+                return mpu.get_model_parallel_group(), replicas_of()
+        return group, group if replicas is None else replicas
+
+
+def _counts_here(weight: Tensor, first_replica: bool) -> bool:
+    sharded = getattr(weight, "tensor_model_parallel", False) or getattr(
+        weight, "model_parallel", False
+    )
+    return not getattr(weight, "shared", False) and bool(sharded or first_replica)
+
+
+def _powers(grads: list[Tensor], scale: float, norm_type: float) -> Tensor:
+    norms = torch.stack([torch.linalg.vector_norm(grad.float(), norm_type) for grad in grads])
+    unscaled = norms.double() / scale
+    return unscaled if norm_type == math.inf else unscaled**norm_type

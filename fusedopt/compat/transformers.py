@@ -1,0 +1,84 @@
+"""Any of these optimizers in transformers' `Trainer`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from transformers import TrainerCallback
+
+from fusedopt.factory import optimizer_class
+from fusedopt.lang import Rule
+from fusedopt.lang.tracer import trace
+from fusedopt.optim.adafactor import Adafactor
+from fusedopt.optim.adam import AdamFamily
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime.types import Group
+
+
+def use_optimizer(
+    trainer: Any,
+    optimizer: str | type[FusedOptimizer],
+    groups: Iterable[Group] | None = None,
+    **options: Any,
+) -> None:
+    """Have `trainer` build this optimizer, with the `learning_rate` and `weight_decay` of its args.
+
+    Args:
+        optimizer: a class, or its name.
+        groups: in place of the Trainer's two, for instance with learning rates of their own.
+        options: further arguments of the class. The Adams default to the args' betas and epsilon.
+    """
+    kind = optimizer_class(optimizer) if isinstance(optimizer, str) else optimizer
+    if trainer.optimizer is not None:
+        raise RuntimeError("this Trainer has an optimizer already: call use_optimizer before train")
+    for name, owner in (("lr", "learning_rate"), ("weight_decay", "weight_decay")):
+        if name in options:
+            raise TypeError(f"{name} comes from TrainingArguments: set its {owner}")
+    own_groups = None if groups is None else [{**g, "params": list(g["params"])} for g in groups]
+
+    def build(trainers_groups: list[Group]) -> FusedOptimizer:
+        chosen = trainers_groups if own_groups is None else [dict(group) for group in own_groups]
+        return kind(chosen, **{**_from_arguments(kind, trainer.args, options), **options})
+
+    _from_arguments(kind, trainer.args, options)
+    trainer.optimizer_cls_and_kwargs = (build, {})
+    trainer.add_callback(EvaluationWeights())
+
+
+def _from_arguments(
+    kind: type[FusedOptimizer], args: Any, options: dict[str, Any]
+) -> dict[str, Any]:
+    taken = {"lr": args.learning_rate}
+    if "weight_decay" in inspect.signature(kind).parameters or _reads_decay(options.get("rule")):
+        taken["weight_decay"] = args.weight_decay
+    elif args.weight_decay:
+        raise ValueError(f"{kind.__name__} has no weight decay: set weight_decay to 0")
+    if issubclass(kind, AdamFamily):
+        taken |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if issubclass(kind, Adafactor):
+        # As the Trainer sets up its own, which would otherwise ignore the learning rate.
+        taken |= {"relative_step": False, "scale_parameter": False}
+    return taken
+
+
+def _reads_decay(rule: Rule | None) -> bool:
+    return rule is not None and "weight_decay" in trace(rule.for_rank(2)).options
+
+
+class EvaluationWeights(TrainerCallback):  # type: ignore[misc]
+    """Puts a schedule-free optimizer in eval mode for each checkpoint, and at the end.
+
+    The Trainer itself does so only for evaluation. It goes back to train mode on every step.
+    """
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_save or control.should_training_stop:
+            self.on_train_end(args, state, control, **kwargs)
+
+    on_epoch_end = on_step_end
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if hasattr(kwargs["optimizer"], "eval"):
+            kwargs["optimizer"].eval()

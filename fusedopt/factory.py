@@ -1,0 +1,45 @@
+"""Helpers for building an optimizer."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from fusedopt import optim
+from fusedopt.optimizer import FusedOptimizer
+
+
+def optimizer_class(name: str) -> type[FusedOptimizer]:
+    """By name, in any case, with or without underscores."""
+    for known, optimizer in optim.OPTIMIZERS.items():
+        if known.lower() == name.lower().replace("_", ""):
+            return optimizer
+    raise ValueError(f"there is no optimizer {name!r}; choose from {', '.join(optim.OPTIMIZERS)}")
+
+
+def create(name: str, params: ParamsT, **kwargs: Any) -> FusedOptimizer:
+    """The optimizer called `name`, in any case, with or without underscores."""
+    return optimizer_class(name)(params, **kwargs)
+
+
+def weight_decay_groups(model: torch.nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """The trainable parameters in two groups. The second, of biases and norms, has no decay."""
+    # By name and not by shape, which hosts that flatten parameters do not keep.
+    exempt = {
+        id(param)
+        for module in model.modules()
+        for name, param in module.named_parameters(recurse=False)
+        if "bias" in name.split("_") or _is_norm(module)
+    }
+    trainable = [param for param in model.parameters() if param.requires_grad]
+    return [
+        {"params": [p for p in trainable if id(p) not in exempt], "weight_decay": weight_decay},
+        {"params": [p for p in trainable if id(p) in exempt], "weight_decay": 0.0},
+    ]
+
+
+def _is_norm(module: torch.nn.Module) -> bool:
+    return any(re.search(r"Norm(?![a-z])", kind.__name__) for kind in type(module).__mro__)

@@ -1,0 +1,81 @@
+"""Powers and roots, as fixed sequences of exact operations. Libraries differ in the last bit."""
+
+from __future__ import annotations
+
+import math
+
+from fusedopt.lang.extents import TENSOR
+from fusedopt.lang.functions import maximum, minimum, where
+from fusedopt.lang.values import Operand, RuleError, Value, extent_of, primitive
+
+_LN2 = 0.6931471805599453
+
+
+def cbrt(value: Value) -> Value:
+    """The cube root of each element, within 4 units in the last place."""
+    if extent_of(value) == TENSOR:
+        raise RuleError("cbrt takes elements: for a per-tensor value write power(value, 1 / 3)")
+    # The first guess is read off the exponent, which a denormal lacks.
+    tiny = abs(value) < 2.0**-96
+    scaled = value * where(tiny, 2.0**48, 1)
+    third = abs(scaled) * (1 / 3)
+    inverse = _from_bits(0x54A2_1D2A - _bits(abs(scaled)) * (1 / 3))
+    # Newton's method on the inverse root needs no division, and doubles the digits each time.
+    for _ in range(3):
+        inverse = inverse * (4 / 3 - (third * inverse) * (inverse * inverse))
+    cube_root = scaled * inverse * inverse * where(tiny, 2.0**-16, 1)
+    return where(third == math.inf, value, cube_root)
+
+
+def power(base: Operand, exponent: Value) -> Value:
+    """For per-tensor values, to about 13 digits. `base` is finite and at least 0."""
+    if extent_of(base, exponent) != TENSOR:
+        raise RuleError("power takes per-tensor values: for elements write g * g, sqrt or cbrt")
+    base = base if isinstance(base, Value) else where(exponent, base, base)
+    of_zero = where(exponent > 0, 0, where(exponent < 0, math.inf, 1))
+    return where(base == 0, of_zero, where(base > 0, _exp2(exponent * _log2(base)), math.nan))
+
+
+def _log2(value: Value) -> Value:
+    whole = _within_range(_rounded(_bits(value) * 2.0**-52 - 1023))
+    mantissa = value * _two_to_the(-whole)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    # The series of artanh. The mantissa lies between 0.75 and 1.5, so the ratio is within 0.2.
+    return whole + (2 / _LN2) * ratio * _polynomial(ratio * ratio, [1 / n for n in range(1, 23, 2)])
+
+
+def _exp2(value: Value) -> Value:
+    bounded = _within_range(value)
+    whole = where(bounded == bounded, _rounded(bounded), 0)
+    taylor = [1 / math.factorial(n) for n in range(13)]
+    return _polynomial((bounded - whole) * _LN2, taylor) * _two_to_the(whole)
+
+
+def _polynomial(argument: Value, coefficients: list[float]) -> Value:
+    horner = coefficients[-1] * argument + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        horner = horner * argument + coefficient
+    return horner
+
+
+def _rounded(value: Value) -> Value:
+    """At this size a float64 has no places left for a fraction."""
+    return (value + 1.5 * 2.0**52) - 1.5 * 2.0**52
+
+
+def _within_range(exponent: Value) -> Value:
+    return minimum(maximum(exponent, -1022), 1022)
+
+
+def _two_to_the(whole: Value) -> Value:
+    return _from_bits((whole + 1023) * 2.0**52)
+
+
+def _bits(value: Value) -> Value:
+    """The bit pattern, read as a signed integer and rounded to a number of the value's own type."""
+    return primitive("bits", value)
+
+
+def _from_bits(pattern: Value) -> Value:
+    """The inverse of `_bits`. The pattern must be within the integer's range."""
+    return primitive("from_bits", pattern)

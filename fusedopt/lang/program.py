@@ -1,0 +1,158 @@
+"""A traced rule: a list of stages over a graph of nodes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
+from fusedopt.lang.rule import Rule
+from fusedopt.lang.values import Kind
+
+
+@dataclass(eq=False)
+class Node:
+    """A primitive applied to `args`; or, with no `args`, a read of number `slot` of source `op`."""
+
+    op: str
+    kind: Kind
+    args: tuple[Node | float, ...]
+    order: int
+    #: The sweep whose memory this value depends on; None if it holds for the whole step.
+    sweep: int | None
+    slot: int = 0
+    name: str | None = None
+
+
+def ancestors(roots: Iterable[Node | float], known: Container[Node] = ()) -> list[Node]:
+    """`roots` and all they are computed from, in the written order, not looking behind `known`."""
+    found: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Node) and node not in found:
+            found.add(node)
+            pending.extend(() if node in known else node.args)
+    return sorted(found, key=lambda node: node.order)
+
+
+def crossings(roots: Iterable[Node], extent: Extent) -> list[Node]:
+    """The values of other extents that `roots` take in directly, where those vary over `extent`."""
+    own = (node for node in ancestors(roots) if node.kind.extent == extent)
+    args = (arg for node in own for arg in node.args if isinstance(arg, Node))
+    return list({arg: None for arg in args if arg.kind.extent != extent})
+
+
+class Term(NamedTuple):
+    node: Node
+    per: Extent
+    is_peak: bool
+    #: Where the result goes: among the program's sums, or among the slots of `per`.
+    slot: int
+
+    @property
+    def over(self) -> Extent:
+        return self.node.kind.extent
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A finish, which runs once a tensor, and then a walk over the elements or one kind of lines.
+
+    The walk is tiled if elements meet lines in it.
+    """
+
+    extent: Extent
+    advances_step: bool
+    scalar_stores: dict[int, Node | float]
+    #: By slot.
+    stores: dict[int, Node]
+    #: Those over the tensor come first.
+    terms: tuple[Term, ...]
+    #: The values of lines that the elements meet, and the slots in which they wait.
+    line_inputs: dict[Node, int]
+    #: How many sums, and how many line inputs and line terms, earlier stages have.
+    first_sum: int
+    first_operand: int
+
+    @functools.cached_property
+    def roots(self) -> list[Node]:
+        return [*self.stores.values(), *(term.node for term in self.terms)]
+
+    @functools.cached_property
+    def coefficients(self) -> list[Node]:
+        """What the finish hands to the sweep: each per-tensor value that the sweep meets."""
+        return [node for node in crossings(self.roots, self.extent) if not node.kind.varies]
+
+    @functools.cached_property
+    def sums(self) -> int:
+        return sum(term.per == TENSOR for term in self.terms)
+
+    @functools.cached_property
+    def line_terms(self) -> tuple[Term, ...]:
+        return self.terms[self.sums :]
+
+    @functools.cached_property
+    def operands(self) -> list[Extent]:
+        """The lines of each line input, then of each line term."""
+        return [*(node.kind.extent for node in self.line_inputs), *(t.per for t in self.line_terms)]
+
+    # Each of these has a bit for each slot, term or operand.
+
+    @functools.cached_property
+    def reads(self) -> int:
+        loads = (node for node in ancestors(self.roots) if node.op == "slot")
+        return sum(1 << node.slot for node in loads if node.kind.extent == self.extent)
+
+    @functools.cached_property
+    def writes(self) -> int:
+        return sum(1 << slot for slot in self.stores)
+
+    @functools.cached_property
+    def peaks(self) -> int:
+        return sum(term.is_peak << i for i, term in enumerate(self.terms))
+
+    @functools.cached_property
+    def row_operands(self) -> int:
+        return sum(lines.runs_across << i for i, lines in enumerate(self.operands))
+
+
+class Sweep(NamedTuple):
+    """What a rule does up to a `yield`, or after the last."""
+
+    #: Those of the lines come first, since the elements may need their values.
+    stages: range
+    #: In the order yielded.
+    terms: tuple[Term, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    rule: Rule
+    options: tuple[str, ...]
+    #: The extents over which the rule asks how many elements there are.
+    lengths: tuple[Extent, ...]
+    #: What each extent's sweeps load and store: "param", "grad", state, or None for scratch.
+    slots: Mapping[Extent, tuple[str | None, ...]]
+    stages: tuple[Stage, ...]
+    sweeps: tuple[Sweep, ...]
+    #: Of the whole trace. Compiled kernels carry it, so that a stale build is never run.
+    digest: str
+
+    @functools.cached_property
+    def lines(self) -> list[Extent]:
+        return [extent for extent in self.slots if extent != ELEMENTS]
+
+    @functools.cached_property
+    def writes_param(self) -> bool:
+        return any(stage.extent == ELEMENTS and stage.writes & 1 for stage in self.stages)
+
+    @functools.cached_property
+    def sum_count(self) -> int:
+        return sum(stage.sums for stage in self.stages)
+
+    @functools.cached_property
+    def stage_ids(self) -> list[str]:
+        return [f"{self.rule.variant_name}_{i}_{self.digest}" for i in range(len(self.stages))]

@@ -1,0 +1,106 @@
+"""AdaBound.
+
+Luo et al., "Adaptive Gradient Methods with Dynamic Bound of Learning Rate", arXiv:1902.09843.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.lang import (
+    Options,
+    Parameter,
+    Rule,
+    maximum,
+    minimum,
+    sqrt,
+)
+from fusedopt.optim.terms import (
+    add_decay,
+    bias,
+    moving_average,
+    moving_square,
+)
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group
+
+
+@dataclass(frozen=True)
+class AdaboundRule(Rule):
+    amsbound: bool = False
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.amsbound else []))
+
+    def update(self, x: Parameter, o: Options) -> None:
+        step_size = o.lr * sqrt(bias(o.beta2, x.step)) / bias(o.beta1, x.step)
+        final_lr = o.final_lr * o.lr / o.base_lr
+        lower = final_lr * (1 - 1 / (o.gamma * x.step + 1))
+        upper = final_lr * (1 + 1 / (o.gamma * x.step))
+
+        g = add_decay(x.grad, x.param, o.weight_decay)
+        x.exp_avg = m = moving_average(x.exp_avg, g, o.beta1)
+        x.exp_avg_sq = v = moving_square(x.exp_avg_sq, g, o.beta2)
+        if self.amsbound:
+            x.max_exp_avg_sq = v = maximum(x.max_exp_avg_sq, v)
+        x.param -= m * minimum(maximum(step_size / (sqrt(v) + o.eps), lower), upper)
+
+
+class AdaBound(FusedOptimizer):
+    """AdaBound with LMFlow's arguments.
+
+    Args:
+        final_lr: the rate of the SGD that it turns into. A schedule scales it as it scales `lr`
+            from its first value, which each group keeps as `base_lr`.
+        gamma: how fast the bounds close in.
+    """
+
+    _checks = checks.table(
+        **checks.MOMENTS,
+        final_lr=checks.non_negative,
+        gamma=checks.positive,
+        amsbound=checks.switch,
+        base_lr=checks.positive,
+    )
+    _foreign_options = ("amsgrad", "bias_correction", "decoupled_weight_decay")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        final_lr: float = 0.1,
+        gamma: float = 1e-3,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsbound: bool = False,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            final_lr=final_lr,
+            gamma=gamma,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsbound=amsbound,
+        )
+        super().__init__(params, defaults, **common)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and "base_lr" not in param_group:
+            lr = param_group.get("lr", self.defaults["lr"])
+            lr = lr.item() if isinstance(lr, Tensor) else lr
+            checks.positive("AdaBound's first lr", lr)
+            param_group["base_lr"] = lr
+        super().add_param_group(param_group)
+
+    def _rule(self, group: Group) -> Rule:
+        return AdaboundRule(amsbound=bool(group["amsbound"]))

@@ -1,0 +1,59 @@
+"""Adadelta.
+
+Zeiler, "ADADELTA: An Adaptive Learning Rate Method", arXiv:1212.5701.
+"""
+
+from __future__ import annotations
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AfterForeach, Rate
+from fusedopt.lang import (
+    Options,
+    Parameter,
+    Rule,
+    sqrt,
+)
+from fusedopt.optim.terms import (
+    add_decay,
+    moving_square,
+)
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group
+
+
+class AdadeltaRule(Rule):
+    state = ("square_avg", "acc_delta")
+
+    def update(self, x: Parameter, o: Options) -> None:
+        g = add_decay(x.grad, x.param, o.weight_decay)
+        x.square_avg = v = moving_square(x.square_avg, g, o.rho)
+        delta = sqrt((x.acc_delta + o.eps) / (v + o.eps)) * g
+        x.acc_delta = moving_square(x.acc_delta, delta, o.rho)
+        x.param -= o.lr * delta
+
+
+class Adadelta(FusedOptimizer):
+    """`torch.optim.Adadelta`, fused."""
+
+    _checks = checks.table(
+        rho=checks.fraction, eps=checks.non_negative, weight_decay=checks.non_negative
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        **common: Unpack[AfterForeach],
+    ) -> None:
+        defaults = dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, defaults, foreach=foreach, **common)
+
+    def _rule(self, group: Group) -> Rule:
+        return AdadeltaRule()

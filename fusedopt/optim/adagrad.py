@@ -1,0 +1,79 @@
+"""Adagrad.
+
+Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic
+Optimization", JMLR 12, 2011.
+"""
+
+from __future__ import annotations
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AfterForeach, Rate
+from fusedopt.lang import (
+    Options,
+    Parameter,
+    Rule,
+    sqrt,
+    where,
+)
+from fusedopt.optim.terms import (
+    decayed,
+)
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group
+
+
+class AdagradRule(Rule):
+    state = ("sum",)
+
+    def update(self, x: Parameter, o: Options) -> None:
+        step_size = o.lr / (1 + (x.step - 1) * o.lr_decay)
+        first_step = x.step == 1
+
+        g, param = decayed(x, o, o.decoupled_weight_decay)
+        x.sum = squares = where(first_step, o.initial_accumulator_value, x.sum) + g * g
+        x.param = param - step_size * g / (sqrt(squares) + o.eps)
+
+
+class AdagradFamily(FusedOptimizer):
+    _checks = checks.table(
+        lr_decay=checks.non_negative,
+        weight_decay=checks.non_negative,
+        initial_accumulator_value=checks.non_negative,
+        eps=checks.non_negative,
+        decoupled_weight_decay=checks.switch,
+    )
+    _fixed_options = {
+        "lr_decay": 0,
+        "initial_accumulator_value": 0,
+        "decoupled_weight_decay": False,
+    }
+
+    def _rule(self, group: Group) -> Rule:
+        return AdagradRule()
+
+
+class Adagrad(AdagradFamily):
+    """`torch.optim.Adagrad`, fused. Gradients must be dense."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        **common: Unpack[AfterForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+        )
+        super().__init__(params, defaults, foreach=foreach, **common)

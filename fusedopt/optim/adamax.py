@@ -1,0 +1,59 @@
+"""Adamax.
+
+Kingma and Ba, "Adam: A Method for Stochastic Optimization", arXiv:1412.6980, section 7.1.
+"""
+
+from __future__ import annotations
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AfterForeach, Rate
+from fusedopt.lang import (
+    Options,
+    Parameter,
+    Rule,
+    maximum,
+)
+from fusedopt.optim.terms import (
+    add_decay,
+    bias,
+    moving_average,
+)
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group
+
+
+class AdamaxRule(Rule):
+    state = ("exp_avg", "exp_inf")
+
+    def update(self, x: Parameter, o: Options) -> None:
+        step_size = o.lr / bias(o.beta1, x.step)
+
+        g = add_decay(x.grad, x.param, o.weight_decay)
+        x.exp_avg = m = moving_average(x.exp_avg, g, o.beta1)
+        x.exp_inf = u = maximum(o.beta2 * x.exp_inf, abs(g) + o.eps)
+        x.param -= step_size * m / u
+
+
+class Adamax(FusedOptimizer):
+    """`torch.optim.Adamax`, fused."""
+
+    _checks = checks.table(**checks.MOMENTS)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 2e-3,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        **common: Unpack[AfterForeach],
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, defaults, foreach=foreach, **common)
+
+    def _rule(self, group: Group) -> Rule:
+        return AdamaxRule()

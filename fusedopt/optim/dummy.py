@@ -1,0 +1,43 @@
+"""Weight decay and nothing else, which LMFlow offers as a baseline."""
+
+from __future__ import annotations
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.lang import (
+    Options,
+    Parameter,
+    Rule,
+)
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group
+
+
+class DummyRule(Rule):
+    state = ("exp_avg", "exp_avg2")
+
+    def update(self, x: Parameter, o: Options) -> None:
+        x.param *= 1 - o.lr * o.weight_decay
+
+
+class Dummy(FusedOptimizer):
+    """LMFlow's Dummy. It keeps two moments, which stay zero, so as to take Adam's memory."""
+
+    _checks = checks.table(betas=checks.betas(2), weight_decay=checks.non_negative)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 0.0,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, weight_decay=weight_decay)
+        super().__init__(params, defaults, **common)
+
+    def _rule(self, group: Group) -> Rule:
+        return DummyRule()

@@ -1,0 +1,80 @@
+"""NAdam.
+
+Dozat, "Incorporating Nesterov Momentum into Adam", ICLR 2016 workshop.
+"""
+
+from __future__ import annotations
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.lang import (
+    Options,
+    Parameter,
+    Rule,
+    power,
+    where,
+)
+from fusedopt.optim.terms import (
+    bias,
+    decayed,
+    moving_average,
+    moving_square,
+    root_mean_square,
+)
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group
+
+
+class NadamRule(Rule):
+    state = ("exp_avg", "exp_avg_sq")
+    scalars = ("mu_product",)
+
+    def update(self, x: Parameter, o: Options) -> None:
+        mu, next_mu = (
+            o.beta1 * (1 - 0.5 * power(0.96, t * o.momentum_decay)) for t in (x.step, x.step + 1)
+        )
+        x.mu_product = product = where(x.step == 1, 1, x.mu_product) * mu
+        grad_step_size = o.lr * (1 - mu) / (1 - product)
+        step_size = o.lr * next_mu / (1 - product * next_mu)
+
+        g, param = decayed(x, o, o.decoupled_weight_decay)
+        x.exp_avg = m = moving_average(x.exp_avg, g, o.beta1)
+        x.exp_avg_sq = v = moving_square(x.exp_avg_sq, g, o.beta2)
+        rms = root_mean_square(v, bias(o.beta2, x.step), o.eps)
+        x.param = param - (grad_step_size * g + step_size * m) / rms
+
+
+class NAdam(FusedOptimizer):
+    """`torch.optim.NAdam`, fused."""
+
+    _checks = checks.table(
+        **checks.MOMENTS, momentum_decay=checks.non_negative, decoupled_weight_decay=checks.switch
+    )
+    _foreign_options = ("amsgrad", "bias_correction")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 2e-3,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum_decay=momentum_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(params, defaults, **common)
+
+    def _rule(self, group: Group) -> Rule:
+        return NadamRule()

@@ -1,0 +1,209 @@
+"""1-bit Adam.
+
+Tang et al., "1-bit Adam: Communication Efficient Large-Scale Training with Adam's Convergence
+Speed", arXiv:2102.02888.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import CoreKeywords, Rate
+from fusedopt.lang import Options, Parameter, Rule, sqrt, where
+from fusedopt.optim.terms import add_decay, moving_average, moving_square
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks, exchange, sharding
+from fusedopt.runtime.refusals import check_parameter
+from fusedopt.runtime.types import Group, MasterWeights, RuledGroup, State, parameter_name
+
+
+class OnebitAdamRule(Rule):
+    """`x.grad` is what the ranks have agreed on: the gradient, or after the freeze the momentum."""
+
+    state = ("exp_avg", "exp_avg_sq")
+
+    def grad_factor(self, x: Parameter, o: Options) -> float:
+        # Unscaled before the exchange, since each rank may have a loss scale of its own.
+        return 1
+
+    def update(self, x: Parameter, o: Options) -> None:
+        frozen = x.step > o.freeze_step
+
+        x.exp_avg_sq = v = where(frozen, x.exp_avg_sq, moving_square(x.exp_avg_sq, x.grad, o.beta2))
+        # One bit cannot say zero, and an element with no variance would step by momentum / eps.
+        agreed = where(v == 0, 0, x.grad)
+        x.exp_avg = m = where(frozen, agreed, moving_average(x.exp_avg, x.grad, o.beta1))
+        x.param -= o.lr * add_decay(m / (sqrt(v) + o.eps), x.param, o.weight_decay)
+
+
+class _Local(NamedTuple):
+    param: Tensor
+    group: Group
+    grad: Tensor
+
+
+class OnebitAdam(FusedOptimizer):
+    """1-bit Adam, with DeepSpeed's mathematics: decoupled decay, and no bias correction.
+
+    It exchanges the gradients itself, so use no DDP, or DDP under `no_sync`. All ranks start from
+    the same weights, and have gradients for the same parameters.
+
+    Args:
+        freeze_step: for this many updates gradients are averaged. Then the second moment freezes,
+            and momenta travel as one bit an element.
+        process_group: the default is all ranks, or this process alone if there are none.
+    """
+
+    _checks = checks.table(**checks.MOMENTS, freeze_step=checks.count, non_freeze=checks.switch)
+    _foreign_options = ("amsgrad", "decoupled_weight_decay")
+    _other_state = ("worker_error", "server_error", "error_owner")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        freeze_step: int = 100_000,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        process_group: Any = None,
+        *,
+        master_weights: MasterWeights = True,
+        maximize: bool = False,
+        **common: Unpack[CoreKeywords],
+    ) -> None:
+        if common.get("capturable"):
+            raise ValueError("OnebitAdam is not capturable: the host decides what each step sends")
+        self.process_group = process_group
+        defaults = dict(
+            lr=lr, freeze_step=freeze_step, betas=betas, eps=eps, weight_decay=weight_decay
+        )
+        super().__init__(
+            params, defaults, master_weights=master_weights, maximize=maximize, **common
+        )
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # A scaler that skipped the step on one rank would leave the others waiting.
+        return True
+
+    def _rule(self, group: Group) -> Rule:
+        return OnebitAdamRule()
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        return {**super()._rule_options(group), "freeze_step": _freeze_step(group)}
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        if group["max_grad_norm"]:
+            raise ValueError(
+                "max_grad_norm has no meaning after the freeze: no rank has the gradient"
+            )
+        if group["freeze_step"] < 1:
+            raise ValueError("freeze_step must be at least 1, or there is no variance to freeze")
+
+    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
+        for state in states:
+            for key in ("tensor_size", "corrected_tensor_size", "server_chunk_size"):
+                state.pop(key, None)
+
+    def _update(self, groups: Sequence[RuledGroup], found_inf: Tensor | None) -> None:
+        ranks = exchange.Ranks.of(self.process_group)
+        warm, frozen = self._by_phase(self._local_gradients(groups))
+        averages = exchange.average([one.grad for one in warm], ranks)
+        momenta, errors = exchange.in_one_bit(
+            [self._own_momentum(one) for one in frozen],
+            [self._errors(one.param) for one in frozen],
+            ranks,
+        )
+        for one, momentum in zip(frozen, momenta, strict=True):
+            if (mask := one.group.get("exp_avg_mask")) is not None:
+                momentum.mul_(mask.to(momentum.device))
+        agreed = {
+            id(one.param): value
+            for one, value in zip(warm + frozen, averages + momenta, strict=True)
+        }
+
+        # An overflow on one rank has reached all of them by now, unlike a scaler's flag.
+        settings = self._settings()._replace(
+            skip_nonfinite=self.skip_nonfinite or found_inf is not None
+        )
+        self._driver.step(groups, self.state, settings, gradients=lambda p: agreed.get(id(p)))
+        if not self.step_skipped:
+            for one, own in zip(frozen, errors, strict=False):
+                owner = torch.tensor([ranks.rank, ranks.size], device=one.param.device)
+                self.state[one.param].update(zip(self._other_state, (*own, owner), strict=True))
+
+    def _local_gradients(self, groups: Sequence[RuledGroup]) -> list[_Local]:
+        found = {}
+        for group_index, (group, _, options) in enumerate(groups):
+            factor = (-1 if group["maximize"] else 1) / options["grad_scale"]
+            for index, param in enumerate(group["params"]):
+                grad = self._gradients(param) if self._gradients else param.grad
+                if grad is not None:
+                    name = parameter_name(group, group_index, index)
+                    check_parameter(param, grad, name)
+                    if sharding.is_dtensor(param) or param.is_complex():
+                        raise TypeError(
+                            f"{name} is a DTensor or complex, which OnebitAdam does not take"
+                        )
+                    wide = grad.to(torch.promote_types(param.dtype, torch.float32))
+                    found[id(param)] = _Local(param, group, wide * factor)
+        return list(found.values())
+
+    def _by_phase(self, everyone: list[_Local]) -> tuple[list[_Local], list[_Local]]:
+        """Waits for the device, once."""
+        counts = [torch.as_tensor(self.state.get(one.param, {}).get("step", 0)) for one in everyone]
+        on_device = [
+            count.to(one.param.device, torch.float64)
+            for count, one in zip(counts, everyone, strict=True)
+        ]
+        warm: list[_Local] = []
+        frozen: list[_Local] = []
+        for one, count in zip(
+            everyone, torch.stack(on_device).tolist() if everyone else (), strict=True
+        ):
+            (frozen if count >= _freeze_step(one.group) else warm).append(one)
+        return warm, frozen
+
+    def _own_momentum(self, one: _Local) -> Tensor:
+        state, beta = self.state[one.param], one.group["betas"][0]
+        momentum: Tensor = beta * state["exp_avg"].to(one.grad.dtype) + (1 - beta) * one.grad
+        return momentum.mul_(state["exp_avg_sq"] != 0)
+
+    def _errors(self, param: Tensor) -> exchange.Errors | None:
+        state = self.state[param]
+        return (
+            exchange.Errors(state["worker_error"], state["server_error"])
+            if "worker_error" in state
+            else None
+        )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Each rank has errors of its own, so each should load the checkpoint that it saved."""
+        super().load_state_dict(state_dict)
+        _, *here = exchange.Ranks.of(self.process_group)
+        for state in self.state.values():
+            if (
+                "worker_error" in state
+                and state.get("error_owner", torch.zeros(0)).tolist() != here
+            ):
+                warnings.warn(
+                    "the compression errors in this checkpoint are not those of this rank and "
+                    "world size, so they start again from zero",
+                    stacklevel=2,
+                )
+                for key in self._other_state:
+                    state.pop(key, None)
+
+
+def _freeze_step(group: Group) -> float:
+    return math.inf if group.get("non_freeze") else float(group["freeze_step"])

@@ -1,0 +1,71 @@
+"""RAdam.
+
+Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond", arXiv:1908.03265.
+"""
+
+from __future__ import annotations
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.lang import (
+    Options,
+    Parameter,
+    Rule,
+    sqrt,
+    where,
+)
+from fusedopt.optim.terms import (
+    bias,
+    decayed,
+    moving_average,
+    moving_square,
+    rectifier,
+)
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group
+
+
+class RadamRule(Rule):
+    state = ("exp_avg", "exp_avg_sq")
+
+    def update(self, x: Parameter, o: Options) -> None:
+        length, rectification = rectifier(o.beta2, x.step)
+        adapts = length > 5
+        step_size = o.lr / bias(o.beta1, x.step) * where(adapts, rectification, 1)
+
+        g, param = decayed(x, o, o.decoupled_weight_decay)
+        x.exp_avg = m = moving_average(x.exp_avg, g, o.beta1)
+        x.exp_avg_sq = v = moving_square(x.exp_avg_sq, g, o.beta2)
+        x.param = param - step_size * m / where(adapts, sqrt(v) + o.eps, 1)
+
+
+class RAdam(FusedOptimizer):
+    """`torch.optim.RAdam`, fused."""
+
+    _checks = checks.table(**checks.MOMENTS, decoupled_weight_decay=checks.switch)
+    _foreign_options = ("amsgrad", "bias_correction")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(params, defaults, **common)
+
+    def _rule(self, group: Group) -> Rule:
+        return RadamRule()

@@ -1,0 +1,94 @@
+"""SGD with momentum.
+
+Sutskever et al., "On the importance of initialization and momentum in deep learning", ICML 2013.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.lang import (
+    Options,
+    Parameter,
+    Rule,
+    Sweeps,
+    where,
+)
+from fusedopt.optim.terms import (
+    add_decay,
+    heavy_ball,
+)
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group
+
+
+@dataclass(frozen=True)
+class SgdRule(Rule):
+    momentum: bool = False
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) if self.momentum else ()
+
+    def update(self, x: Parameter, o: Options) -> Sweeps | None:
+        early_decay = where(o.wd_after_momentum, 0, o.weight_decay)
+        late_decay = where(o.wd_after_momentum, o.weight_decay, 0)
+
+        d = add_decay(x.grad, x.param, early_decay)
+        if self.momentum:
+            d = heavy_ball(x, d, o)
+        x.param -= o.lr * add_decay(d, x.param, late_decay)
+        return None
+
+
+class SgdFamily(FusedOptimizer):
+    _checks = checks.table(
+        momentum=checks.non_negative,
+        dampening=checks.non_negative,
+        weight_decay=checks.non_negative,
+        **checks.switches("nesterov", "wd_after_momentum"),
+    )
+    _fixed_options = {"wd_after_momentum": False}
+    _foreign_options: ClassVar[tuple[str, ...]] = (
+        "trust_coefficient",
+        "trust_coeff",
+        "betas",
+        "eps",
+    )
+
+    def _rule(self, group: Group) -> Rule:
+        return SgdRule(momentum=bool(group["momentum"]))
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
+            raise ValueError("nesterov needs a momentum above 0 and no dampening")
+
+
+class SGD(SgdFamily):
+    """`torch.optim.SGD`, fused."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+        )
+        super().__init__(params, defaults, **common)

@@ -1,0 +1,102 @@
+"""SM3.
+
+Anil et al., "Memory-Efficient Adaptive Optimization", arXiv:1901.11150, algorithm SM3-II.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.lang import (
+    Extent,
+    Options,
+    Parameter,
+    Rule,
+    Sweeps,
+    axis,
+    maximum,
+    minimum,
+    peak,
+    sqrt,
+    where,
+)
+from fusedopt.optim.terms import (
+    moving_average,
+)
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group, State
+
+
+@dataclass(frozen=True)
+class Sm3Rule(Rule):
+    momentum: bool = False
+    #: 0 for a vector or a number, whose one accumulator has a value for each element.
+    axes: int = 0
+
+    def for_rank(self, rank: int) -> Rule:
+        return dataclasses.replace(self, axes=rank if rank > 1 else 0)
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        return (*["momentum_buffer"] * self.momentum, *["accumulator_0"] * (not self.axes))
+
+    @property
+    def line_state(self) -> Mapping[str, Extent]:
+        return {f"accumulator_{j}": axis(j) for j in range(self.axes)}
+
+    def update(self, x: Parameter, o: Options) -> Sweeps:
+        names = list(self.line_state) or ["accumulator_0"]
+        memory, gain = where(o.beta, o.beta, 1), 1 - o.beta
+
+        least = functools.reduce(minimum, (getattr(x, name) for name in names))
+        squares = memory * least + gain * x.grad * x.grad
+        d = x.grad / sqrt(squares + o.eps)
+        if self.momentum:
+            x.momentum_buffer = d = moving_average(x.momentum_buffer, d, o.momentum)
+        x.param -= o.lr * d
+
+        peaks = [squares]
+        if self.axes:
+            peaks = yield [peak(squares, lines) for lines in self.line_state.values()]
+        for name, highest in zip(names, peaks, strict=True):
+            setattr(x, name, maximum(getattr(x, name), highest))
+
+
+class SM3(FusedOptimizer):
+    """SM3 with GPT-NeoX's arguments. It has no weight decay, and gradients must be dense.
+
+    Args:
+        beta: 0 sums the squared gradients, as Adagrad does; above 0 it averages them.
+    """
+
+    _checks = checks.table(momentum=checks.fraction, beta=checks.fraction, eps=checks.non_negative)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 0.1,
+        momentum: float = 0.0,
+        beta: float = 0.0,
+        eps: float = 1e-30,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        defaults = dict(lr=lr, momentum=momentum, beta=beta, eps=eps)
+        super().__init__(params, defaults, **common)
+
+    def _rule(self, group: Group) -> Rule:
+        return Sm3Rule(momentum=bool(group["momentum"]))
+
+    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
+        # GPT-NeoX's is the number 0 until it is used.
+        for state in states:
+            if isinstance(state.get("momentum_buffer"), float):
+                del state["momentum_buffer"]

@@ -1,0 +1,87 @@
+"""Sophia, with the Gauss-Newton-Bartlett estimate of the Hessian's diagonal.
+
+Liu et al., "Sophia: A Scalable Stochastic Second-order Optimizer for Language Model
+Pre-training", arXiv:2305.14342.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.lang import (
+    Options,
+    Parameter,
+    Rule,
+    maximum,
+    minimum,
+)
+from fusedopt.optim.terms import (
+    moving_average,
+    moving_square,
+)
+from fusedopt.optimizer import FusedOptimizer
+from fusedopt.runtime import checks
+from fusedopt.runtime.types import Group
+
+
+class SophiaRule(Rule):
+    state = ("exp_avg", "hessian")
+
+    def update(self, x: Parameter, o: Options) -> None:
+        shrink, curvature_gain = 1 - o.lr * o.weight_decay, o.rho * o.bs
+
+        x.exp_avg = m = moving_average(x.exp_avg, x.grad, o.beta1)
+        ratio = m / (curvature_gain * x.hessian + 1e-15)
+        x.param = shrink * x.param - o.lr * minimum(maximum(ratio, -1), 1)
+
+
+class SophiaHessianRule(SophiaRule):
+    counts_steps = False
+
+    def update(self, x: Parameter, o: Options) -> None:
+        x.hessian = moving_square(x.hessian, x.grad, o.beta2)
+
+
+class SophiaG(FusedOptimizer):
+    """Sophia with the arguments of its authors' implementation.
+
+    Call `update_hessian` every few steps. Without that it descends by the sign of the momentum.
+    """
+
+    _checks = checks.table(
+        betas=checks.betas(2), rho=checks.non_negative, weight_decay=checks.non_negative
+    )
+    _batch_size: float = 5120
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-4,
+        betas: tuple[Rate, Rate] = (0.965, 0.99),
+        rho: float = 0.04,
+        weight_decay: float = 0.1,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, rho=rho, weight_decay=weight_decay)
+        super().__init__(params, defaults, **common)
+
+    def update_hessian(self) -> None:
+        """From the present gradients, which are those of a loss on labels drawn from the model."""
+        self._run(SophiaHessianRule(), self._gradients, self.skip_nonfinite)
+
+    def step(self, closure: Callable[[], Any] | None = None, bs: float = 5120) -> Any:
+        """Take one step. `bs` is the number of samples or tokens behind the Hessian's gradients."""
+        checks.positive("bs", bs)
+        self._batch_size = bs
+        return super().step(closure)
+
+    def _rule(self, group: Group) -> Rule:
+        return SophiaRule()
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        return {**super()._rule_options(group), "bs": self._batch_size}

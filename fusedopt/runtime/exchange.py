@@ -1,0 +1,106 @@
+"""Averages of whole tensors over data-parallel ranks: exact, or in one bit an element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed
+
+
+class Ranks(NamedTuple):
+    group: Any
+    rank: int
+    size: int
+
+    @staticmethod
+    def of(group: Any) -> Ranks:
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return Ranks(None, 0, 1)
+        return Ranks(group, distributed.get_rank(group), distributed.get_world_size(group))
+
+
+class Errors(NamedTuple):
+    """What compression has lost so far, to be sent next time."""
+
+    #: Of this rank's own tensor, padded.
+    worker: Tensor
+    #: Of the piece that this rank averages for all.
+    server: Tensor
+
+
+def average(tensors: list[Tensor], ranks: Ranks) -> list[Tensor]:
+    """With one all-reduce."""
+    if ranks.size == 1 or not tensors:
+        return tensors
+    joined = torch.cat([tensor.flatten() for tensor in tensors]).div_(ranks.size)
+    distributed.all_reduce(joined, group=ranks.group)
+    pieces = joined.split([tensor.numel() for tensor in tensors])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
+def in_one_bit(
+    tensors: list[Tensor], errors: Sequence[Errors | None], ranks: Ranks
+) -> tuple[list[Tensor], list[Errors]]:
+    """The approximate averages, alike on all ranks, and the new errors; none for a lone rank.
+
+    Rank j receives piece j of everyone's tensors in one all-to-all, and returns its average in
+    one all-gather.
+    """
+    if ranks.size == 1 or not tensors:
+        return tensors, []
+    own = [_padded(tensor, ranks.size) for tensor in tensors]
+    for values, error in zip(own, errors, strict=True):
+        values += 0 if error is None else error.worker
+    sizes = [len(values) // ranks.size for values in own]
+
+    outgoing = _compress(own, ranks.size)
+    incoming = torch.empty_like(outgoing)
+    distributed.all_to_all_single(incoming, outgoing, group=ranks.group)
+    served = [pieces.mean(0) for pieces in _expand(incoming, sizes)]
+    for values, error in zip(served, errors, strict=True):
+        values += 0 if error is None else error.server
+
+    distributed.all_gather(list(incoming), _compress(served, 1)[0], group=ranks.group)
+    averages = zip(_expand(incoming, sizes), tensors, strict=True)
+    return (
+        [pieces.flatten()[: tensor.numel()].view(tensor.shape) for pieces, tensor in averages],
+        list(map(Errors, own, served)),
+    )
+
+
+def _padded(tensor: Tensor, world_size: int) -> Tensor:
+    """A copy, of which each rank's piece is whole bytes. The size is DeepSpeed's."""
+    multiple = world_size * math.lcm(world_size, 8)
+    return torch.nn.functional.pad(tensor.flatten().float(), (0, -tensor.numel() % multiple))
+
+
+def _bit_weights(device: torch.device) -> Tensor:
+    return 2 ** torch.arange(8, dtype=torch.uint8, device=device)
+
+
+def _compress(vectors: Sequence[Tensor], pieces: int) -> Tensor:
+    """A row of bytes for each piece: every vector's scale, then their signs.
+
+    What that does not convey is left in the vectors.
+    """
+    scales, signs, weights = [], [], _bit_weights(vectors[0].device)
+    for values in vectors:
+        scale, positive = values.norm() / math.sqrt(max(len(values), 1)), values >= 0
+        values -= torch.where(positive, scale, -scale)
+        scales.append(scale)
+        bits = positive.view(pieces, len(values) // pieces // 8, 8)
+        signs.append((bits * weights).sum(2, dtype=torch.uint8))
+    return torch.cat([torch.stack(scales).view(torch.uint8).expand(pieces, -1), *signs], 1)
+
+
+def _expand(rows: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """For each vector, a matrix with a row from each rank."""
+    scale_bytes, *signs = rows.split([4 * len(sizes), *(size // 8 for size in sizes)], 1)
+    scales, weights = scale_bytes.contiguous().view(torch.float32), _bit_weights(rows.device)
+    return [
+        torch.where((own[..., None] & weights).flatten(1) != 0, scale[:, None], -scale[:, None])
+        for own, scale in zip(signs, scales.T, strict=True)
+    ]

@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(fusedopt LANGUAGES CXX)
 
 set(FUSEDOPT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for where nvcc is")
+set(FUSEDOPT_NVCC_THREADS 0 CACHE STRING "Architectures to assemble at once; 0 for one a core")
 option(FUSEDOPT_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -44,6 +45,7 @@ endif()
 
 include(cmake/find_nvcc.cmake)
 if(FUSEDOPT_NVCC_USABLE)
+  include(cmake/architectures.cmake)
   enable_language(CUDA)
   pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/module.cpp csrc/cuda/launcher.cu)
   # A static runtime frees the module from torch's CUDA version; it needs only the driver.
@@ -51,6 +53,6 @@ if(FUSEDOPT_NVCC_USABLE)
   target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
   target_compile_options(_cuda PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--prec-div=true;--prec-sqrt=true;--ftz=false>"
-    "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0;-Xcompiler=-Wall,-Wextra>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:${FUSEDOPT_GENCODE};--threads=${FUSEDOPT_NVCC_THREADS};-Xcompiler=-Wall,-Wextra>")
   install(TARGETS _cuda DESTINATION .)
 endif()

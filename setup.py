@@ -1,6 +1,6 @@
 """Builds the native modules with CMake and Ninja. The metadata is in pyproject.toml.
 
-Environment: FUSEDOPT_CUDA (ON, OFF or AUTO), CUDAARCHS, and CMAKE_ARGS for anything else.
+docs/installation.md lists the environment variables that it reads.
 """
 
 import os
@@ -25,10 +25,38 @@ def find_tool(name: str) -> str:
     return tool
 
 
+def setting(name: str, *choices: str) -> str:
+    """The first choice is the default."""
+    value = os.environ.get(name, "").upper() or choices[0]
+    value = {"1": "ON", "0": "OFF"}.get(value, value)
+    if value not in choices:
+        raise SystemExit(f"{name} must be one of {', '.join(choices)}, not {os.environ[name]!r}")
+    return value
+
+
+def max_jobs() -> str | None:
+    jobs = os.environ.get("MAX_JOBS")
+    if jobs and not (jobs.isdigit() and int(jobs) > 0):
+        raise SystemExit(f"MAX_JOBS must be a number above 0, not {jobs!r}")
+    return jobs or None
+
+
+def require_compiler() -> None:
+    named = shlex.split(os.environ.get("CXX", ""))[:1]
+    if not any(map(shutil.which, named or ("c++", "g++", "clang++"))):
+        raise SystemExit(
+            f"fusedopt found no C++ compiler{' at CXX' * bool(named)}. Install one with OpenMP "
+            "(such as g++), or set FUSEDOPT_NATIVE=OFF to install the Triton and reference back "
+            "ends alone."
+        )
+
+
 class CMakeBuild(build_ext):
     """Builds every module in one CMake run. Whether there is a CUDA module is up to CMake."""
 
     def build_extensions(self) -> None:
+        require_compiler()
+        jobs = max_jobs()
         cmake, build = find_tool("cmake"), Path(self.build_temp).resolve()
         package = Path(self.build_lib).resolve() / "fusedopt"
         # --fresh: under pip's build isolation, the tools that a cache names are gone next time.
@@ -38,11 +66,13 @@ class CMakeBuild(build_ext):
             f"-DCMAKE_MAKE_PROGRAM={find_tool('ninja')}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-            f"-DFUSEDOPT_CUDA={os.environ.get('FUSEDOPT_CUDA', 'AUTO').upper()}",
+            f"-DFUSEDOPT_CUDA={setting('FUSEDOPT_CUDA', 'AUTO', 'ON', 'OFF')}",
+            # nvcc's threads would come on top of Ninja's jobs.
+            f"-DFUSEDOPT_NVCC_THREADS={1 if jobs else 0}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         subprocess.run(configure, check=True)
-        subprocess.run([cmake, "--build", str(build)], check=True)
+        subprocess.run([cmake, "--build", str(build), *(["-j", jobs] if jobs else [])], check=True)
         # A module left by an earlier build must not pass for part of this one.
         for extension in self.extensions:
             for directory in (package.parent, *[ROOT] * self.editable_mode):
@@ -50,11 +80,13 @@ class CMakeBuild(build_ext):
         subprocess.run([cmake, "--install", str(build), "--prefix", str(package)], check=True)
 
 
+MODULES = [
+    Extension("fusedopt._snapshot", []),
+    Extension("fusedopt._cpu", []),
+    Extension("fusedopt._cuda", [], optional=True),
+]
+
 setup(
-    ext_modules=[
-        Extension("fusedopt._snapshot", []),
-        Extension("fusedopt._cpu", []),
-        Extension("fusedopt._cuda", [], optional=True),
-    ],
+    ext_modules=MODULES if setting("FUSEDOPT_NATIVE", "ON", "OFF") == "ON" else [],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -1,4 +1,4 @@
-# Sets FUSEDOPT_NVCC_USABLE, and CMAKE_CUDA_ARCHITECTURES unless the user has.
+# Sets FUSEDOPT_NVCC_USABLE.
 # With FUSEDOPT_CUDA=ON a missing or old nvcc is an error; with AUTO the build goes on without it.
 
 set(FUSEDOPT_NVCC_USABLE OFF)
@@ -27,15 +27,4 @@ if(NOT nvcc_release OR CMAKE_MATCH_1 VERSION_LESS 12.1)
   give_up("${CMAKE_CUDA_COMPILER} is not nvcc 12.1 or newer")
 endif()
 
-if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # Machine code for each that this toolkit knows, and PTX of the last for GPUs still to come.
-  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known_codes)
-  foreach(architecture 75 80 90 100 120)
-    if(known_codes MATCHES "sm_${architecture}\n")
-      list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
-      set(newest ${architecture})
-    endif()
-  endforeach()
-  list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest}-virtual)
-endif()
 set(FUSEDOPT_NVCC_USABLE ON)

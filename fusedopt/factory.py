@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from fusedopt import optim
+from fusedopt.optim import OPTIMIZERS
 from fusedopt.optimizer import FusedOptimizer
 
 
 def optimizer_class(name: str) -> type[FusedOptimizer]:
     """By name, in any case, with or without underscores."""
-    for known, optimizer in optim.OPTIMIZERS.items():
+    for known, optimizer in OPTIMIZERS.items():
         if known.lower() == name.lower().replace("_", ""):
             return optimizer
-    raise ValueError(f"there is no optimizer {name!r}; choose from {', '.join(optim.OPTIMIZERS)}")
+    raise ValueError(f"there is no optimizer {name!r}; choose from {', '.join(OPTIMIZERS)}")
 
 
 def create(name: str, params: ParamsT, **kwargs: Any) -> FusedOptimizer:

@@ -17,7 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import targets  # noqa: E402
-from tests.support.cases import TYPICAL  # noqa: E402
+from tests.support.cases import REPRESENTATIVES, TYPICAL  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
@@ -27,11 +27,24 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests that need 17 GiB")
+    parser.addoption("--exhaustive", action="store_true", help="every optimizer on every target")
     parser.addoption("--shard", default="1/1", help="K/N: run the Kth of every N tests")
+
+
+def _runs_by_default(item):
+    """Optimizers share their engines, so most pairs of an optimizer and a target add nothing."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    chosen = [value for value in given.values() if isinstance(value, targets.Target)]
+    if not chosen or "name" not in given or item.get_closest_marker("everywhere"):
+        return True
+    return given["name"] in REPRESENTATIVES or chosen[0].id in ("cpu", "cpu-avx2")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if not _runs_by_default(item)])
+        items[:] = filter(_runs_by_default, items)
     shard, shards = map(int, config.getoption("--shard").split("/"))
     items[:] = items[shard - 1 :: shards]
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import fusedopt
-from tests.support.cases import TYPICAL
+from tests.support.cases import TYPICAL, required
+from tests.support.targets import optimizer_class
 
 FOR_ALL = [
     *(("lr", bad) for bad in (-1e-3, math.nan, math.inf, "1e-3", None, True)),
     *(("lr", bad) for bad in (torch.tensor(-1.0), torch.ones(2), torch.tensor(1))),
-    *(("eps", bad) for bad in (-1e-8, math.nan, (1e-30, 1e-3))),
+    *(("eps", bad) for bad in (-1e-8, math.nan, (1e-30, -1e-3))),
     *(("weight_decay", bad) for bad in (-0.1, math.nan, None, torch.tensor(0.1))),
     *(("max_grad_norm", bad) for bad in (-1.0, math.nan, "1", True)),
     *(("rounding_seed", bad) for bad in (-1, 2**32, 0.5)),
@@ -32,7 +33,12 @@ FOR_ALL = [
 ]
 BAD_BETAS = [(1.0, 0.9), (0.9, -0.1), (0.9, math.nan), 0.9, (0.9,), (0.9,) * 3, "ab"]
 CASES = [
-    *((name, *bad) for name in TYPICAL for bad in FOR_ALL),
+    *(
+        (name, *bad)
+        for name in TYPICAL
+        for bad in FOR_ALL
+        if name != "Adafactor" or bad[1] is not None
+    ),
     *((name, "betas", bad) for name in ("Adam", "AdamW", "FusedAdam", "Lamb") for bad in BAD_BETAS),
     ("Adam", "amsgrad", "no"),
     ("Adam", "decoupled_weight_decay", 0.1),
@@ -47,6 +53,26 @@ CASES = [
     ("LARS", "dampening", -0.1),
     ("LARS", "trust_coefficient", -1),
     ("LARS", "nesterov", True),
+    ("SGD", "nesterov", True),
+    ("Adadelta", "rho", 1.5),
+    ("AdaBound", "lr", 0.0),
+    ("AdaBound", "gamma", 0),
+    ("AdamWScheduleFree", "betas", (0.0, 0.9)),
+    ("SGDScheduleFree", "momentum", 0),
+    ("SGDP", "momentum", 1.0),
+    ("SM3", "beta", 1.0),
+    ("Adafactor", "lr", 0.1),
+    ("Adafactor", "relative_step", False),
+    ("Adafactor", "decay_rate", 0.8),
+    ("Adafactor", "eps", 1e-30),
+    ("FusedLAMB", "amsgrad", True),
+    ("FusedLAMB", "use_nvlamb", "no"),
+    ("FusedMixedPrecisionLamb", "step", -1),
+    ("FusedMixedPrecisionLamb", "reduced_precision_dtype", torch.float32),
+    ("FusedNovoGrad", "norm_type", 1),
+    ("OnebitAdam", "freeze_step", 0),
+    ("OnebitAdam", "max_grad_norm", 1.0),
+    ("OnebitAdam", "capturable", True),
 ]
 
 
@@ -57,8 +83,9 @@ def parameters():
 @pytest.mark.parametrize("package", [fusedopt, fusedopt.reference], ids=["fused", "reference"])
 def test_refused_by_name(package):
     for name, argument, value in CASES:
+        kind = getattr(package, name, None) or optimizer_class(name)
         with pytest.raises((TypeError, ValueError, RuntimeError), match=rf"\b{argument}\b"):
-            getattr(package, name)(parameters(), **{argument: value})
+            kind(parameters(), **{**required(name), argument: value})
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,9 @@ import copy
 import pytest
 import torch
 
-import fusedopt
 from tests.support import known_answers
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
-from tests.support.cases import BF16
+from tests.support.cases import BF16, required
 from tests.support.runs import Run, normal, pair, resume, saved, typical
 from tests.support.targets import CPU
 
@@ -60,16 +59,6 @@ def test_format_1_opens_and_goes_on_to_the_same_bits():
         for grads in case["gradients"]:
             run.step(grads)
         assert_same_contents(run.optimizer, case["contents"], f"of {case['class']}")
-
-
-def test_apex_resumes_to_its_known_answer():
-    checkpoint = torch.load(known_answers.DATA / "apex_adam_step6.pt", weights_only=True)
-    run = Run(CPU, "FusedAdam", checkpoint["params"])
-    run.optimizer.load_state_dict(checkpoint["state_dict"])
-    for grads in known_answers.GRADS[6:]:
-        run.step(grads)
-    known_answers.assert_final(run.params, known_answers.CASES[checkpoint["case"]])
-    assert run.optimizer.state_dict()["param_groups"][0]["step"] == 12
 
 
 def as_apex(state, group):
@@ -200,7 +189,7 @@ def test_hooks_see_the_whole_checkpoint():
 
 
 def test_an_empty_state_loads(name):
-    optimizer = getattr(fusedopt, name)([torch.nn.Parameter(torch.ones(2))])
+    optimizer = CPU.optimizer(name, [torch.nn.Parameter(torch.ones(2))], **required(name))
     before = optimizer.state_dict()
     optimizer.load_state_dict(before)
     assert optimizer.state_dict() == before

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.tracer import trace
 from fusedopt.optim import COMPILED_RULES
 from tests.support import machine_code
@@ -54,12 +55,12 @@ def test_the_check_sees_inexact_flags(tmp_path, flags, culprit):
 
 
 def test_sweeps_move_sixteen_bytes_at_a_time(ptx):
-    """Each tensor has two accesses for its fp32 form, and one for its 16-bit form."""
+    """A slot has two accesses for its fp32 form; and if it holds elements, one for 16 bits."""
     kernels = machine_code.functions(ptx, r"\.entry")
-    sweeps = [text for name, text in kernels.items() if "sweep_kernel" in name]
+    sweeps = [text for name, text in kernels.items() if re.search("sweep_kernel|tile_kernel", name)]
     for direction, slots in (("ld", "reads"), ("st", "writes")):
         found = sorted(machine_code.wide_accesses(text, direction) for text in sweeps)
-        least = sorted(3 * getattr(stage, slots).bit_count() for stage in STAGES)
+        least = sorted((2 + (s.extent == ELEMENTS)) * getattr(s, slots).bit_count() for s in STAGES)
         assert all(count >= wanted for count, wanted in zip(found, least, strict=True))
 
 
@@ -68,7 +69,7 @@ def test_machine_code(module, architecture):
     built = re.findall(r"sm_\d+", machine_code.cuobjdump("-lelf", module))
     require(architecture in built, f"the module was not built for {architecture}")
     kernels = machine_code.assert_clean_machine_code(module, "-arch", architecture)
-    assert kernels == 2 * len(STAGES) + 3
+    assert kernels == 2 * len(STAGES) + 4
 
 
 @pytest.mark.parametrize("name", ["_cpu", "_cuda"])

@@ -17,18 +17,22 @@ def compile_for(target, directory, *flags):
     command = [sys.executable, "-m", "tests.support.triton_aot", target, directory, *flags]
     subprocess.run(command, check=True, cwd=ROOT, env=environment_without_interpreter())
     kernels = {path.name.split("-")[0] for path in directory.iterdir()}
-    assert kernels >= {"finish", "sweep"} | (set() if flags else {"fold", "judge"})
+    assert kernels >= {"finish", "sweep"} | (
+        set() if flags else {"fold", "judge", "tile_sweep", "fold_lines"}
+    )
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 def test_nvidia(tmp_path, architecture):
     compile_for(f"sm_{architecture}", tmp_path)
+    narrow = []
     for path in tmp_path.glob("*.ptx"):
         ptx = path.read_text()
         assert not machine_code.inexact_instructions(ptx), path.name
-        if path.name.startswith("sweep"):
-            # Four elements an access: 16 bytes of fp32, or 8 of a 16-bit type.
-            assert re.search(r"ld\.global\.v[24]\.b32", ptx), path.name
+        # Four elements an access: 16 bytes of fp32, or 8 of a 16-bit type.
+        if "sweep" in path.name and not re.search(r"(ld|st)\.global\.v[24]\.b32", ptx):
+            narrow.append(path.name.split("-")[1])
+    assert narrow == ["Adafactor"], "only its mean of the rows, which reads no element"
     adam = [path.read_text() for path in tmp_path.glob("sweep-AdamW-fp32-*.ptx")]
     accesses = {tuple(machine_code.wide_accesses(p, way) for way in ("ld", "st")) for p in adam}
     assert accesses == {(2, 0), (4, 3)}, "the survey and the update"

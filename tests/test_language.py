@@ -9,6 +9,7 @@ import torch
 import fusedopt
 from fusedopt.codegen.cpp import headers
 from fusedopt.lang import Rule, RuleError, maximum, minimum, norm, powi, sqrt, total, where
+from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.tracer import trace
 from fusedopt.optim import COMPILED_RULES
 from tests.support.bits import assert_same_bits
@@ -26,15 +27,23 @@ def test_generated_sources_are_current():
     assert committed == headers(COMPILED_RULES), "run `make generate`"
 
 
-def test_each_rule_moves_the_fewest_bytes():
-    moved = {
-        variant.variant_name: 4 * sum(s.reads.bit_count() + s.writes.bit_count() for s in stages)
-        for rule in COMPILED_RULES
-        for variant in rule.variants()
-        for stages in [trace(variant).stages]
-    }
-    expected = dict(survey=4, adam=28, adam_amsgrad=36, adan=44, lamb=40, lars=20, lars_momentum=28)
-    assert moved == expected
+#: Bytes an fp32 element, of each rule's plainest variant for a matrix.
+TRAFFIC = {
+    4: "survey", 8: "scale dummy", 12: "sgd sm3 sophia_hessian schedule_free_switch",
+    20: "adagrad lars sgd_schedule_free", 24: "adafactor novograd sophia",
+    28: "adabelief adabound adadelta adam adamax adamw_schedule_free madgrad nadam onebit_adam "
+    "radam yogi",
+    32: "sgdp", 40: "lamb", 44: "adamp adan",
+}  # fmt: skip
+
+
+def test_the_bytes_that_each_rule_moves():
+    def moved(rule):
+        stages = [s for s in trace(rule.for_rank(2)).stages if s.extent == ELEMENTS]
+        return 4 * sum(s.reads.bit_count() + s.writes.bit_count() for s in stages)
+
+    expected = {name: count for count, names in TRAFFIC.items() for name in names.split()}
+    assert {rule.name: moved(rule) for rule in COMPILED_RULES} == expected
 
 
 def across_a_yield(x, o):
@@ -54,6 +63,16 @@ def across_a_yield(x, o):
         (lambda x, o: x.grad * torch.ones(1), "its own values"),
         (lambda x, o: powi(x.grad, x.step), "multiply elements out"),
         (lambda x, o: sqrt(2.0), "plain Python"),
+        (lambda x, o: x.grad**2, r"write g \* g"),
+        (lambda x, o: x.step % 10, "no whole numbers"),
+        (lambda x, o: x.grad[0], "one element at a time"),
+        (lambda x, o: max(x.grad, 0), "minimum and maximum"),
+        (lambda x, o: torch.sign(x.grad), "fusedopt.lang"),
+        (lambda x, o: math.sqrt(o.lr), "fusedopt.lang"),
+        (lambda x, o: x.grad.sign(), "fusedopt.lang"),
+        (lambda x, o: x.param - x.grad, "assign to x.param"),
+        (lambda x, o: None, "changes nothing"),
+        (lambda x, o: (yield x.grad), "yields total"),
         (across_a_yield, "compute it again"),
     ],
 )
@@ -105,7 +124,18 @@ def test_brackets_constants_and_conditions_are_printed_faithfully(uncompiled):
     assert_same_bits(state["m"], torch.full((3,), -0.0))
 
 
-LAYERS = ["lang", "codegen", "backends", "runtime", "keywords", "optimizer", "optim", "reference"]
+LAYERS = [
+    "lang",
+    "codegen",
+    "backends",
+    "runtime",
+    "keywords",
+    "optimizer",
+    "optim",
+    "reference",
+    "factory",
+    "compat",
+]
 
 
 def test_imports_run_one_way():
@@ -115,4 +145,7 @@ def test_imports_run_one_way():
         for path in files:
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("fusedopt"):
-                    assert node.module.split(".")[1] in LAYERS[: rank + 1], (path, node.module)
+                    assert node.module.partition(".")[2].split(".")[0] in LAYERS[: rank + 1], (
+                        path,
+                        node.module,
+                    )

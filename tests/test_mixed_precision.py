@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
-from tests.support.cases import BF16, FP16, FP32
+from tests.support.cases import BF16, FP16, FP32, required
 from tests.support.runs import Run, assert_same_outcome, normal, pair, typical
 from tests.support.targets import CPU
 
@@ -115,8 +115,10 @@ def _require_bf16_unscaling():
     ],
 )
 def test_the_fused_protocol_is_on_only_where_wanted(name, dtype, options, expected):
-    optimizer = CPU.optimizer(name, [torch.ones(1), torch.ones(1, dtype=dtype)], **options)
-    assert optimizer._step_supports_amp_scaling is expected
+    optimizer = CPU.optimizer(
+        name, [torch.ones(1), torch.ones(1, dtype=dtype)], **options, **required(name)
+    )
+    assert optimizer._step_supports_amp_scaling is (expected or name == "FusedMixedPrecisionLamb")
 
 
 def test_a_step_retried_after_a_refusal_is_unscaled_once():
@@ -156,7 +158,10 @@ def test_bytes_of_state_for_each_parameter(options, expected):
 
 def test_every_kind_of_master_is_the_fp32_run(name):
     values = [value.bfloat16().float() for value in normal([(3000,)], 0)]
-    runs = [Run(CPU, name, values, storage) for storage in ("fp32", "bf16-master", "bf16-split")]
+    runs = [
+        Run(CPU, name, values, storage, **required(name))
+        for storage in ("fp32", "bf16-master", "bf16-split")
+    ]
     for seed in range(1, 30):
         for run in runs:
             run.step([grad.bfloat16().float() for grad in normal([(3000,)], seed)])

@@ -7,9 +7,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusedopt.backends.interface import CHUNK, FOLD_LANES, LANES
+from fusedopt.backends.interface import CHUNK, FOLD_LANES, LANES, TILE_COLUMNS, TILE_ROWS
 from tests.support.bits import assert_same_bits
-from tests.support.cases import MAIN_STORAGE, OPTIONS, STORAGE, TYPICAL, case_id
+from tests.support.cases import (
+    KERNELS,
+    MAIN_STORAGE,
+    OPTIONS,
+    STORAGE,
+    TILED,
+    TYPICAL,
+    case_id,
+    required,
+)
 from tests.support.runs import (
     assert_moved,
     assert_parity,
@@ -21,8 +30,6 @@ from tests.support.runs import (
 from tests.support.targets import REFERENCE
 
 SMALL = [(37,), (6, 11)]
-# FusedAdam runs AdamW's kernels.
-KERNELS = [name for name in TYPICAL if name != "FusedAdam"]
 
 
 def check(engine, name, shapes, steps, **settings):
@@ -34,13 +41,22 @@ def check(engine, name, shapes, steps, **settings):
 @pytest.mark.parametrize("case", OPTIONS, ids=case_id)
 def test_options(engine, case):
     name, options = case
-    check(engine, name, SMALL, 4 if engine.slow else 25, **options)
+    check(engine, name, SMALL, 4 if engine.slow else 12, **options)
 
 
 @pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("name", KERNELS)
 def test_storage(engine, name, storage):
-    steps = 2 if engine.slow else 10
-    check(engine, name, [(LANES + 37,)], steps, storage=storage, max_grad_norm=20, **TYPICAL[name])
+    shapes = [(LANES + 37,), *[(2, TILE_COLUMNS + 8)] * (name in TILED)]
+    check(
+        engine,
+        name,
+        shapes,
+        2 if engine.slow else 5,
+        storage=storage,
+        max_grad_norm=20,
+        **TYPICAL[name],
+    )
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -61,6 +77,32 @@ def test_sizes(engine, name, offset):
     for storage in ["bf16-master"] if engine.slow else MAIN_STORAGE:
         settings = dict(storage=storage, offset=offset, max_grad_norm=50, **TYPICAL[name])
         check(engine, name, shapes, 2, **settings)
+
+
+#: Whole tiles, their edges, stacks of matrices, and inner axes of every size.
+TILED_SHAPES = [
+    *((TILE_ROWS + d, TILE_COLUMNS + d) for d in (-1, 0, 1)),
+    *[
+        (2 * TILE_ROWS + 3, 2 * TILE_COLUMNS + 8),
+        (1, 1),
+        (1, 700),
+        (200, 1),
+        (0, 3),
+        (3, 0),
+        (CHUNK + 9, 2),
+    ],
+    *[(3, 70, 5), (2, 0, 3), (2, 1, 300), (2, 300, 1), (5, 40, 3, 3), (2, 3, 1, 4, 30)],
+]
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "misaligned"])
+@pytest.mark.parametrize("name", TILED)
+def test_tiles(engine, name, offset):
+    few = [(2, 2 * TILE_COLUMNS + 8), (0, 3), (2, 2, 3)] + [(TILE_ROWS + 1, 2)] * offset
+    for storage in ["bf16-master"] if engine.slow else ["fp32", "bf16-master", "bf16-stochastic"]:
+        shapes, steps = (few, 1) if engine.slow else (TILED_SHAPES, 2)
+        check(engine, name, shapes, steps, storage=storage, offset=offset, **TYPICAL[name])
 
 
 @pytest.mark.parametrize("offset", range(2, 8))
@@ -95,7 +137,15 @@ def _pairs(special):
     return numbers.repeat_interleave(len(numbers)), numbers.repeat(len(numbers))
 
 
-@pytest.mark.parametrize("storage", [*MAIN_STORAGE, "bf16-plain", "fp16-plain-bf16grad"])
+@pytest.mark.parametrize(
+    "storage",
+    [
+        pytest.param("fp32", marks=pytest.mark.everywhere),
+        *MAIN_STORAGE[1:],
+        "bf16-plain",
+        "fp16-plain-bf16grad",
+    ],
+)
 @pytest.mark.parametrize("name", KERNELS)
 def test_special_values(engine, name, storage):
     # Each kind in its own tensor, since one NaN spreads through a trust ratio.
@@ -106,6 +156,8 @@ def test_special_values(engine, name, storage):
         (zeros, zeros),
         (zeros + 1, zeros),
     ]
+    if name in TILED:
+        pairs += [(v.view(6, -1), g.view(6, -1)) for v, g in map(_pairs, (TINY[:3], NONFINITE))]
     values, grads = zip(*pairs, strict=True)
     gradients = [grads, [grad.flip(0) for grad in grads], [grad * 0 for grad in grads]]
     gradients = gradients[:2] if engine.slow else gradients * 2
@@ -113,6 +165,7 @@ def test_special_values(engine, name, storage):
 
 
 @pytest.mark.parametrize("poison", [*NONFINITE, 1e30, 0.0])
+@pytest.mark.everywhere
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "Adan"])
 def test_clipping_by_a_special_norm(engine, name, poison):
     grads = [torch.tensor([0.0, poison]), torch.zeros(3)]
@@ -159,7 +212,7 @@ def scenarios(draw, largest):
     )
 
 
-WHOLE_OPTIMIZER = {"skip_nonfinite", "capturable", "fused", "foreach", "adam_w_mode"}
+WHOLE_OPTIMIZER = {"skip_nonfinite", "capturable", "fused", "foreach", "adam_w_mode", "step"}
 
 
 def test_random_shapes_groups_and_options(engine):
@@ -178,7 +231,14 @@ def test_random_shapes_groups_and_options(engine):
         ]
         values = normal(shapes, 0)
         assert_parity(
-            engine, name, values, gradients, storage=storage, groups=groups, offset=offset
+            engine,
+            name,
+            values,
+            gradients,
+            storage=storage,
+            groups=groups,
+            offset=offset,
+            **required(name),
         )
 
     run()

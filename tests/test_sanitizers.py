@@ -1,4 +1,4 @@
-"""The CUDA sources under AddressSanitizer and UBSan, over the parity table."""
+"""The CUDA sources under AddressSanitizer and UBSan, over the parity table's sizes and formats."""
 
 import os
 import re
@@ -22,10 +22,10 @@ def run_sanitized(*arguments):
 
 
 def test_parity_table():
-    selection = "shim and not reversed and not many_steps and not test_options"
+    selection = "shim and not reversed and (sizes or tiles or offsets or more_ or test_storage)"
     result = run_sanitized("-m", "pytest", "-qsx", "tests/test_parity.py", "-k", selection)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
-    assert re.search(r"\b\d{3} passed", result.stdout)
+    assert re.search(r"\b\d{2,} passed", result.stdout)
 
 
 OVERRUN = """

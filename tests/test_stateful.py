@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 from tests.support.bits import assert_same_contents, parameters_of
-from tests.support.cases import STORAGE, TYPICAL
+from tests.support.cases import REPRESENTATIVES, STORAGE, TYPICAL
 from tests.support.runs import Run, normal, resume, saved
 from tests.support.targets import CPU, GPUS, INTERPRETER, REFERENCE, SHIM
 
@@ -61,7 +61,8 @@ def life_on(targets, name):
         def add_group(self, lr):
             index = self.groups
             for run in self.runs:
-                run.optimizer.add_param_group({"params": [run.params[index]], "lr": lr})
+                run.optimizer.add_param_group({"params": [run.params[index]]})
+                run.optimizer.param_groups[-1]["lr"] = lr
 
         @rule(seed=seeds, scale=st.sampled_from([0.0, 1.0]))
         def write_weights_from_outside(self, seed, scale):
@@ -96,7 +97,9 @@ def life_on(targets, name):
     [([CPU, SHIM, REFERENCE], 40), ([INTERPRETER, CPU], 3), ([*GPUS, CPU], 20)],
     ids=["cpu-and-shim", "triton-interpreter", "gpu"],
 )
-def test_never_leaves_the_reference(name, targets, examples, monkeypatch):
+def test_never_leaves_the_reference(name, targets, examples, monkeypatch, request):
+    if name not in REPRESENTATIVES and not request.config.getoption("--exhaustive"):
+        examples = -(-examples // 10)
     machine = life_on([target.activate(monkeypatch) for target in targets], name)
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=25)

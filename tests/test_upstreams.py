@@ -50,7 +50,10 @@ def test_known_answer(case, target):
     params = [target.parameter(values) for values in known_answers.PARAMS]
     optimizer = target.optimizer(case["class"], params, **known_answers.keywords(case))
     calls = dict(case["calls"])
-    halve_lr_after, hessians = calls.pop("halve_lr_after", None), calls.pop("update_hessian_before", ())
+    halve_lr_after, hessians = (
+        calls.pop("halve_lr_after", None),
+        calls.pop("update_hessian_before", ()),
+    )
     step_kwargs = calls.pop("step_kwargs", {})
     if calls.pop("train_first", False):
         optimizer.train()
@@ -126,7 +129,9 @@ def test_agrees_with_live_torch(name, options, dtype, default_dtype):
     assert ours.state[own].keys() == theirs.state[other].keys() | {"step"}
     for key, value in theirs.state[other].items():
         scale = max(value.abs().max().item(), 1)
-        torch.testing.assert_close(ours.state[own][key] / scale, value / scale, check_dtype=value.ndim > 0, **close)
+        torch.testing.assert_close(
+            ours.state[own][key] / scale, value / scale, check_dtype=value.ndim > 0, **close
+        )
 
 
 def test_clipping_agrees_with_torch():

@@ -73,8 +73,10 @@ void bind_engine(py::module_& module) {
           without_gil)
       .def(
           "fold_lines",
-          [](const Bound& engine, const Frame& frame, int column, int slot, bool is_peak,
-             Target target) { engine.fold_lines(frame, {column, slot, is_peak}, target); },
+          [](const Bound& engine, const Frame& frame, int column, int slot, int longest_chunk,
+             bool is_peak, Target target) {
+            engine.fold_lines(frame, {column, slot, longest_chunk, is_peak}, target);
+          },
           without_gil)
       .def(
           "judge",

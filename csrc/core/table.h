@@ -125,6 +125,7 @@ struct Fold {
 // In a table of lines: where partial results are described, and the slot that takes the result.
 struct LineFold {
   int column, slot;
+  int longest_chunk;
   bool is_peak;
 };
 

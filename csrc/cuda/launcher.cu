@@ -54,7 +54,8 @@ void fold(const Frame& frame, Fold sums, Target target) {
 }
 
 void fold_lines(const Frame& frame, LineFold lines, Target target) {
-  launch(fold_lines_kernel, dim3(blocks_for(frame.chunks), kChunk / kThreads), target, frame,
+  launch(fold_lines_kernel,
+         dim3(blocks_for(frame.chunks), blocks_for(lines.longest_chunk, kThreads)), target, frame,
          lines);
 }
 

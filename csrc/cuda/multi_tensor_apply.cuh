@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, kLeastTileBlocksPerMultiprocessor)
     return across_warp(is_peak<Stage>(term), across_pack(is_peak<Stage>(term), values));
   };
 
-  Packs<Stage::kLineInputs> lines;
+  Packs<Stage::kLineInputs> lines = {};
   Packs<Stage::kTerms> totals = {}, terms;
   tile.load_column_inputs(x, lines);
   constexpr int kPacks = kPacksInFlight<Stage>;

@@ -6,7 +6,7 @@
 namespace fusedopt {
 
 struct MadgradStage0 : StageDefaults {
-  static constexpr const char* kId = "madgrad_0_57f9a0db5837";
+  static constexpr const char* kId = "madgrad_0_a0f6816792d8";
   static constexpr unsigned kReads = 0b1111;  // param, grad, grad_sum_sq, s
   static constexpr unsigned kWrites = 0b1101;  // param, grad_sum_sq, s
   static constexpr bool kAdvancesStep = true;
@@ -67,8 +67,8 @@ struct MadgradStage0 : StageDefaults {
     const Floats inverse = from_bit_pattern(pattern);
     const Floats inverse_2 = inverse * (float(1.3333333333333333) - third * inverse * (inverse * inverse));
     const Floats inverse_3 = inverse_2 * (float(1.3333333333333333) - third * inverse_2 * (inverse_2 * inverse_2));
-    const Floats inverse_4 = inverse_3 * (float(1.3333333333333333) - third * inverse_3 * (inverse_3 * inverse_3));
-    const Floats cube_root = scaled * inverse_4 * inverse_4 * select(tiny, splat(float(1.52587890625e-05)), splat(float(1.0)));
+    const Floats rough = scaled * (inverse_3 * inverse_3);
+    const Floats cube_root = (rough + rough * float(0.6666666666666666) * (float(1.0) - magnitude(rough) * inverse_3)) * select(tiny, splat(float(1.52587890625e-05)), splat(float(1.0)));
     const Floats root_2 = select(third == float(HUGE_VAL), grad_sum_sq, cube_root) + k.eps;
     const Floats s = x[3];
     const Floats start = param_2 + select(root_2 == float(0.0), splat(float(0.0)), s / root_2);
@@ -79,11 +79,11 @@ struct MadgradStage0 : StageDefaults {
     const Floats third_2 = magnitude(scaled_2) * float(0.3333333333333333);
     const Floats value_2 = magnitude(scaled_2);
     const Floats pattern_2 = float(1419910442.0) - bit_pattern(value_2) * float(0.3333333333333333);
-    const Floats inverse_5 = from_bit_pattern(pattern_2);
+    const Floats inverse_4 = from_bit_pattern(pattern_2);
+    const Floats inverse_5 = inverse_4 * (float(1.3333333333333333) - third_2 * inverse_4 * (inverse_4 * inverse_4));
     const Floats inverse_6 = inverse_5 * (float(1.3333333333333333) - third_2 * inverse_5 * (inverse_5 * inverse_5));
-    const Floats inverse_7 = inverse_6 * (float(1.3333333333333333) - third_2 * inverse_6 * (inverse_6 * inverse_6));
-    const Floats inverse_8 = inverse_7 * (float(1.3333333333333333) - third_2 * inverse_7 * (inverse_7 * inverse_7));
-    const Floats cube_root_2 = scaled_2 * inverse_8 * inverse_8 * select(tiny_2, splat(float(1.52587890625e-05)), splat(float(1.0)));
+    const Floats rough_2 = scaled_2 * (inverse_6 * inverse_6);
+    const Floats cube_root_2 = (rough_2 + rough_2 * float(0.6666666666666666) * (float(1.0) - magnitude(rough_2) * inverse_6)) * select(tiny_2, splat(float(1.52587890625e-05)), splat(float(1.0)));
     const Floats root_3 = select(third_2 == float(HUGE_VAL), new_grad_sum_sq, cube_root_2) + k.eps;
     const Floats averaged = start - select(root_3 == float(0.0), splat(float(0.0)), new_s / root_3);
     const Floats new_param = select(k.has_late_decay, averaged + k.late_decay * param, averaged);
@@ -94,7 +94,7 @@ struct MadgradStage0 : StageDefaults {
 };
 
 struct MadgradMomentumStage0 : StageDefaults {
-  static constexpr const char* kId = "madgrad_momentum_0_8188010d5069";
+  static constexpr const char* kId = "madgrad_momentum_0_b3f70256f504";
   static constexpr unsigned kReads = 0b11111;  // param, grad, grad_sum_sq, s, x0
   static constexpr unsigned kWrites = 0b1101;  // param, grad_sum_sq, s
   static constexpr bool kAdvancesStep = true;
@@ -165,8 +165,8 @@ struct MadgradMomentumStage0 : StageDefaults {
     const Floats inverse = from_bit_pattern(pattern);
     const Floats inverse_2 = inverse * (float(1.3333333333333333) - third * inverse * (inverse * inverse));
     const Floats inverse_3 = inverse_2 * (float(1.3333333333333333) - third * inverse_2 * (inverse_2 * inverse_2));
-    const Floats inverse_4 = inverse_3 * (float(1.3333333333333333) - third * inverse_3 * (inverse_3 * inverse_3));
-    const Floats cube_root = scaled * inverse_4 * inverse_4 * select(tiny, splat(float(1.52587890625e-05)), splat(float(1.0)));
+    const Floats rough = scaled * (inverse_3 * inverse_3);
+    const Floats cube_root = (rough + rough * float(0.6666666666666666) * (float(1.0) - magnitude(rough) * inverse_3)) * select(tiny, splat(float(1.52587890625e-05)), splat(float(1.0)));
     const Floats root_2 = select(third == float(HUGE_VAL), new_grad_sum_sq, cube_root) + k.eps;
     const Floats z = x0 - select(root_2 == float(0.0), splat(float(0.0)), new_s / root_2);
     const Floats averaged = k.momentum * param_2 + k.gain * z;

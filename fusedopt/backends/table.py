@@ -51,6 +51,7 @@ class Table(NamedTuple):
     width: int
     chunks: int
     format: Format
+    longest_chunk: int
 
 
 class _InScratch(int):
@@ -122,8 +123,9 @@ class Template:
             numbers = [0.0 if isinstance(v, Tensor) else v for v in operands.options[group]]
             words.frombytes(array("d", numbers).tobytes())
         words.append(0)
-        if self._in_scratch:
-            as_tensor(words)[as_tensor(self._in_scratch)] += scratch.data_ptr()
+        base = scratch.data_ptr()
+        for index in self._in_scratch:
+            words[index] += base
         return words
 
     def copy_tensor_options(self, operands: Operands, words: Tensor) -> None:
@@ -141,7 +143,8 @@ class Template:
                 places = enumerate(row, len(self._words))
                 self._in_scratch.extend(i for i, word in places if isinstance(word, _InScratch))
             self._words.fromlist(row)
-        self._tables[extent] = Table(start, len(rows), len(rows[0]), chunks, stored)
+        longest_chunk = min(max(row[Column.NUMEL] for row in rows), CHUNK)
+        self._tables[extent] = Table(start, len(rows), len(rows[0]), chunks, stored, longest_chunk)
 
     def _set(self, words: array[int], extent: Extent, column: int, values: Iterable[int]) -> None:
         start, rows, width, *_ = self._tables[extent]

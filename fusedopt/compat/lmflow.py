@@ -32,7 +32,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 def create_customized_optimizer(base_trainer_class: type, model_args: Any = None) -> type:
     """A subclass of the Trainer that takes its optimizer from `args.customized_optim`."""
-    from fusedopt.compat.transformers import EvaluationWeights
+    from fusedopt.compat.transformers import EvaluationWeights, as_class
 
     class CustomizedOptimTrainer(base_trainer_class):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -47,7 +47,11 @@ def create_customized_optimizer(base_trainer_class: type, model_args: Any = None
             if name not in NAMES:
                 raise ValueError(f"customized_optim is {name!r}, not one of {', '.join(NAMES)}")
             extra = parse_options(getattr(args, "customized_optim_args", None) or "")
-            return _builder(name), {**_DEFAULTS.get(name, {}), **_options(name, args), **extra}
+            return as_class(_builder(name)), {
+                **_DEFAULTS.get(name, {}),
+                **_options(name, args),
+                **extra,
+            }
 
     return CustomizedOptimTrainer
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from transformers import TrainerCallback
 
 from fusedopt.factory import optimizer_class
@@ -43,8 +44,17 @@ def use_optimizer(
         return kind(chosen, **{**_from_arguments(kind, trainer.args, options), **options})
 
     _from_arguments(kind, trainer.args, options)
-    trainer.optimizer_cls_and_kwargs = (build, {})
+    trainer.optimizer_cls_and_kwargs = (as_class(build), {})
     trainer.add_callback(EvaluationWeights())
+
+
+def as_class(build: Callable[..., FusedOptimizer]) -> type:
+    """The Trainer hands its groups only to a subclass of Optimizer."""
+    return type(
+        "Builder",
+        (torch.optim.Optimizer,),
+        {"__new__": lambda _, *args, **kwargs: build(*args, **kwargs)},
+    )
 
 
 def _from_arguments(

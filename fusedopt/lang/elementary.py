@@ -12,7 +12,7 @@ _LN2 = 0.6931471805599453
 
 
 def cbrt(value: Value) -> Value:
-    """The cube root of each element, within 4 units in the last place."""
+    """The cube root of each element, within 2 units in the last place."""
     if extent_of(value) == TENSOR:
         raise RuleError("cbrt takes elements: for a per-tensor value write power(value, 1 / 3)")
     # The first guess is read off the exponent, which a denormal lacks.
@@ -21,9 +21,11 @@ def cbrt(value: Value) -> Value:
     third = abs(scaled) * (1 / 3)
     inverse = _from_bits(0x54A2_1D2A - _bits(abs(scaled)) * (1 / 3))
     # Newton's method on the inverse root needs no division, and doubles the digits each time.
-    for _ in range(3):
+    for _ in range(2):
         inverse = inverse * (4 / 3 - (third * inverse) * (inverse * inverse))
-    cube_root = scaled * inverse * inverse * where(tiny, 2.0**-16, 1)
+    # The last round is on the root itself, where its own rounding errors count for less.
+    rough = scaled * (inverse * inverse)
+    cube_root = (rough + rough * (2 / 3) * (1 - abs(rough) * inverse)) * where(tiny, 2.0**-16, 1)
     return where(third == math.inf, value, cube_root)
 
 

@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 import pickle
 import weakref
@@ -65,18 +66,27 @@ def test_a_checkpoint_of_another_shape(name, shape):
     assert_not_loaded(typical(CPU, name).train([1]), other, "parameter 1 of group 0")
 
 
+@functools.cache
+def checkpoint_of(name):
+    return typical(CPU, name).train([1]).optimizer.state_dict()
+
+
+def rule_of(name):
+    return checkpoint_of(name)["param_groups"][0]["fusedopt_rule"]
+
+
 def test_a_checkpoint_of_another_optimizer(name):
     run = typical(CPU, name).train([1])
-    adams = {"Adam", "AdamW", "FusedAdam"}
-    for other in TYPICAL.keys() - (adams if name in adams else {name}):
-        state_dict = typical(CPU, other).train([1]).optimizer.state_dict()
-        assert_not_loaded(run, state_dict, "parameter 0 of group 0")
+    for other in TYPICAL:
+        if rule_of(other) != rule_of(name):
+            assert_not_loaded(run, checkpoint_of(other), "parameter 0 of group 0")
 
-    torchs = [torch.optim.Adagrad, torch.optim.Adamax, torch.optim.NAdam, torch.optim.RMSprop]
-    for build in [*torchs, *[torch.optim.AdamW] * (name not in adams), sgd_with_momentum]:
-        optimizer = build(typical(CPU, name).train([1]).params)
-        optimizer.step()
-        assert_not_loaded(run, optimizer.state_dict(), "parameter 0 of group 0")
+    torchs = {n.lower(): getattr(torch.optim, n) for n in ("Adagrad", "Adamax", "NAdam", "RMSprop")}
+    for rule, build in {**torchs, "adam": torch.optim.AdamW, "sgd": sgd_with_momentum}.items():
+        if rule != rule_of(name):
+            optimizer = build(typical(CPU, name).train([1]).params)
+            optimizer.step()
+            assert_not_loaded(run, optimizer.state_dict(), "parameter 0 of group 0")
 
 
 def sgd_with_momentum(params):

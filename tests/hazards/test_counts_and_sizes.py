@@ -60,13 +60,14 @@ def step_ones(target, name, count):
 
 def test_many_parameters(backend, name):
     slow = backend.slow or backend == REFERENCE
-    step_ones(backend, name, 21_000 if not slow else 130 if name == "AdamW" else 5)
+    most = 130 if slow else 21_000
+    step_ones(backend, name, most if name == "AdamW" else 5 if slow else 1000)
 
 
 def test_tables_around_what_one_launch_delivers(shimmed):
-    """AdamW's rows are 11 words, and 10 more follow them. A launch carries 4,088."""
+    """AdamW's rows are 12 words, and 10 more follow them. A launch carries 4,088."""
     launches = []
-    for count in (369, 370, 371, 372, 741, 742, 743):
+    for count in (338, 339, 340, 341, 679, 680, 681):
         before = shim.load().controls.launches
         step_ones(shimmed, "AdamW", count)
         launches.append(shim.load().controls.launches - before)

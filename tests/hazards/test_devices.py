@@ -9,14 +9,13 @@ import weakref
 import pytest
 import torch
 
-import fusedopt
 from fusedopt.backends import devices, selection
 from tests.support import graphs, shim
 from tests.support.bits import assert_same_contents, contents
-from tests.support.cases import TYPICAL
+from tests.support.cases import typical_options
 from tests.support.environment import require
 from tests.support.runs import assert_same_outcome, normal, pair, typical
-from tests.support.targets import REFERENCE
+from tests.support.targets import REFERENCE, optimizer_class
 
 # An expected refusal ends a capture with nothing in it.
 pytestmark = pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
@@ -116,8 +115,8 @@ def test_a_graph_survives_eager_steps_and_a_load(on_device, name):
     before = contents(graphed.optimizer)
     with pytest.raises(RuntimeError, match="capture again"):
         graphed.optimizer.load_state_dict(typical(on_device, name).optimizer.state_dict())
-    saved["param_groups"][0]["weight_decay"] = 0.5
-    with pytest.raises(RuntimeError, match="frozen weight_decay"):
+    saved["param_groups"][0]["maximize"] = True
+    with pytest.raises(RuntimeError, match="frozen maximize"):
         graphed.optimizer.load_state_dict(saved)
     assert_same_contents(graphed.optimizer, before)
 
@@ -140,7 +139,7 @@ def test_capturable_never_overwrites_an_lr_that_the_user_holds(backend):
 
 
 def test_unsafe_captures_are_refused(on_device, name):
-    run = typical(on_device, name).train([1])
+    run = typical(on_device, name, capturable=False).train([1])
     with pytest.raises(RuntimeError, match="capturable=True"):
         graphs.capture(on_device, run.optimizer.step)
 
@@ -196,7 +195,9 @@ def test_parameters_on_other_devices(gpu, name, places):
         p.detach().to(place, copy=True) for p, place in zip(expected.params, places, strict=True)
     ]
     backend = "auto" if "cpu" in places else gpu.backend
-    optimizer = getattr(fusedopt, name)(params, backend=backend, max_grad_norm=1.0, **TYPICAL[name])
+    optimizer = optimizer_class(name)(
+        params, backend=backend, **typical_options(name, max_grad_norm=1.0)
+    )
     for seed in (1, 2):
         for param, twin in zip(params, expected.train([seed]).params, strict=True):
             param.grad = twin.grad.to(param.device)

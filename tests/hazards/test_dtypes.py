@@ -1,11 +1,10 @@
 import pytest
 import torch
 
-import fusedopt
 from tests.support.bits import assert_same_bits
-from tests.support.cases import BF16, FP16, FP32, TYPICAL
+from tests.support.cases import BF16, FP16, FP32, TILED, TYPICAL, typical_options
 from tests.support.runs import normal, set_grad, typical
-from tests.support.targets import CPU, REFERENCE
+from tests.support.targets import CPU, REFERENCE, optimizer_class
 
 
 def test_every_pair_of_dtypes_in_one_group(backend, name):
@@ -31,7 +30,12 @@ def test_every_pair_of_dtypes_in_one_group(backend, name):
 def test_complex_numbers_are_real_pairs(backend, name):
     real = typical(backend, name, [(3, 4, 2)], max_grad_norm=1.0)
     param = backend.parameter(torch.view_as_complex(real.params[0].detach()))
-    optimizer = backend.optimizer(name, [param], max_grad_norm=1.0, **TYPICAL[name])
+    optimizer = backend.optimizer(name, [param], **typical_options(name, max_grad_norm=1.0))
+    if name in TILED:
+        param.grad = torch.ones_like(param)
+        with pytest.raises(TypeError, match="parameter 0 of group 0 is complex"):
+            optimizer.step()
+        return
     for seed in (1, 2):
         grad = torch.view_as_complex(real.train([seed]).params[0].grad)
         param.grad = grad if seed == 1 else grad.conj_physical().conj()
@@ -46,7 +50,7 @@ def test_float64_keeps_its_precision_beside_fused_parameters(name):
         CPU.parameter(single.params[0].detach().double()),
         CPU.parameter(single.params[1].detach()),
     ]
-    optimizer = getattr(fusedopt, name)(params, max_grad_norm=1.0, **TYPICAL[name])
+    optimizer = optimizer_class(name)(params, **typical_options(name, max_grad_norm=1.0))
     for seed in (1, 2, 3):
         for param, twin in zip(params, single.train([seed]).params, strict=True):
             param.grad = twin.grad.to(param.dtype)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
-from tests.support.cases import BF16, STORAGE, TYPICAL
+from tests.support.cases import BF16, STORAGE, SUMMING, TYPICAL
 from tests.support.runs import Run, normal, pair, set_grad, typical
 from tests.support.targets import CPU, REFERENCE
 
@@ -42,7 +42,7 @@ def train(target, name, storage, weight_layout, grad_layouts):
 def test_elements_are_paired_by_index(backend, name, weight_layout, storage):
     mixed = train(backend, name, storage, weight_layout, [torch.clone, transposed, negated_view])
     # A sum's order may follow the weight's layout; stochastic rounding's noise may not.
-    sums_differ = name in ("Lamb", "LARS") and storage == "bf16-master"
+    sums_differ = name in SUMMING and storage == "bf16-master"
     layout = weight_layout if sums_differ else torch.clone
     assert_same_contents(mixed, train(REFERENCE, name, storage, layout, [layout] * 3))
 
@@ -182,6 +182,7 @@ def test_a_model_cast_between_steps(backend, name):
         assert 0 < (run.optimizer.master_param(param) - before).abs().max() < 0.5
 
 
+@pytest.mark.filterwarnings("ignore:the parameters of .* have been flattened")
 def test_lists_swapped_in_turn_as_zero_does(backend, name):
     swapped, together = pair(backend, name)
     for seed in (1, 2):

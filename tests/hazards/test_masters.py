@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.bits import assert_same_bits
+from tests.support.cases import required
 from tests.support.runs import Run, normal, typical
 
 WITH_MASTERS = ["bf16-master", "bf16-split", "fp16-master"]
@@ -30,6 +31,14 @@ def test_weights_written_from_outside_stay(backend, name, storage):
     new = [value.to(run.dtype) for value in normal([32, 64], 9)]
     run.params[0].data[:32] = new[0]
     torch.nn.ParameterList(run.params[1:]).load_state_dict({"0": new[1]})
+    # Some rules go on moving at a rate of zero: towards a point in their state, or by momentum.
+    for param, state in run.optimizer.state.items():
+        for key in state.keys() & {"z", "x0"}:
+            state[key].copy_(run.optimizer.master_param(param))
+        for key in state.keys() & {"s", "exp_avg"}:
+            state[key].zero_()
+    if "x0" in state:
+        run.optimizer.param_groups[0].update(momentum=0.5, eps=0.0)
     run.train([2])
     assert_same_bits(run.params[0][:32], new[0])
     assert_same_bits(run.params[1], new[1])
@@ -71,8 +80,8 @@ def test_a_nan_master_yields_to_any_weight(backend, storage):
 
 def test_masters_are_made_from_the_weights_at_the_first_step(backend, name):
     """DDP broadcasts its weights after the optimizer has been built."""
-    late = Run(backend, name, [torch.zeros(5)], "bf16-master")
+    late = Run(backend, name, [torch.zeros(5)], "bf16-master", **required(name))
     late.params[0].data.fill_(3)
-    early = Run(backend, name, [torch.full((5,), 3.0)], "bf16-master")
+    early = Run(backend, name, [torch.full((5,), 3.0)], "bf16-master", **required(name))
     masters = (run.train([1]).optimizer.master_param(run.params[0]) for run in (late, early))
     assert_same_bits(*masters)

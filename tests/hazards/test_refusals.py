@@ -159,7 +159,8 @@ def test_two_parameters_over_the_same_memory_that_stepped_apart_before():
 
 def test_options_that_went_bad_between_steps(backend, name):
     model = Model(backend, name)
-    spoilt = [("lr", -1e-3), ("lr", math.nan), ("lr", torch.tensor(math.nan)), ("eps", -1.0)]
+    spoilt = [("lr", -1e-3), ("lr", math.nan), ("lr", torch.tensor(math.nan))]
+    spoilt += [(option, -1.0) for option in model.group.keys() & {"eps", "weight_decay"}]
     if "betas" in model.group:
         spoilt += [("betas", (beta, *model.group["betas"][1:])) for beta in (1.0, -0.1)]
     for option, value in spoilt:
@@ -171,7 +172,7 @@ def test_options_that_went_bad_between_steps(backend, name):
 def test_a_refused_first_step_creates_no_state(name):
     params = [CPU.parameter(value) for value in normal([3, 3], 0)]
     params[0].grad, params[1].grad = torch.ones(3), torch.ones(3).to_sparse()
-    optimizer = CPU.optimizer(name, params)
+    optimizer = CPU.optimizer(name, params, **TYPICAL[name])
     with pytest.raises(RuntimeError, match="parameter 1 of group 0 is sparse"):
         optimizer.step()
     assert not optimizer.state

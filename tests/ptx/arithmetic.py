@@ -41,6 +41,8 @@ _INTEGER = {
     "sub": operator.sub,
     "mul": operator.mul,
     "mad": lambda a, b, c: a * b + c,
+    "div": lambda a, b: (a - np.fmod(a, b)) // b,
+    "rem": np.fmod,
     "neg": operator.neg,
     "min": np.minimum,
     "max": np.maximum,
@@ -83,8 +85,10 @@ def compute(operation, modifiers, sources):
             return [high << np.uint64(16) | low]
         case "cvt", [target] | ["rn" | "rzi", target]:
             return [values[0].astype(TYPES[target])]
-        case "neg", []:
-            return [-values[0]]
+        case "neg" | "abs", []:
+            return [getattr(operator, operation)(values[0])]
+        case "min" | "max", [] if type_name.startswith("f"):
+            return [getattr(np, f"f{operation}")(*values)]
         case _, ["rn"] if operation in _ROUNDED:
             return [_ROUNDED[operation](*values)]
         case _ if type_name.startswith("f"):

@@ -23,23 +23,38 @@ class _NvccModule:
     def Frame(*fields):
         return fields
 
-    def _launch(self, name, grid, *arguments, stage=None):
+    def _find(self, name, stage):
         words = [name]
         if stage is not None:
             *rule, index, _ = self.stage_ids[stage].split("_")
             struct_name = f"{''.join(map(str.title, rule))}Stage{index}"
             words.append(f"{len(struct_name)}{struct_name}")
-        (kernel,) = (k for key, k in self._kernels.items() if all(word in key for word in words))
-        self._machine.launch(kernel, grid, _THREADS, arguments)
+        return [key for key in self._kernels if all(word in key for word in words)]
+
+    def _launch(self, name, grid, *arguments, stage=None):
+        (key,) = self._find(name, stage)
+        self._machine.launch(self._kernels[key](), grid, _THREADS, arguments)
 
     def finish(self, stage, frame, target):
         self._launch("finish_kernel", [-(-frame[1] // _THREADS)], _packed(frame), stage=stage)
 
     def sweep(self, stage, frame, target):
-        self._launch("sweep_kernel", [frame[3]], _packed(frame), stage=stage)
+        if self._find("tile_kernel", stage):
+            self._launch(
+                "tile_kernel", [-(-frame[3] * 32 // _THREADS)], _packed(frame), stage=stage
+            )
+        else:
+            self._launch("sweep_kernel", [frame[3]], _packed(frame), stage=stage)
 
-    def fold(self, frame, first_sum, terms, target):
-        self._launch("fold_kernel", [frame[1], terms], _packed(frame), struct.pack("i", first_sum))
+    def fold(self, frame, first_sum, count, peaks, target):
+        fold = struct.pack("iiI", first_sum, count, peaks)
+        self._launch("fold_kernel", [frame[1], count], _packed(frame), fold)
+
+    def fold_lines(self, frame, column, slot, longest_chunk, is_peak, target):
+        fold = struct.pack("3i?3x", column, slot, longest_chunk, is_peak)
+        self._launch(
+            "fold_lines_kernel", [frame[3], -(-longest_chunk // _THREADS)], _packed(frame), fold
+        )
 
     def judge(self, *evidence):
         self._launch("judge_kernel", [1], struct.pack("QqQ?Q", *evidence[:-1]))
@@ -82,7 +97,7 @@ def triton_ptx_backend(machine, architecture, cubins=None):
     def interpret(compiled, grid, arguments):
         if compiled.hash not in parsed:
             (parsed[compiled.hash],) = parse(compiled.asm["ptx"]).values()
-        kernel = parsed[compiled.hash]
+        kernel = parsed[compiled.hash]()
         if cubins is not None:
             cubins[id(kernel)] = compiled.asm["cubin"]
         kinds = compiled.src.signature.values()

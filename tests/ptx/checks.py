@@ -6,15 +6,16 @@ import sys
 import torch
 
 from fusedopt.backends import selection
-from fusedopt.backends.interface import CHUNK, LANES
+from fusedopt.backends.interface import CHUNK, LANES, TILE_COLUMNS
 from tests.ptx.backends import triton_ptx_backend
 from tests.ptx.machine import Machine
-from tests.support.cases import MAIN_STORAGE, TYPICAL
+from tests.support.cases import MAIN_STORAGE, TILED, TYPICAL
 from tests.support.runs import assert_moved, assert_parity, normal, typical
 from tests.support.targets import Target
 
 CASES = [(name, "bf16-master") for name in ("Adam", "Lamb", "Adan", "LARS")]
 CASES += [("AdamW", storage) for storage in MAIN_STORAGE]
+CASES += [("AdamP", "fp32"), ("Adafactor", "fp32"), ("MADGRAD", "fp32"), ("SM3", "bf16-stochastic")]
 
 #: Name, storage and options; then the fewest bytes an element that must be read, and written.
 LEAST_TRAFFIC = [
@@ -24,6 +25,8 @@ LEAST_TRAFFIC = [
     ("Lamb", "fp32", {}, 28, 12),
     ("Adan", "fp32", {}, 24, 20),
     ("LARS", "fp32", {}, 20, 8),
+    ("SM3", "fp32", {}, 12, 8),
+    ("Adafactor", "fp32", {}, 24, 8),
     # The weight is read beside its master, to notice writes from outside.
     ("AdamW", "bf16-master", {}, 16, 14),
     ("AdamW", "bf16-master", {"max_grad_norm": 1.0, "skip_nonfinite": True}, 18, 14),
@@ -39,7 +42,7 @@ def register(backend):
 
 
 def assert_exact(target, name, storage):
-    shapes = [(CHUNK + LANES + 5,), (0,), (3,)]
+    shapes = [(2, 2, TILE_COLUMNS + 8) if name in TILED else (CHUNK + LANES + 5,), (0,), (3,)]
     values, options = normal(shapes, 0), dict(TYPICAL[name], storage=storage)
     overflow = [*normal(shapes, 3)[:2], torch.tensor([0, math.inf, 0])]
     gradients = [normal(shapes, 1), overflow, normal(shapes, 2)]
@@ -59,9 +62,13 @@ def assert_exact(target, name, storage):
 
 def measure(machine, target, name, storage, options):
     """Bytes by direction and width, for each element of a whole chunk."""
-    run = typical(target, name, [(CHUNK,)], storage, **options).train([1])
+    run = typical(target, name, [(CHUNK // 512, 512)], storage, **options).train([1])
     (param,) = run.params
-    tensors = [param, param.grad, *(t for t in run.optimizer.state[param].values() if t.ndim)]
+    tensors = [
+        param,
+        param.grad,
+        *(t for t in run.optimizer.state[param].values() if t.shape == param.shape),
+    ]
     machine.watched = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors]
     machine.traffic.clear()
     run.optimizer.step()

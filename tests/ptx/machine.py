@@ -51,7 +51,8 @@ class _Block:
             at = free.min() if len(free) else counters.min()
             guard, operation, modifiers, operands = code[at]
             (lanes,) = np.nonzero(counters == at)
-            assert not waits[at] or len(lanes) == self.threads, "some threads miss a barrier"
+            together = self.threads if operation == "bar" else 32 if waits[at] else 1
+            assert len(lanes) % together == 0, "some threads miss a barrier"
             counters[lanes] += 1
             self.machine.executed += len(lanes)
             if guard is not None:
@@ -89,7 +90,10 @@ class _Block:
             bits = [(source != 0).astype(np.uint64) for source in bits]
         if (operation, *modifiers[:2]) == ("shfl", "sync", "bfly"):
             assert (bits[2] == 31).all()
-            results = [bits[0][lanes ^ bits[1].astype(int)], np.ones(len(lanes), bool)]
+            results = [
+                bits[0][np.arange(len(lanes)) ^ bits[1].astype(int)],
+                np.ones(len(lanes), bool),
+            ]
         elif (operation, *modifiers[:2]) == ("redux", "sync", "max"):
             results = [from_bits(bits[0], modifiers[-1]).reshape(-1, 32).max(1).repeat(32)]
         else:

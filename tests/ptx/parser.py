@@ -1,5 +1,6 @@
 """PTX text to lists of instructions."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -21,11 +22,13 @@ class Kernel(NamedTuple):
     labels: dict[str, int]
 
 
+@functools.lru_cache(maxsize=2)
 def parse(ptx):
-    """Every kernel in `ptx`, by name."""
+    """For each kernel in `ptx`, by name, a function that gives it. Most are never asked for."""
     ptx = re.sub(r"//.*|^\s*\.(?:loc|file)\s.*", "", ptx, flags=re.MULTILINE)
     shared = list(dict.fromkeys(re.findall(r"\.shared .*?(\w+)\[", ptx)))
-    return {name: _kernel(text, shared) for name, text in functions(ptx, r"\.entry").items()}
+    texts = functions(ptx, r"\.entry").items()
+    return {name: functools.cache(functools.partial(_kernel, text, shared)) for name, text in texts}
 
 
 def _kernel(text, shared):

@@ -46,6 +46,9 @@ TYPICAL = {
 #: The others run the kernels of one of these.
 KERNELS = [n for n in TYPICAL if not any(word in n for word in ("Fused", "deepspeed", "neox"))]
 
+#: One of each kind of program: one sweep, sums over the tensor, and tiles.
+REPRESENTATIVES = ["AdamW", "Lamb", "Adafactor"]
+
 #: Those whose rules see rows, columns or axes.
 TILED = ["AdamP", "SGDP", "SM3", "Adafactor"]
 
@@ -116,13 +119,26 @@ OPTIONS = [
     ("SM3", dict(momentum=0.7, beta=0.9, eps=0.01, max_grad_norm=2.0)),
     ("Adafactor", {}),
     ("Adafactor", dict(warmup_init=True, eps=(1e-3, 1e3), weight_decay=0.1, maximize=True)),
-    ("Adafactor", dict(lr=0.03, relative_step=False, scale_parameter=False, beta1=0.7, clip_threshold=0.7, decay_rate=-0.5)),
+    (
+        "Adafactor",
+        dict(
+            lr=0.03,
+            relative_step=False,
+            scale_parameter=False,
+            beta1=0.7,
+            clip_threshold=0.7,
+            decay_rate=-0.5,
+        ),
+    ),
     ("FusedLAMB", dict(use_nvlamb=True, weight_decay=0.0, bias_correction=False)),
     ("FusedLAMB", dict(adam_w_mode=False, grad_averaging=False, max_grad_norm=0)),
     ("FusedMixedPrecisionLamb", dict(step=7)),
     ("FusedSGD", dict(lr=0.05, momentum=0.9, weight_decay=0.1, wd_after_momentum=True)),
     ("FusedNovoGrad", dict(lr=0.1, weight_decay=0.1, norm_type=0)),
-    ("FusedNovoGrad", dict(reg_inside_moment=True, init_zero=True, bias_correction=False, grad_averaging=False)),
+    (
+        "FusedNovoGrad",
+        dict(reg_inside_moment=True, init_zero=True, bias_correction=False, grad_averaging=False),
+    ),
     ("FusedAdagrad", dict(weight_decay=0.1, adagrad_w_mode=True)),
     ("compat.lmflow.Dummy", dict(lr=0.1, weight_decay=0.1)),
     ("compat.neox.madgrad_wd", dict(weight_decay=0.1)),
@@ -153,6 +169,15 @@ STORAGE = {
 
 #: A smaller choice, that still takes each path of loading and storing a weight.
 MAIN_STORAGE = ["fp32", "bf16-master", "bf16-split", "bf16-stochastic", "fp16-master"]
+
+
+def typical_options(name, **others):
+    return {**TYPICAL[name], **others}
+
+
+def required(name):
+    """The arguments that have no default."""
+    return {"lr": 0.05} if name in ("SGDP", "FusedSGD") else {}
 
 
 def case_id(case):

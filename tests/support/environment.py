@@ -1,5 +1,6 @@
 """What this machine has, and what a test does when something is missing."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -16,3 +17,8 @@ def require(present, reason):
 
 def environment_without_interpreter():
     return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
+def imported(package):
+    require(importlib.util.find_spec(package), f"{package} is not installed")
+    return importlib.import_module(package)

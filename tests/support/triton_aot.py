@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from fusedopt.backends import selection
 from fusedopt.backends.triton.launcher import TritonBackend
-from tests.support.cases import MAIN_STORAGE, TYPICAL
+from tests.support.cases import KERNELS, MAIN_STORAGE, TYPICAL
 from tests.support.runs import Run, normal
 from tests.support.targets import Target
 
@@ -48,7 +48,7 @@ def intercept_launches(target_name, instead, **overrides):
 
 def main(target_name, directory, contract=False):
     def save(compiled, grid, arguments):
-        stem = f"{compiled.name}-{label if compiled.name == 'sweep' else ''}-{compiled.hash[:8]}"
+        stem = f"{compiled.name}-{label if 'sweep' in compiled.name else ''}-{compiled.hash[:8]}"
         for suffix in compiled.asm.keys() & {"ptx", "cubin", "amdgcn"}:
             code = compiled.asm[suffix]
             Path(directory, f"{stem}.{suffix}").write_bytes(
@@ -58,11 +58,19 @@ def main(target_name, directory, contract=False):
     intercept_launches(target_name, save, **({"enable_fp_fusion": True} if contract else {}))
     selection.LOADERS["triton"] = lambda device: TritonBackend()
     cases = [(name, "bf16-master", TYPICAL[name]) for name in ("Adam", "Lamb", "Adan", "LARS")]
-    cases += [("LARS", "fp32", dict(skip_nonfinite=True))]
+    cases += [
+        ("LARS", "fp32", dict(skip_nonfinite=True)),
+        ("FusedNovoGrad", "fp32", dict(norm_type=0)),
+    ]
+    # The tiles, and each primitive. The other rules differ from these only in their arithmetic.
+    cases += [(name, "fp32", TYPICAL[name]) for name in ("AdamP", "Adafactor", "MADGRAD")]
+    cases += [("SM3", "bf16-stochastic", TYPICAL["SM3"])]
     cases += [("AdamW", storage, dict(max_grad_norm=1.0)) for storage in MAIN_STORAGE]
+    if target_name == "sm_90":
+        cases += [(name, "fp32", TYPICAL[name]) for name in KERNELS]
     for name, storage, options in cases[:1] if contract else cases:
         label = f"{name}-{storage}"
-        run = Run(Target("aot", "triton"), name, normal([3], 0), storage, **options)
+        run = Run(Target("aot", "triton"), name, normal([(2, 3)], 0), storage, **options)
         run.optimizer.found_inf = torch.zeros(()) if name == "Adan" else None
         run.train([1])
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedopt.backends import devices
-from fusedopt.backends.interface import CHUNK, LANES, TILE_COLUMNS, Verdict
+from fusedopt.backends.interface import LANES, TILE_COLUMNS, Verdict
 from fusedopt.backends.launches import Kernels, Memory, TableBackend
 from fusedopt.backends.table import Table, as_tensor
 from fusedopt.backends.triton import kernels, tiles
@@ -28,6 +28,9 @@ _SMALL_THREADS = kernels.THREADS.value
 
 def launch(kernel: Any, grid: tuple[int, ...], threads: int, *args: Any, **constants: Any) -> None:
     warps = threads // (64 if torch.version.hip else 32)
+    if kernel in (kernels.finish, tiles.tile_sweep) and not torch.version.hip:
+        # Left to choose, ptxas spills a value or two in these to save a few registers.
+        constants["maxnreg"] = 128
     kernel[grid](*args, **constants, num_warps=warps, enable_fp_fusion=False)
 
 
@@ -158,7 +161,10 @@ class _TritonKernels:
         launch(kernels.fold, (table.rows, count), _SMALL_THREADS, *args, self._verdict, PEAKS=peaks)
 
     def fold_lines(self, table: Table, column: int, slot: int, is_peak: bool) -> None:
-        grid, args = (table.chunks, CHUNK // _SMALL_THREADS), (*self._rows(table), column, slot)
+        grid, args = (
+            (table.chunks, triton.cdiv(table.longest_chunk, _SMALL_THREADS)),
+            (*self._rows(table), column, slot),
+        )
         launch(tiles.fold_lines, grid, _SMALL_THREADS, *args, self._verdict, IS_PEAK=is_peak)
 
     def _rows(self, table: Table) -> tuple[Tensor, int, int]:

@@ -67,7 +67,8 @@ def walk_down(
             start = tl.multiple_of(start, 8)
         lines = ()
         for i in tl.static_range(INPUTS):
-            lines = lines + (tl.load(inputs[i] + y) if ROW_OPERANDS >> i & 1 else inputs[i],)
+            line = tl.load(inputs[i] + y) if ROW_OPERANDS >> i & 1 else inputs[i]
+            lines = lines + (tl.broadcast_to(line, (TILE_COLUMNS,)),)
         index = start + tl.arange(0, TILE_COLUMNS)
         terms = visit(tensor, index, inside, lines, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND)
         new_totals = ()

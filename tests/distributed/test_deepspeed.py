@@ -1,0 +1,119 @@
+"""DeepSpeed's real engine, on its CPU accelerator."""
+
+import importlib.util
+import os
+import warnings
+
+import pytest
+import torch
+
+import fusedopt
+from fusedopt.compat import deepspeed as ours
+from tests.support.environment import require
+from tests.support.models import loss_on, network, train, weights
+from tests.support.ranks import on_ranks
+
+OPTIONS = dict(lr=0.01, weight_decay=0.1)
+
+
+def on_two_ranks(function, *args, world="deepspeed"):
+    require(importlib.util.find_spec("deepspeed"), "deepspeed is not installed")
+    return on_ranks(2, function, *args, world=world)
+
+
+def import_deepspeed():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    # It would spend a minute compiling its own all-reduce.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def engine_for(stage, offload=False, name=None):
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "sub_group_size": 100}
+    zero |= (
+        dict(reduce_bucket_size=1000, allgather_bucket_size=1000)
+        if stage < 3
+        else dict(reduce_bucket_size=1000)
+    )
+    zero |= {"offload_optimizer": {"device": "cpu"}} if offload else {}
+    config = {
+        "train_micro_batch_size_per_gpu": 16,
+        "zero_optimization": zero,
+        "gradient_clipping": 0,
+    }
+    model, optimizer = network(), None
+    if name is None:
+        config["optimizer"] = {"type": "AdamW", "params": OPTIONS}
+    else:
+        config["zero_allow_untested_optimizer"] = True
+        optimizer = fusedopt.create(name, model.parameters(), **OPTIONS)
+    return import_deepspeed().initialize(
+        model=model, optimizer=optimizer, model_parameters=model.parameters(), config=config
+    )[0]
+
+
+def steps(engine, seeds):
+    for seed in seeds:
+        engine.backward(loss_on(engine, seed))
+        engine.step()
+    with import_deepspeed().zero.GatheredParameters(list(engine.parameters())):
+        return weights(engine)
+
+
+def from_config(stage, offload, folder):
+    ours.install()
+    engine = engine_for(stage, offload)
+    inner = getattr(engine.optimizer, "optimizer", engine.optimizer)
+    assert type(inner) is (ours.DeepSpeedCPUAdam if offload else ours.FusedAdam)
+    steps(engine, range(3))
+    assert inner.backends_used == {"cpu"}
+    engine.save_checkpoint(folder)
+    resumed = engine_for(stage, offload)
+    resumed.load_checkpoint(folder)
+    return steps(engine, range(3, 6)), steps(resumed, range(3, 6))
+
+
+def alone():
+    model = network()
+    return weights(train(model, torch.optim.AdamW(model.parameters(), **OPTIONS), range(6)))
+
+
+@pytest.mark.parametrize(
+    ("stage", "offload"), [(0, False), (1, False), (2, False), (3, False), (2, True), (3, True)]
+)
+def test_zero_builds_ours_from_its_config_and_resumes(stage, offload, tmp_path):
+    for unbroken, resumed in on_two_ranks(from_config, stage, offload, str(tmp_path)):
+        torch.testing.assert_close(unbroken, alone(), rtol=0, atol=2e-6)
+        assert torch.equal(resumed, unbroken)
+
+
+def handed_over(stage, name):
+    ours.install()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = steps(engine_for(stage, name=name), range(6))
+    return result, any("have been flattened" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_layer_wise_optimizer_is_told_that_its_layers_are_gone(stage):
+    result, warned = on_two_ranks(handed_over, stage, "AdamW")[0]
+    torch.testing.assert_close(result, alone(), rtol=0, atol=2e-6)
+    assert not warned
+    assert on_two_ranks(handed_over, stage, "Lamb")[0][1]
+
+
+def installed_late():
+    deepspeed = import_deepspeed()
+    ours.install()
+    assert deepspeed.ops.adam.FusedAdam is ours.FusedAdam
+    engine = engine_for(2, offload=True)
+    assert type(engine.optimizer.optimizer) is ours.DeepSpeedCPUAdam
+    return steps(engine, range(6))
+
+
+def test_install_after_deepspeed_is_imported():
+    result = on_two_ranks(installed_late, world="deepspeed first")[0]
+    torch.testing.assert_close(result, alone(), rtol=0, atol=2e-6)

@@ -9,7 +9,7 @@ NATIVE_SOURCES := $(wildcard csrc/*/* cmake/*) CMakeLists.txt setup.py pyproject
 HANDWRITTEN_CPP := $(filter-out csrc/generated/%,$(wildcard csrc/*/* tests/cuda_shim/* benchmarks/*.cpp))
 TOOL := $(if $(VENV),$(VENV)/bin/)
 
-.PHONY: build demo test lint format generate faults bench kernel-report gpu-check clean
+.PHONY: build demo test lint format generate faults bench kernel-report install-check gpu-check clean
 
 build: $(BUILT)
 
@@ -42,6 +42,11 @@ bench: build
 kernel-report: build
 	$(PYTHON) -m tests.ptx.report
 
+# The oldest torch that is declared, and the one that the tests use.
+TORCHES ?= torch==2.6.0 torch==2.13.0
+install-check: build
+	$(PYTHON) tools/install_check.py $(TORCHES)
+
 # For a machine with no network, so it takes the active Python as it is.
 OUT ?= build/gpu-check
 gpu-check:
@@ -59,6 +64,6 @@ $(ENVIRONMENT): requirements-dev.txt
 endif
 
 $(BUILT): $(ENVIRONMENT) $(NATIVE_SOURCES)
-	@echo "Building fusedopt; the CUDA kernels take about a minute."
+	@echo "Building fusedopt; from scratch this takes about three minutes on two cores."
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable .
 	mkdir -p $(@D) && touch $@

@@ -15,6 +15,15 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
+READ_BY_CMAKE = (
+    "CXX",
+    "CXXFLAGS",
+    "CUDACXX",
+    "CUDA_HOME",
+    "CUDA_PATH",
+    "CUDAARCHS",
+    "TORCH_CUDA_ARCH_LIST",
+)
 
 
 def find_tool(name: str) -> str:
@@ -57,11 +66,10 @@ class CMakeBuild(build_ext):
     def build_extensions(self) -> None:
         require_compiler()
         jobs = max_jobs()
-        cmake, build = find_tool("cmake"), Path(self.build_temp).resolve()
+        cmake, build = find_tool("cmake"), ROOT / "build" / "cmake"
         package = Path(self.build_lib).resolve() / "fusedopt"
-        # --fresh: under pip's build isolation, the tools that a cache names are gone next time.
         configure = [
-            *(cmake, "--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", str(build)),
+            *(cmake, "-G", "Ninja", "-S", str(ROOT), "-B", str(build)),
             "-DCMAKE_BUILD_TYPE=Release",
             f"-DCMAKE_MAKE_PROGRAM={find_tool('ninja')}",
             f"-DPython_EXECUTABLE={sys.executable}",
@@ -71,7 +79,16 @@ class CMakeBuild(build_ext):
             f"-DFUSEDOPT_NVCC_THREADS={1 if jobs else 0}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
+        # Objects are reused only if nothing else has changed. Under pip's build isolation, the
+        # tools that CMake remembers are gone next time.
+        stamp = build / "configured-with"
+        key = repr(
+            [configure, [os.environ.get(name) for name in READ_BY_CMAKE], shutil.which("nvcc")]
+        )
+        if not stamp.exists() or stamp.read_text() != key:
+            shutil.rmtree(build, ignore_errors=True)
         subprocess.run(configure, check=True)
+        stamp.write_text(key)
         subprocess.run([cmake, "--build", str(build), *(["-j", jobs] if jobs else [])], check=True)
         # A module left by an earlier build must not pass for part of this one.
         for extension in self.extensions:

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
 from benchmarks.models import MODELS
 
+_DECAYING = dict(lr=1e-4, weight_decay=0.01)
+_WITH_MOMENTUM = dict(_DECAYING, momentum=0.9)
 OPTIONS: dict[str, dict[str, Any]] = {
-    "AdamW": dict(lr=1e-4, weight_decay=0.01),
-    "Lamb": dict(lr=1e-4, weight_decay=0.01),
-    "Adan": dict(lr=1e-4, weight_decay=0.01),
-    "LARS": dict(lr=1e-4, weight_decay=0.01, momentum=0.9),
+    **dict.fromkeys(["AdamW", "Lamb", "Adan"], _DECAYING),
+    **dict.fromkeys(["LARS", "SGD"], _WITH_MOMENTUM),
+    **dict.fromkeys(["Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "AdaBelief"], _DECAYING),
+    **dict.fromkeys(["AdaBound", "Yogi", "SophiaG", "MADGRAD"], _DECAYING),
+    **dict.fromkeys(["AdamWScheduleFree", "SGDScheduleFree", "NovoGrad", "AdamP"], _DECAYING),
+    "SGDP": _WITH_MOMENTUM,
+    "SM3": dict(lr=1e-4, momentum=0.9),
+    "Adafactor": dict(weight_decay=0.01),
 }
 
 
@@ -23,8 +32,8 @@ class Case(NamedTuple):
     optimizer: str
     model: str
     #: "fp32"; "mixed" for bf16 with fp32 masters and clipping; or fp32 with "new-grads",
-    #: "some-grads" (another tenth is missing on every step), "misaligned", "zero-state" or
-    #: "denormal-state".
+    #: "some-grads" (another tenth is missing on every step), "misaligned", "zero-state",
+    #: "denormal-state" or "dtensor" (sharded over this one process).
     condition: str = "fp32"
 
     @property
@@ -41,7 +50,8 @@ class Case(NamedTuple):
 
         def filled(shape: tuple[int, ...], scale: float) -> Tensor:
             memory = torch.empty(offset + math.prod(shape), dtype=dtype, device=device)
-            return memory[offset:].view(shape).uniform_(-scale, scale)
+            values = memory[offset:].view(shape).uniform_(-scale, scale)
+            return _as_dtensor(values) if self.condition == "dtensor" else values
 
         params: list[Tensor] = [torch.nn.Parameter(filled(s, 0.05)) for s in MODELS[self.model]]
         for param in params:
@@ -63,15 +73,29 @@ class Case(NamedTuple):
                 tensor.fill_(6e-45)
 
 
+@functools.cache
+def _mesh(device_type: str) -> DeviceMesh:
+    store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+    torch.distributed.init_process_group(store=store, rank=0, world_size=1)
+    return DeviceMesh(device_type, [0])
+
+
+def _as_dtensor(values: Tensor) -> Tensor:
+    return DTensor.from_local(values, _mesh(values.device.type), [Shard(0)])
+
+
 CASES = [
     *(Case("AdamW", model) for model in MODELS),
     *(Case("AdamW", model, "mixed") for model in ("gpt2", "bert-large", "lora")),
     *(Case("AdamW", model, "new-grads") for model in ("gpt2", "lora", "tiny-2000")),
     Case("AdamW", "lora", "some-grads"),
+    *(Case("AdamW", model, "dtensor") for model in ("tiny-500", "tiny-2000")),
     *(Case("AdamW", "gpt2", c) for c in ("misaligned", "zero-state", "denormal-state")),
     *(
         Case(optimizer, model)
         for optimizer in ("Lamb", "Adan", "LARS")
         for model in ("gpt2", "resnet50", "lora")
     ),
+    *(Case(optimizer, "gpt2") for optimizer in list(OPTIONS)[4:]),
+    *(Case(optimizer, "resnet50") for optimizer in ("AdamP", "SM3", "Adafactor")),
 ]

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import subprocess
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fusedopt import FusedOptimizer
+from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.survey import Survey
 from fusedopt.lang.tracer import trace
 
@@ -26,18 +28,20 @@ _PIECE = 1 << 16
 def sweeps_of(optimizer: FusedOptimizer) -> list[Sweep]:
     """A 16-bit weight counts as read, as it must be to notice writes from outside."""
     (group,) = optimizer.param_groups
-    rule = optimizer._rule(group)
-    stages = (*(trace(Survey()).stages if group["max_grad_norm"] else ()), *trace(rule).stages)
-
-    def streams(param: Tensor, reads: int, writes: int) -> list[tuple[Tensor, bool]]:
-        state = optimizer.state[param]
+    sweeps: dict[str, Sweep] = defaultdict(list)
+    for param in group["params"]:
+        rule, state = optimizer._rule(group).for_rank(param.ndim), optimizer.state[param]
         slots: list[tuple[int, Any]] = [
-            *enumerate([param, param.grad, *(state[key] for key in rule.state)])
+            *enumerate([param, param.grad, *map(state.get, rule.state)])
         ]
         slots += [(0, state["master_param"])] if "master_param" in state else []
-        return [(t, bool(writes >> slot & 1)) for slot, t in slots if reads >> slot & 1]
-
-    return [[streams(p, stage.reads, stage.writes) for p in group["params"]] for stage in stages]
+        for program in map(trace, [Survey(), rule] if group["max_grad_norm"] else [rule]):
+            for name, stage in zip(program.stage_ids, program.stages, strict=True):
+                if stage.extent == ELEMENTS and (used := stage.reads | stage.writes):
+                    sweeps[name].append(
+                        [(t, bool(stage.writes >> i & 1)) for i, t in slots if used >> i & 1]
+                    )
+    return list(sweeps.values())
 
 
 def bytes_moved(sweeps: list[Sweep]) -> int:

@@ -110,9 +110,8 @@ def _warmed_up(
 
 def _share_moments(ours: Contender, other: Contender) -> None:
     """So that all read the same pages, and so that the large models fit in memory."""
-    for own, theirs in zip(
-        ours.optimizer.state.values(), other.optimizer.state.values(), strict=False
-    ):
+    others = (state for state in other.optimizer.state.values() if isinstance(state, dict))
+    for own, theirs in zip(ours.optimizer.state.values(), others, strict=False):
         for key in own.keys() & theirs.keys():
             if own[key].ndim and own[key].shape == theirs[key].shape:
                 theirs[key] = own[key]

@@ -49,6 +49,7 @@ MODELS: dict[str, Shapes] = {
     "bert-large": _bert_large(),
     "llama-2-layers": _llama_7b_layers(2),
     "lora": [(8, 768)] * 512,
+    "tiny-500": [(16,)] * 500,
     "tiny-2000": [(16,)] * 2_000,
     "tiny-20000": [(16,)] * 20_000,
     "wide-40m": [(1000, 1000)] * 40,

@@ -21,9 +21,47 @@ class Contender(NamedTuple):
 Builder = Callable[[list[Tensor]], Contender]
 
 
+def _torchs(name: str, *switches: str) -> dict[str, Any]:
+    ways = {"torch loop": {"foreach": False}} | {f"torch {s}": {s: True} for s in switches}
+    return {label: (f"torch.optim.{name}", more) for label, more in ways.items()}
+
+
+def _packaged(*paths: str, **more: Any) -> dict[str, Any]:
+    return {path.split(".")[0]: (path, more) for path in paths}
+
+
+#: For each optimizer but AdamW: by label, a class and its further arguments.
+_UPSTREAMS: dict[str, dict[str, Any]] = {
+    # timm's Lamb clips unless told not to.
+    "Lamb": _packaged("timm.optim.Lamb", max_grad_norm=None),
+    "Adan": _packaged("timm.optim.Adan"),
+    "LARS": _packaged("timm.optim.Lars"),
+    **{name: _torchs(name, "foreach", "fused") for name in ("SGD", "Adagrad")},
+    **{name: _torchs(name, "foreach") for name in ("Adadelta", "Adamax", "NAdam", "RAdam")},
+    "AdaBelief": _packaged("adabelief_pytorch.AdaBelief", print_change_log=False)
+    | _packaged("timm.optim.AdaBelief"),
+    "AdaBound": _packaged("torch_optimizer.AdaBound"),
+    "Yogi": _packaged("torch_optimizer.Yogi"),
+    # Its authors publish no package. Between updates of the Hessian, this takes the same step.
+    "SophiaG": _packaged("pytorch_optimizer.SophiaH", update_period=10**9),
+    "MADGRAD": _packaged("madgrad.MADGRAD", "timm.optim.MADGRAD"),
+    "AdamWScheduleFree": _packaged("schedulefree.AdamWScheduleFree"),
+    "SGDScheduleFree": _packaged("schedulefree.SGDScheduleFree"),
+    "NovoGrad": _packaged("torch_optimizer.NovoGrad", "timm.optim.NvNovoGrad"),
+    "AdamP": _packaged("adamp.AdamP", "timm.optim.AdamP"),
+    "SGDP": _packaged("adamp.SGDP", "timm.optim.SGDP"),
+    "SM3": _packaged("pytorch_optimizer.SM3"),
+    "Adafactor": _packaged(
+        "transformers.Adafactor", "timm.optim.Adafactor", "torch.optim.Adafactor"
+    ),
+}
+
+
 def _plain(path: str, options: dict[str, Any], params: list[Tensor]) -> Contender:
     module, _, name = path.rpartition(".")
     optimizer = getattr(importlib.import_module(module), name)(params, **options)
+    if hasattr(optimizer, "train"):
+        optimizer.train()
     return Contender(optimizer, optimizer.step)
 
 
@@ -65,15 +103,16 @@ def peers(case: Case, device: torch.device) -> Iterator[tuple[str, Builder]]:
 
     on_gpu = device.type == "cuda"
     if case.optimizer != "AdamW":
-        # timm's Lamb clips unless told not to.
-        unclipped = {"max_grad_norm": None} if case.optimizer == "Lamb" else {}
-        yield "timm", library(f"timm.optim.{case.optimizer.title()}", **unclipped)
+        for label, (path, more) in _UPSTREAMS[case.optimizer].items():
+            yield label, library(path, **more)
         return
     if case.condition == "mixed":
         yield "torch chain", partial(_with_masters, library("torch.optim.AdamW", fused=True))
         return
     yield "torch fused", library("torch.optim.AdamW", fused=True)
     yield "torch foreach", library("torch.optim.AdamW", foreach=True)
+    if case.condition == "dtensor":
+        return
     # It takes minutes to compile for each model.
     if case.condition == "fp32" and case.model in ("gpt2", "resnet50"):
         yield "torch compiled", partial(_compiled, options)

@@ -7,14 +7,12 @@ import os
 import platform
 import runpy
 import sys
-from functools import partial
 
 import torch
 
 import fusedopt
 from fusedopt import selfcheck
 from fusedopt.backends import selection
-from fusedopt.backends.interface import UnavailableError
 from fusedopt.backends.native import import_native
 from fusedopt.backends.triton.support import import_triton
 from fusedopt.compat import apex, deepspeed
@@ -30,12 +28,17 @@ def info() -> None:
         _report(torch.device("cuda", index), f"cuda:{index} ({torch.cuda.get_device_name(index)})")
     if not torch.cuda.device_count():
         print("\nGPU: torch sees none")
-        for name, load in (("cuda", partial(import_native, "_cuda")), ("triton", import_triton)):
+        for name, load in (("cuda", _probe_cuda), ("triton", import_triton)):
             try:
                 load()
                 print(f"  {name:<10} installed")
-            except UnavailableError as error:
+            except RuntimeError as error:
                 print(f"  {name:<10} unavailable: {error}")
+
+
+def _probe_cuda() -> None:
+    """The module has a CUDA runtime of its own, which may know why there is no GPU."""
+    import_native("_cuda").probe(0)
 
 
 def _report(device: torch.device, title: str) -> None:

@@ -16,7 +16,7 @@ from fusedopt.backends.interface import CHUNK
 
 _STOCHASTIC = dict(master_weights=False, stochastic_rounding=True, state_dtype=torch.bfloat16)
 
-#: Each rule and each way of storing a weight, once.
+#: Each kind of kernel and each way of storing a weight, once.
 _CASES: list[tuple[str, torch.dtype, dict[str, Any]]] = [
     ("AdamW", torch.float32, {}),
     ("AdamW", torch.bfloat16, dict(max_grad_norm=1.0)),
@@ -24,8 +24,11 @@ _CASES: list[tuple[str, torch.dtype, dict[str, Any]]] = [
     ("Lamb", torch.bfloat16, dict(master_weights="split", bias_correction=True)),
     ("Adan", torch.float16, dict(skip_nonfinite=True)),
     ("LARS", torch.float32, dict(momentum=0.9)),
+    ("MADGRAD", torch.float32, {}),
+    ("Adafactor", torch.bfloat16, dict(relative_step=False)),
+    ("SM3", torch.float32, {}),
 ]
-_SIZES = (0, 1, 1000, 10 * CHUNK + 13)
+_SIZES = (0, 1, 1000, 10 * CHUNK + 13, (70, 520), (3, 5, 7))
 _TINY = (0.0, -0.0, 1e-45, -1e-40, 1e-22, 6e-8)
 _STEPS = 4
 
@@ -70,8 +73,8 @@ def _trained(
         return [*placed[:-1], placed[-1][1:]]
 
     params = tensors()
-    optimizer = getattr(fusedopt, name)(
-        params, lr=0.01, weight_decay=0.1, backend=backend, **options
+    optimizer = fusedopt.create(
+        name, [{"params": params, "weight_decay": 0.1}], lr=0.01, backend=backend, **options
     )
     for step in range(1, _STEPS + 1):
         grads = tensors()

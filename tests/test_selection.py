@@ -1,7 +1,10 @@
 """Which back end runs, and that no fallback is silent."""
 
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from fusedopt.backends import native, selection
 from fusedopt.backends.interface import UnavailableError
 from fusedopt.lang import Rule
 from tests.support import shim
-from tests.support.environment import environment_without_interpreter
+from tests.support.environment import ROOT, environment_without_interpreter
 
 GPU = torch.device("cuda", 0)
 
@@ -107,6 +110,28 @@ def test_an_old_driver_is_named(shimmed, monkeypatch):
         stepped(backend="shim")
 
 
+@pytest.mark.parametrize(
+    ("damage", "cure"), [(Path.unlink, "C++ compiler"), (Path.touch, "build fusedopt again")]
+)
+def test_without_its_native_modules_it_steps_and_says_why(tmp_path, damage, cure):
+    shutil.copytree(ROOT / "fusedopt", tmp_path / "fusedopt", ignore=shutil.ignore_patterns("*.so"))
+    for name in ("_cpu", "_snapshot"):
+        (module := tmp_path / "fusedopt" / f"{name}.so").touch()
+        damage(module)
+    script = (
+        # An editable installation would lend its own modules.
+        "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in str(f)]; "
+        "import torch, fusedopt.__main__; fusedopt.__main__.info(); p = torch.ones(1); "
+        "p.grad = p.clone(); fusedopt.SGD([p], 0.5).step(); print(p)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, text=True, capture_output=True
+    )
+    assert re.search(f"cpu +unavailable: .*{re.escape(cure)}.*\n +reference +chosen", result.stdout)
+    assert "slow reference" in result.stderr
+    assert "0.5000" in result.stdout
+
+
 def test_the_instruction_set_can_be_chosen(monkeypatch):
     monkeypatch.setenv("FUSEDOPT_CPU_ISA", "portable")
     assert native.load_cpu(torch.device("cpu")).describe().startswith("portable")
@@ -144,7 +169,7 @@ def test_check_notices_one_wrong_bit(monkeypatch, capsys):
     assert "DIFFERS from the reference in Lamb" in capsys.readouterr().out
 
 
-def test_importing_leaves_triton_alone():
+def test_importing_leaves_triton_and_the_frameworks_alone():
     loaded = python("-c", "import sys, fusedopt; print(*sys.modules)").split()
     assert "fusedopt.optimizer" in loaded
-    assert "triton" not in loaded
+    assert not {"triton", "torch._dynamo", "torch.distributed.tensor", "transformers"} & set(loaded)

@@ -57,11 +57,16 @@ def phases(out: Path, architecture: str, on_gpu: bool) -> list[list[Part]]:
         for tool in ("memcheck", "racecheck")
     ]
     benchmark = [PYTHON, "-m", "benchmarks"]
-    most = [*benchmark, "*" if on_gpu else "*/lora/*", "--without", "torch compiled"]
+    most = [
+        *benchmark,
+        *(["AdamW/*", "L*/*", "Adan/*"] if on_gpu else ["*/lora/*"]),
+        "--without",
+        "torch compiled",
+    ]
     tuning = [PYTHON, "-m", "benchmarks.tuning", architecture, "--out", str(out)]
     compiled = [*benchmark, "AdamW/gpt2/fp32", "--out", str(out / "compiled")]
     return [
-        [Part("build", build, 90, only_this_gpu)],
+        [Part("build", build, 120, only_this_gpu)],
         [
             Part("info", [PYTHON, "-m", "fusedopt", "info"], 60),
             Part("check", check, 90),
@@ -70,6 +75,22 @@ def phases(out: Path, architecture: str, on_gpu: bool) -> list[list[Part]]:
         ],
         [Part("benchmark", [*most, "--out", str(out)], 150)],
         [Part("tuning", tuning, 100)],
+        [
+            Part(
+                "benchmark-catalogue",
+                [
+                    *benchmark,
+                    "*/gpt2/fp32" if on_gpu else "SM3/resnet50/*",
+                    "--rounds",
+                    "5",
+                    "--without",
+                    "torch compiled",
+                    "--out",
+                    str(out / "catalogue"),
+                ],
+                90,
+            )
+        ],
         [Part("benchmark-compiled", compiled, 120)],
     ]
 

@@ -12,23 +12,33 @@ FUSEDOPT_INLINE int lanes_in_use(int64_t count, int least, int most) {
   return lanes;
 }
 
-// Over the lanes of `count` packs, which it overwrites. Static: each instruction set has its own.
-template <bool kIsPeak>
-static float in_pairs(Floats* packs, int count) {
-  const auto paired = [](Floats a, Floats b) __attribute__((always_inline)) {
-    const auto [even, odd] = neighbours(a, b);
-    return combine(kIsPeak, even, odd);
-  };
-  for (; count > 1; count /= 2) {
-    for (int i = 0; i < count / 2; ++i) packs[i] = paired(packs[2 * i], packs[2 * i + 1]);
-  }
-  Floats last = packs[0];
-  for (int lanes = kWidth; lanes > 1; lanes /= 2) last = paired(last, last);
-  return last[0];
+FUSEDOPT_INLINE Floats paired(bool is_peak, Floats a, Floats b) {
+  const auto [even, odd] = neighbours(a, b);
+  return combine(is_peak, even, odd);
 }
 
-FUSEDOPT_INLINE float in_pairs(bool is_peak, Floats* packs, int count) {
-  return is_peak ? in_pairs<true>(packs, count) : in_pairs<false>(packs, count);
+// Neighbouring lanes in pairs, until `kCount` packs have become one.
+template <int kCount>
+FUSEDOPT_INLINE Floats into_one(bool is_peak, const Floats* packs) {
+  if constexpr (kCount == 1) {
+    return packs[0];
+  } else {
+    return paired(is_peak, into_one<kCount / 2>(is_peak, packs),
+                  into_one<kCount / 2>(is_peak, packs + kCount / 2));
+  }
+}
+
+// Over all lanes of `count` packs, which is a power of two. Static, so that each instruction set
+// has its own.
+template <bool kIsPeak, int kMost>
+static float in_pairs(const Floats* packs, int count) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return in_pairs<kIsPeak, kMost / 2>(packs, count);
+  }
+  Floats last = into_one<kMost>(kIsPeak, packs);
+  FUSEDOPT_UNROLL
+  for (int lanes = kWidth; lanes > 1; lanes /= 2) last = paired(kIsPeak, last, last);
+  return last[0];
 }
 
 // `count` partial results to one in float64.

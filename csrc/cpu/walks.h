@@ -12,7 +12,7 @@ namespace fusedopt {
 constexpr int kPrefetchElements = 128;
 
 // The hardware does not foresee the jump from one row of a tile to the next.
-constexpr int kPrefetchRows = 2;
+constexpr int kPrefetchRows = 4;
 
 // For each term, a running result in each of `kLaneCount` lanes.
 template <class Stage, int kLaneCount>
@@ -20,11 +20,9 @@ class Totals {
  public:
   FUSEDOPT_INLINE explicit Totals(int size)
       : packs_(lanes_in_use(size, kWidth, kLaneCount) / kWidth) {
-    for (int term = 0; term < Stage::kTerms; ++term) clear(term);
-  }
-
-  FUSEDOPT_INLINE void clear(int term) {
-    for (int pack = 0; pack < packs_; ++pack) lanes_[term][pack] = Floats{};
+    for (int term = 0; term < Stage::kTerms; ++term) {
+      for (int pack = 0; pack < packs_; ++pack) lanes_[term][pack] = Floats{};
+    }
   }
 
   FUSEDOPT_INLINE void take(int pack, const Floats* terms) {
@@ -34,11 +32,12 @@ class Totals {
     }
   }
 
-  FUSEDOPT_INLINE Floats of(int term, int pack) const { return lanes_[term][pack]; }
+  FUSEDOPT_INLINE Floats& of(int term, int pack) { return lanes_[term][pack]; }
 
-  // It leaves the term's lanes undefined.
-  FUSEDOPT_INLINE float across(int term) {
-    return in_pairs(is_peak<Stage>(term), lanes_[term], packs_);
+  FUSEDOPT_INLINE float across(int term) const {
+    constexpr int kMost = kLaneCount / kWidth;
+    const auto reduce = is_peak<Stage>(term) ? in_pairs<true, kMost> : in_pairs<false, kMost>;
+    return reduce(lanes_[term], packs_);
   }
 
  private:
@@ -78,12 +77,19 @@ FUSEDOPT_INLINE void walk_tile(const Frame& frame, Format format, int64_t row, i
 
   const int whole = tile.width() / kWidth, rest = tile.width() % kWidth;
   for (int y = 0; y < tile.height(); ++y) {
+    // Past the last row comes the tile to the right.
+    const int below = y + kPrefetchRows - tile.height();
+    const Span ahead = below < 0 ? tile.span(y + kPrefetchRows, 0) : tile.span(below, kTileColumns);
     const auto visit = [&](int pack, int count) __attribute__((always_inline)) {
       const Span span{tile.span(y, pack * kWidth).first, count};
       Packs<Stage::kTerms> terms;
-      tensor.prefetch_inputs(format, tile.span(y + kPrefetchRows, pack * kWidth).first);
+      tensor.prefetch_inputs(format, ahead.first + pack * kWidth);
       tile.load_row_inputs(y, lines[pack]);
       tensor.update(format, span, tensor.fetch_inputs(format, span), lines[pack], terms);
+      FUSEDOPT_UNROLL
+      for (int term = 0; term < Stage::kTerms; ++term) {
+        if (tile.is_row_term(term)) totals.of(term, pack) = Floats{};
+      }
       totals.take(pack, terms);
     };
     for (int pack = 0; pack < whole; ++pack) visit(pack, kWidth);
@@ -91,9 +97,7 @@ FUSEDOPT_INLINE void walk_tile(const Frame& frame, Format format, int64_t row, i
 
     FUSEDOPT_UNROLL
     for (int term = 0; term < Stage::kTerms; ++term) {
-      if (!tile.is_row_term(term)) continue;
-      tile.store_row_partial(term, y, totals.across(term));
-      totals.clear(term);
+      if (tile.is_row_term(term)) tile.store_row_partial(term, y, totals.across(term));
     }
   }
 

@@ -16,7 +16,9 @@ void check(cudaError_t status) {
   std::string message = std::string("CUDA error: ") + cudaGetErrorString(status);
   if (status == cudaErrorInsufficientDriver) {
     message += " (the NVIDIA driver is missing, or too old for CUDA " +
-               std::to_string(CUDART_VERSION / 1000) + ")";
+               std::to_string(CUDART_VERSION / 1000) + "; update it, or build with an older nvcc)";
+  } else if (status == cudaErrorNoKernelImageForDevice) {
+    message += " (build again with this GPU in TORCH_CUDA_ARCH_LIST)";
   }
   throw std::runtime_error(message);
 }

@@ -25,10 +25,17 @@ py::object checked(PyObject* result) {
 
 int64_t word(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
 
+// Where a DTensor lies. Hashing it runs Python, so the hash is kept with the object.
+struct Spec {
+  py::object object;
+  int64_t hash = 0;
+};
+
 // What the last snapshot found at one position.
 struct Memory {
   py::bytes mark;
   int64_t backed_address = 0;  // of the gradient, if its storage was large enough
+  Spec param_spec, grad_spec;
 };
 
 // The state dict is usually in the parameters' order. Walking beside it saves hashing each
@@ -102,8 +109,8 @@ class Observer {
   // An unchanged mark is the same object, which Python compares at no cost.
   py::handle mark(py::handle param, py::handle grad, py::handle state, Memory& memory) {
     words_.assign(1, word(param.ptr()));
-    note_placed(param);
-    note_gradient(unwrap(grad), memory.backed_address);
+    note_placed(unwrap(param, memory.param_spec));
+    note_gradient(unwrap(grad, memory.grad_spec), memory.backed_address);
     if (!state.is_none()) note_state(state);
     const std::string_view bytes(reinterpret_cast<const char*>(words_.data()), 8 * words_.size());
     if (bytes != std::string_view(memory.mark)) memory.mark = py::bytes(bytes);
@@ -115,14 +122,22 @@ class Observer {
     return type.is(tensor_type_) || type.is(parameter_type_);
   }
 
-  // A DTensor's shard, after noting its mesh, placements and whole shape; any other as it is.
-  py::object unwrap(py::handle tensor) {
+  // A DTensor's shard, or any other tensor as it is.
+  py::object unwrap(py::handle tensor) const {
     py::object shard =
         is_plain(tensor) ? py::none() : py::getattr(tensor, local_tensor_, py::none());
     if (shard.is_none()) return py::reinterpret_borrow<py::object>(tensor);
-    const py::object spec = py::getattr(tensor, spec_, py::none());
-    if (!is_plain(shard) || spec.is_none()) throw Indescribable{};
-    words_.push_back(py::hash(spec));
+    if (!is_plain(shard)) throw Indescribable{};
+    return shard;
+  }
+
+  // The same, after noting a DTensor's mesh, placements and whole shape.
+  py::object unwrap(py::handle tensor, Spec& last) {
+    py::object shard = unwrap(tensor);
+    if (shard.is(tensor)) return shard;
+    py::object spec = py::getattr(tensor, spec_, py::none());
+    if (!spec.is(last.object)) last = {spec, py::hash(spec)};
+    words_.push_back(last.hash);
     return shard;
   }
 
@@ -147,7 +162,7 @@ class Observer {
     return tensor;
   }
 
-  void note_placed(py::handle object) { words_.push_back(note_form(unwrap(object)).address()); }
+  void note_placed(py::handle object) { words_.push_back(note_form(object).address()); }
 
   // A gradient's address is no part of a plan, so it cannot give away freed storage as the others
   // do. But resizing storage moves it, and only a gradient that has moved needs a closer look.
@@ -168,7 +183,7 @@ class Observer {
     for (Py_ssize_t cursor = 0; PyDict_Next(state.ptr(), &cursor, &key, &value);) {
       words_.push_back(py::hash(key));
       if (PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
-        note_placed(value);
+        note_placed(unwrap(value));
       }
     }
   }

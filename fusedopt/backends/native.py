@@ -145,11 +145,16 @@ class CudaBackend(NativeBackend):
 
 def import_native(name: str) -> ModuleType:
     if importlib.util.find_spec(f"fusedopt.{name}") is None:
-        raise UnavailableError(f"this installation was built without fusedopt.{name}")
+        tool = "nvcc 12.1 or newer" if name == "_cuda" else "a C++ compiler"
+        raise UnavailableError(
+            f"fusedopt.{name} was not built; install fusedopt again with {tool} in PATH"
+        )
     try:
         return importlib.import_module(f"fusedopt.{name}")
     except ImportError as error:
-        raise UnavailableError(f"fusedopt.{name} does not load: {error}") from error
+        raise UnavailableError(
+            f"fusedopt.{name} does not load ({error}); build fusedopt again on this machine"
+        ) from error
 
 
 def load_cpu(device: torch.device) -> CpuBackend:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.backends import devices
-from fusedopt.backends.interface import Operands, Verdict, local
+from fusedopt.backends.interface import Operands, Verdict, shards
 from fusedopt.lang.program import Program
 from fusedopt.runtime import layout
 from fusedopt.runtime.collectives import Part
@@ -33,8 +33,7 @@ class Task:
         self._written = self._params = _pick(snapshot.params, planned.positions)
         grads = _pick(snapshot.grads, planned.positions)
         if planned.spread is not None:
-            self._params, grads = list(map(local, self._params)), list(map(local, grads))
-            self._written = self._written + self._params
+            self._params, grads = shards(self._params), shards(grads)
         program = planned.batch.program
         with devices.guard(self.device):
             self._operands = Operands(

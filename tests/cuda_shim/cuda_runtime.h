@@ -34,6 +34,7 @@ enum cudaError_t {
   cudaSuccess = 0,
   cudaErrorInvalidConfiguration = 9,
   cudaErrorInsufficientDriver = 35,
+  cudaErrorNoKernelImageForDevice = 209,
 };
 using cudaStream_t = struct CUstream_st*;
 struct cudaFuncAttributes {

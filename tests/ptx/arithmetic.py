@@ -96,8 +96,8 @@ def compute(operation, modifiers, sources):
         case "shl" | "shr", []:
             shift = operator.lshift if operation == "shl" else operator.rshift
             return [shift(values[0], values[1])]
-        case "bfe", [] if type_name == "u32":
-            return [values[0] >> values[1] & (1 << values[2]) - 1]
+        case "bfe", [] if type_name in ("u32", "s32"):
+            return [values[0] << 32 - values[1] - values[2] >> 32 - values[2]]
         case "mul" | "mad", ["wide"]:
             wide = f"{type_name[0]}{2 * int(type_name[1:])}"
             product = values[0].astype(TYPES[wide]) * values[1].astype(TYPES[wide])

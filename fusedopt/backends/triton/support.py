@@ -37,9 +37,13 @@ def import_triton() -> Any:
     try:
         import triton
     except ImportError as error:
-        raise UnavailableError(f"triton cannot be imported: {error}") from error
+        raise UnavailableError(
+            f"triton cannot be imported ({error}); pip install triton"
+        ) from error
     if release(triton.__version__) < OLDEST_TRITON:
-        raise UnavailableError(f"it needs Triton 3.6 or newer, not {triton.__version__}")
+        raise UnavailableError(
+            f"it needs Triton 3.6 or newer, not {triton.__version__}; upgrade torch"
+        )
     return triton
 
 

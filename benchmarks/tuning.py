@@ -25,6 +25,8 @@ from benchmarks.measure import measure
 from benchmarks.peers import Builder, Contender, ours
 from fusedopt.backends import selection
 from fusedopt.backends.native import CudaBackend
+from fusedopt.codegen.cpp import headers
+from fusedopt.optim import COMPILED_RULES
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -46,6 +48,10 @@ def build_cuda_variant(architecture: str, blocks: int) -> ModuleType:
         text, count = re.subn(constant, str(blocks), header.read_text())
         assert count == 1
         header.write_text(text)
+        # Only the rules that are timed, which takes a tenth of the time.
+        timed = {"survey", "adam", "lamb", "adan", "lars"}
+        for name, source in headers([rule for rule in COMPILED_RULES if rule.name in timed]).items():
+            (tree / "csrc/generated" / name).write_text(source)
         environment = {**os.environ, "FUSEDOPT_CUDA": "ON", "CUDAARCHS": f"{architecture}-real"}
         command = [sys.executable, "setup.py", "build_ext", "--inplace"]
         subprocess.run(command, cwd=tree, env=environment, check=True, stdout=subprocess.DEVNULL)

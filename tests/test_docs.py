@@ -14,6 +14,7 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:fusedopt is using its slow reference")
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example(code):
     scope = {}

@@ -53,7 +53,11 @@ def rebuild(tree: Path, with_cuda: bool) -> None:
 def outcome(fault: Fault) -> str:
     with tempfile.TemporaryDirectory() as directory:
         tree = Path(directory, "tree")
-        shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "__pycache__", "temp.*"))
+        shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
+        # The shim is built once for each state of its sources.
+        (ROOT / "build/shim").mkdir(parents=True, exist_ok=True)
+        (tree / "build").mkdir()
+        (tree / "build/shim").symlink_to(ROOT / "build/shim")
         path = tree / fault.file
         source = path.read_text()
         if source.count(fault.old) != 1:

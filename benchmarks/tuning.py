@@ -50,7 +50,9 @@ def build_cuda_variant(architecture: str, blocks: int) -> ModuleType:
         header.write_text(text)
         # Only the rules that are timed, which takes a tenth of the time.
         timed = {"survey", "adam", "lamb", "adan", "lars"}
-        for name, source in headers([rule for rule in COMPILED_RULES if rule.name in timed]).items():
+        for name, source in headers(
+            [rule for rule in COMPILED_RULES if rule.name in timed]
+        ).items():
             (tree / "csrc/generated" / name).write_text(source)
         environment = {**os.environ, "FUSEDOPT_CUDA": "ON", "CUDAARCHS": f"{architecture}-real"}
         command = [sys.executable, "setup.py", "build_ext", "--inplace"]

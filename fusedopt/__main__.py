@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import os
 import platform
-import runpy
 import sys
 
 import torch
@@ -15,7 +13,7 @@ from fusedopt import selfcheck
 from fusedopt.backends import selection
 from fusedopt.backends.native import import_native
 from fusedopt.backends.triton.support import import_triton
-from fusedopt.compat import apex, deepspeed
+from fusedopt.compat.launch import run
 
 
 def info() -> None:
@@ -55,16 +53,6 @@ def _report(device: torch.device, title: str) -> None:
 
 def check() -> None:
     sys.exit(0 if selfcheck.run() else 1)
-
-
-def run(script: str, arguments: list[str]) -> None:
-    """As `python script arguments` would, with apex's and DeepSpeed's optimizers redirected."""
-    if not os.path.exists(script):
-        sys.exit(f"python -m fusedopt run: there is no file {script!r}")
-    sys.argv, sys.path[0] = [script, *arguments], os.path.dirname(os.path.realpath(script))
-    apex.install()
-    deepspeed.install()
-    runpy.run_path(script, run_name="__main__")
 
 
 def main() -> None:

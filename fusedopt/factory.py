@@ -32,7 +32,7 @@ def weight_decay_groups(model: torch.nn.Module, weight_decay: float) -> list[dic
         id(param)
         for module in model.modules()
         for name, param in module.named_parameters(recurse=False)
-        if "bias" in name.split("_") or _is_norm(module)
+        if {"bias", "norm"} & set(name.split("_")) or _is_norm(module)
     }
     trainable = [param for param in model.parameters() if param.requires_grad]
     return [
@@ -42,4 +42,6 @@ def weight_decay_groups(model: torch.nn.Module, weight_decay: float) -> list[dic
 
 
 def _is_norm(module: torch.nn.Module) -> bool:
-    return any(re.search(r"Norm(?![a-z])", kind.__name__) for kind in type(module).__mro__)
+    """Not a layer that merely includes one, such as LayerNormLinear."""
+    names = " ".join(kind.__name__ for kind in type(module).__mro__)
+    return bool(re.search(r"Norm(?![a-z])", names)) and not re.search("Linear|MLP|Head|Conv", names)

@@ -317,9 +317,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
             states = checkpoint.states_of_group(index, own, group, saved["state"])
             self._adopt(group, states, own["params"])
-            entries += checkpoint.read_group(
+            own_entries = checkpoint.read_group(
                 index, own, group, states, rule, self._settings(), self._other_state
             )
+            checkpoint.fill_counts(own_entries, group, self._group_count == "step")
+            entries += own_entries
             if self._group_count != "step":
                 group.pop("step", None)
             # An option that the checkpoint's writer did not have keeps its present value.

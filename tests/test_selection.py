@@ -104,10 +104,22 @@ def test_a_module_built_from_another_rule_is_not_run():
         stepped(Edited, backend="cpu")
 
 
-def test_an_old_driver_is_named(shimmed, monkeypatch):
-    monkeypatch.setattr(shim.load().controls, "error", 35)
-    with pytest.raises(RuntimeError, match="driver is missing, or too old"):
+@pytest.mark.parametrize(
+    ("control", "value", "message"),
+    [
+        ("error", 35, "driver is missing, or too old"),
+        ("driver_lag", 1000, r"older than CUDA 12\.1"),
+        ("error", 209, "TORCH_CUDA_ARCH_LIST"),
+    ],
+)
+def test_a_module_that_cannot_run_says_why_and_gives_way(
+    shimmed, monkeypatch, control, value, message
+):
+    monkeypatch.setattr(shim.load().controls, control, value)
+    with pytest.raises(RuntimeError, match=message):
         stepped(backend="shim")
+    monkeypatch.setitem(selection.PREFERENCES, "cpu", ("shim", "cpu"))
+    assert stepped() == {"cpu"}
 
 
 @pytest.mark.parametrize(

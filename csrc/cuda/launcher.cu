@@ -88,6 +88,11 @@ void upload(const int64_t* words, int64_t count, int64_t* destination, Target ta
 int probe(int device) {
   cudaFuncAttributes attributes;
   check(cudaSetDevice(device));
+  // Any CUDA 12 runtime starts on a 12.0 driver, which takes no kernel arguments beyond 4 KB.
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver));
+  if (driver < 12010)
+    throw std::runtime_error("the NVIDIA driver is older than CUDA 12.1; update it");
   check(cudaFuncGetAttributes(&attributes, deliver_kernel));
   return attributes.binaryVersion;
 }

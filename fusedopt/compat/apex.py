@@ -70,7 +70,7 @@ def multi_tensor_scale(
 
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
-    max_norm: float,
+    max_norm: float | Tensor,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     *,
@@ -80,12 +80,14 @@ def clip_grad_norm_(
 
     Other norms than 2, DTensors and gradients on several devices are left to torch's function.
     """
-    checks.limit("max_norm", max_norm)
+    checks.or_tensor(checks.limit)("max_norm", max_norm)
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     grads = list({id(p): p.grad for p in params if p.grad is not None}.values())
     plain = len({grad.device for grad in grads}) == 1 and not any(map(sharding.is_dtensor, grads))
     if float(norm_type) != 2 or not plain:
-        return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type, error_if_nonfinite)
+        return torch.nn.utils.clip_grad_norm_(
+            params, float(max_norm), norm_type, error_if_nonfinite
+        )
     norm = tensor_lists.survey(grads, backend=backend).norm
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError("the total norm of the gradients is non-finite, so it cannot be clipped")

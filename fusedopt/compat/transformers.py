@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ def use_optimizer(
     for name, owner in (("lr", "learning_rate"), ("weight_decay", "weight_decay")):
         if name in options:
             raise TypeError(f"{name} comes from TrainingArguments: set its {owner}")
-    own_groups = None if groups is None else [{**g, "params": list(g["params"])} for g in groups]
+    own_groups = None if groups is None else [{**g, "params": _listed(g["params"])} for g in groups]
 
     def build(trainers_groups: list[Group]) -> FusedOptimizer:
         chosen = trainers_groups if own_groups is None else [dict(group) for group in own_groups]
@@ -46,6 +46,11 @@ def use_optimizer(
     _from_arguments(kind, trainer.args, options)
     trainer.optimizer_cls_and_kwargs = (as_class(build), {})
     trainer.add_callback(EvaluationWeights())
+
+
+def _listed(params: Any) -> Any:
+    """The Trainer may build its optimizer twice, and a generator is spent after once."""
+    return list(params) if isinstance(params, Iterator) else params
 
 
 def as_class(build: Callable[..., FusedOptimizer]) -> type:

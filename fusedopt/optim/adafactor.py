@@ -36,7 +36,7 @@ from fusedopt.optim.terms import (
 )
 from fusedopt.optimizer import FusedOptimizer
 from fusedopt.runtime import checks
-from fusedopt.runtime.types import Group
+from fusedopt.runtime.types import Group, State
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,15 @@ class Adafactor(FusedOptimizer):
             warmup_init=warmup_init,
         )
         super().__init__(params, defaults, **common)
+
+    @staticmethod
+    def _get_lr(group: Group, state: State) -> float:
+        """The last step's rate, for which transformers' AdafactorSchedule asks."""
+        lr, step = group["lr"], float(state["step"])
+        if group["relative_step"]:
+            lr = min(step**-0.5, 1e-6 * step if group["warmup_init"] else 1e-2)
+        scale = max(float(state["RMS"]), group["eps"][1]) if group["scale_parameter"] else 1
+        return float(lr * scale)
 
     def _rule(self, group: Group) -> Rule:
         return AdafactorRule(momentum=group["beta1"] is not None)

@@ -101,7 +101,6 @@ def read_group(
         blueprint = Blueprint.of(param, param.dtype, widest, settings)
         blueprint.check(state, name)
         entries.append(SavedState(name, blueprint, state))
-    _fill_counts(entries, saved)
     return entries
 
 
@@ -118,16 +117,20 @@ def _rename_remainders(state: State) -> None:
         state[MASTER_KEYS[Master.SPLIT]] = state.pop(MASTER_KEYS[Master.COPY])
 
 
-def _fill_counts(entries: Sequence[SavedState], saved: Group) -> None:
+def fill_counts(entries: Sequence[SavedState], saved: Group, group_keeps_count: bool) -> None:
     """Give a count to each parameter that has state and none of its own.
 
     apex counts in the group. DeepSpeed's FusedAdam counts on a group's last parameter, and leaves
     the integer 0 on the others.
     """
     own_counts = [entry.state.get("step") for entry in entries]
-    for entry, count in zip(entries, own_counts, strict=True):
+    names = ["its group", *(entry.name for entry in entries)]
+    for name, count in zip(names, [saved.get("step"), *own_counts], strict=True):
         if count is not None and not (math.isfinite(count) and count >= 0 and count % 1 == 0):
-            raise ValueError(f"the saved step count of {entry.name} is {count!r}")
+            raise ValueError(f"the saved step count of {name} is {count!r}")
+    if group_keeps_count and all(count is None for count in own_counts):
+        # The next step takes the group's. Megatron loads twice, and has it only the second time.
+        return
     known = [int(count) for count in (saved.get("step"), *own_counts) if count is not None]
     # State with no count anywhere, such as a momentum buffer, has seen its first step.
     shared = int(saved.get("step") or max(known, default=1))

@@ -7,6 +7,7 @@ out alike. State is kept that way; a parameter or gradient that is not goes thro
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -79,6 +80,22 @@ def first_overlap(tensors: Sequence[Tensor]) -> int | None:
             if window.count_nonzero() - before != tensor.numel() * units:
                 return index
     return None
+
+
+def copies_collide(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
+    """Whether a target overlaps another target, or a source that is not the target itself."""
+    apart = {s.data_ptr(): s for s, t in zip(sources, targets, strict=True) if not _is_same(s, t)}
+    tensors = [*targets, *apart.values()]
+    ranges = sorted((t.data_ptr(), t.nbytes) for t in tensors if t.nbytes)
+    if all(start + size <= following for (start, size), (following, _) in pairwise(ranges)):
+        return False
+    return first_overlap(tensors) is not None
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return a is b or (
+        a.data_ptr() == b.data_ptr() and (a.dtype, a.stride()) == (b.dtype, b.stride())
+    )
 
 
 def span(tensor: Tensor) -> Span:

@@ -16,7 +16,7 @@ from fusedopt.backends.interface import Verdict
 from fusedopt.lang import Rule
 from fusedopt.lang.survey import Scale, Survey
 from fusedopt.lang.tracer import trace
-from fusedopt.runtime import collectives, plan, sharding
+from fusedopt.runtime import collectives, layout, plan, sharding
 from fusedopt.runtime.entries import examine_one
 from fusedopt.runtime.snapshot import Observer, Snapshot
 from fusedopt.runtime.task import Task
@@ -84,10 +84,8 @@ def _run(
     key = rule, backend, memory.observer.observe([memory.anchor] * len(tensors), {}, tensors).marks
     if (batches := memory.recent.find(key)) is None:
         batches = memory.recent.keep(key, _plan(rule, sources, targets, backend))
-    if program.writes_param:
-        starts = [target.data_ptr() for target in targets if target.numel()]
-        if len(set(starts)) != len(starts):
-            raise RuntimeError("two targets share their memory, so their writes would race")
+    if program.writes_param and layout.copies_collide(sources, targets):
+        raise RuntimeError("a target shares its memory with another tensor, so writes would race")
 
     device = sources[0].device
     snapshot = Snapshot(targets, sources, [{"step": _no_steps(device)}] * len(sources), [])

@@ -75,6 +75,7 @@ inline unsigned __float_as_uint(float x) { return shim::bit_cast<unsigned>(x); }
 
 const char* cudaGetErrorString(cudaError_t status);
 cudaError_t cudaSetDevice(int device);
+cudaError_t cudaDriverGetVersion(int* version);
 
 template <class Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {

@@ -20,7 +20,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 struct Controls {
-  int64_t reversed, capturing, error;
+  int64_t reversed, capturing, error, driver_lag;
   // Written by the shim: counts, and where the last launch went.
   int64_t launches, captured, device, stream;
 } shim_controls;
@@ -40,6 +40,11 @@ const char* cudaGetErrorString(cudaError_t status) {
 cudaError_t cudaSetDevice(int device) {
   current_device = device;
   return cudaError_t(shim_controls.error);
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDART_VERSION - int(shim_controls.driver_lag);
+  return cudaSuccess;
 }
 
 cudaError_t shim::launch(std::function<void()> thread, dim3 grid, dim3 block, cudaStream_t stream) {

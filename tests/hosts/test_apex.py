@@ -92,7 +92,9 @@ def test_new_tensors_of_the_same_forms_are_not_examined_again(monkeypatch):
     [
         (lambda a, b: [[a], [b[:2]]], r"tensor 0 is \[2\]"),
         (lambda a, b: [[a, a], [b]], "2 sources, but 1 targets"),
-        (lambda a, b: [[a, a], [b, b]], "share their memory"),
+        (lambda a, b: [[a, a], [b, b]], "shares its memory"),
+        (lambda a, b: [[b[:2]], [b[1:]]], "shares its memory"),
+        (lambda a, b: [[a, b], [b, a]], "shares its memory"),
         (lambda a, b: [[a, a.to_sparse()], [b, a]], "tensor 1 is sparse"),
         (lambda a, b: [[a.int()], [b]], "int32"),
         (lambda a, b: [[a, None], [b, a]], "tensor 1 is a NoneType"),
@@ -106,7 +108,7 @@ def test_bad_lists_are_refused(lists, message):
     assert not target.any()
 
 
-@pytest.mark.parametrize(("max_norm", "norm_type"), [(1.0, 2), (1e9, 2), (1.0, 3)])
+@pytest.mark.parametrize(("max_norm", "norm_type"), [(torch.tensor(1.0), 2), (1e9, 2), (1.0, 3)])
 def test_clipping_agrees_with_torch(backend, max_norm, norm_type):
     ours, theirs = (tensors_on(backend, [FP32]) for _ in range(2))
     for param in ours + theirs:
@@ -136,6 +138,19 @@ def test_a_real_checkpoint_resumes_to_its_known_answer(file, name):
         run.step(grads)
     known_answers.assert_final(run.params, known_answers.CASES[checkpoint["case"]])
     assert run.optimizer.state_dict()["param_groups"][0]["step"] == 12
+
+
+def test_a_count_that_arrives_with_the_second_load():
+    """As in megatron-core's DistributedOptimizer, which first loads blank moments."""
+    unbroken, resumed = pair(CPU, "FusedAdam")
+    checkpoint = saved(unbroken.train([1, 2, 3]))
+    count = checkpoint["optimizer"]["param_groups"][0].pop("step")
+    for state in checkpoint["optimizer"]["state"].values():
+        del state["step"]
+    again = resume(resumed, checkpoint).optimizer.state_dict()
+    again["param_groups"][0]["step"] = count
+    resumed.optimizer.load_state_dict(again)
+    assert_same_contents(resumed.train([4]).optimizer, unbroken.train([4]).optimizer)
 
 
 def test_novograds_norms_load_from_the_group():
@@ -226,6 +241,26 @@ def test_run_redirects_a_script(tmp_path):
     result = subprocess.run(command, cwd=ROOT, text=True, capture_output=True)
     assert result.stdout == "__main__ ['--help', '-x', '1'] fusedopt.optim.apex 1.0 None\n"
     assert result.returncode == 3
+
+
+SPAWNING = """
+import multiprocessing
+from apex.optimizers import FusedAdam
+
+def report():
+    print(FusedAdam.__module__)
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context("spawn").Process(target=report)
+    child.start()
+    child.join()
+"""
+
+
+def test_run_reaches_spawned_children(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWNING)
+    command = [sys.executable, "-m", "fusedopt", "run", tmp_path / "train.py"]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "fusedopt.optim.apex\n"
 
 
 def test_beside_a_real_apex_only_its_optimizers_are_replaced(tmp_path, monkeypatch):

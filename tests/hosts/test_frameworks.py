@@ -199,13 +199,14 @@ def test_weight_decay_groups():
             batch=nn.BatchNorm1d(4, dtype=FP16),
             frozen=nn.Linear(4, 4).requires_grad_(False),
             head=nn.Linear(4, 4, bias=False),
+            joint=type("LayerNormLinear", (nn.Linear,), {})(4, 4, bias=False),
         )
     )
     model.head.weight = model.embed.weight
     names = {param: name for name, param in model.named_parameters()}
     groups = fusedopt.weight_decay_groups(model, 0.1)
     assert [(g["weight_decay"], " ".join(map(names.get, g["params"]))) for g in groups] == [
-        (0.1, "embed.weight attend.in_proj_weight attend.out_proj.weight"),
+        (0.1, "embed.weight attend.in_proj_weight attend.out_proj.weight joint.weight"),
         (
             0,
             "attend.in_proj_bias attend.out_proj.bias square.weight square.bias "

@@ -205,6 +205,26 @@ def test_fp16_optimizer_with_a_static_scale_and_a_closure():
     assert (param.tolist(), wrapper.loss_scale) == ([-2.5, -3], 2**15)
 
 
+def test_clipping_the_scaled_gradients_from_outside_is_refused():
+    param = torch.zeros(2, dtype=FP16, requires_grad=True)
+    wrapper = FP16_Optimizer(sgd("fused", [param]), static_loss_scale=128)
+    wrapper.backward(param.sum())
+    torch.nn.utils.clip_grad_norm_(wrapper.param_groups[0]["params"], 1.0)
+    with pytest.raises(RuntimeError, match="clip_master_grads"):
+        wrapper.step()
+    assert not param.any()
+
+
+@pytest.mark.parametrize("inner", INNER)
+def test_a_weight_frozen_later_keeps_its_master(inner):
+    run = Training("v2.0", inner)
+    while not run.step(1):
+        pass
+    before = run.masters()
+    run.model[0].requires_grad_(False)
+    assert_same_bits(run.resume_from(run).masters(), before)
+
+
 def scales(overflows, start, least, window, hysteresis):
     new = DynamicGradScaler(start, least, 2, 0.5, window, hysteresis)
     old = DynamicLossScaler(start, 2, window, least, hysteresis)
@@ -227,6 +247,7 @@ def test_both_dynamic_scalers_follow_megatrons():
 @pytest.mark.parametrize(
     ("build", "name"),
     [
+        (lambda: FP16_Optimizer(fusedopt.OnebitAdam([torch.ones(1)])), "OnebitAdam"),
         (lambda: ConstantGradScaler(0), "initial_scale"),
         (lambda: DynamicGradScaler(4, 8, 2, 0.5, 1, 1), "min_scale"),
         (lambda: DynamicGradScaler(4, 1, 2, 2, 1, 1), "backoff_factor"),

@@ -74,6 +74,9 @@ def test_adafactor_agrees_with_transformers_and_takes_its_checkpoint(options):
     for run in (ours, other):
         run.train(range(2, 12))
     torch.testing.assert_close(ours.params, other.params, rtol=0, atol=2e-6)
+    schedule = imported("transformers.optimization").AdafactorSchedule
+    rates = [float(*schedule(run.optimizer).get_lr()) for run in (ours, other)]
+    assert rates[0] == pytest.approx(rates[1])
 
 
 @pytest.mark.parametrize("name", ["FusedAdam", "Lamb", "AdamWScheduleFree", "Adafactor"])
@@ -105,7 +108,7 @@ def test_groups_keep_their_rates_under_a_cosine_with_a_floor(new_trainer):
     schedule = dict(lr_scheduler_type="cosine_with_min_lr", lr_scheduler_kwargs={"min_lr": 0.001})
     trainer, seen = new_trainer(warmup_steps=2, **schedule), []
     first, *others = trainer.model.parameters()
-    use_optimizer(trainer, "Adan", [{"params": [first], "lr": 0.05}, {"params": iter(others)}])
+    use_optimizer(trainer, "Adan", [{"params": first, "lr": 0.05}, {"params": iter(others)}])
 
     class Watch(imported("transformers").TrainerCallback):
         def on_step_end(self, *args, optimizer, **kwargs):

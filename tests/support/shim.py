@@ -25,7 +25,16 @@ STREAM = 0x5712EA
 class Controls(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int64)
-        for name in ("reversed", "capturing", "error", "launches", "captured", "device", "stream")
+        for name in (
+            "reversed",
+            "capturing",
+            "error",
+            "driver_lag",
+            "launches",
+            "captured",
+            "device",
+            "stream",
+        )
     ]
 
 

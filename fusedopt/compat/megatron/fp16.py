@@ -43,6 +43,7 @@ class FP16_Optimizer(Wrapper):
         #: What is known of the present gradients, and what the step will divide them by.
         self._found: Inspection | None = None
         self._divisor = 1.0
+        self._versions: list[int] = []
 
     @property
     def loss_scale(self) -> float:
@@ -135,5 +136,14 @@ class FP16_Optimizer(Wrapper):
         if self._found is None:
             self._divisor = float(self.loss_scale)
             self._found = self._inspect(self._divisor)
-            self.overflow = self._found.overflow
+            self.overflow, self._versions = self._found.overflow, self._gradient_versions()
+        elif self._versions != self._gradient_versions():
+            raise RuntimeError(
+                "the gradients have changed since they were looked at. They still carry the loss "
+                "scale, so clip with clip_master_grads; after any other change, call "
+                "update_master_grads again"
+            )
         return self._found
+
+    def _gradient_versions(self) -> list[int]:
+        return [weight.grad._version for weight in self._weights() if weight.grad is not None]

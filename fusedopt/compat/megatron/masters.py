@@ -32,6 +32,13 @@ def has_16_bits(param: Tensor) -> bool:
 class Masters(ABC):
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
+        self._backed = {p for g in optimizer.param_groups for p in g["params"] if has_16_bits(p)}
+
+    def backs(self, weight: Tensor) -> bool:
+        """Whether it has a master. Freezing it later does not take that away."""
+        if has_16_bits(weight):
+            self._backed.add(weight)
+        return weight in self._backed
 
     @staticmethod
     def around(optimizer: torch.optim.Optimizer) -> Masters:
@@ -58,7 +65,7 @@ class Masters(ABC):
         """As that of an optimizer over the masters themselves."""
 
     def load(self, inner: dict[str, Any], values: Groups) -> None:
-        shapes = [[p.shape for p in group if has_16_bits(p)] for group in self.weights()]
+        shapes = [[p.shape for p in group if self.backs(p)] for group in self.weights()]
         if shapes != [[value.shape for value in group] for group in values]:
             raise ValueError("the checkpoint's master weights are not those of these parameters")
         self._load(inner, values)
@@ -84,7 +91,7 @@ class _Fused(Masters):
             held = self.optimizer.state.get(param, {}).get(_MASTER)
             return self.optimizer.master_param(param) if held is None else held
 
-        return [[value(p) for p in group if has_16_bits(p)] for group in self.weights()]
+        return [[value(p) for p in group if self.backs(p)] for group in self.weights()]
 
     def step(self, gradients: Gradients, scale: float) -> None:
         with self.optimizer.using_gradients(gradients, scale):
@@ -108,7 +115,7 @@ class _Fused(Masters):
         for saved, weights, masters in zip(
             inner["param_groups"], self.weights(), values, strict=False
         ):
-            indices = (i for i, p in zip(saved["params"], weights, strict=False) if has_16_bits(p))
+            indices = (i for i, p in zip(saved["params"], weights, strict=False) if self.backs(p))
             for index, master in zip(indices, masters, strict=False):
                 # With no state it has not been stepped, and its master is its weight.
                 if states.get(index):
@@ -171,7 +178,7 @@ class _Copied(Masters):
         state = self.optimizer.state
         for params in (group["params"] for group in self.optimizer.param_groups):
             for index, weight in enumerate(params):
-                if has_16_bits(weight):
+                if self.backs(weight):
                     params[index] = master = weight.detach().float().requires_grad_()
                     vars(master).update(
                         {k: v for k, v in vars(weight).items() if k in _MEGATRONS_MARKS}

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed
 
-from fusedopt.compat.megatron.masters import Groups, Masters, has_16_bits
+from fusedopt.compat.megatron.masters import Groups, Masters
+from fusedopt.optim.onebit import OnebitAdam
 from fusedopt.runtime import tensor_lists
 
 
@@ -42,6 +43,10 @@ class Wrapper:
         model_parallel_group: Any = None,
         tensor_parallel_group: Any = None,
     ) -> None:
+        if isinstance(optimizer, OnebitAdam):
+            raise TypeError(
+                "a wrapper would skip OnebitAdam's exchange on some ranks; use torch.amp.GradScaler"
+            )
         self.optimizer, self._masters = optimizer, Masters.around(optimizer)
         self._groups = model_parallel_group, tensor_parallel_group
 
@@ -63,7 +68,7 @@ class Wrapper:
 
     @property
     def fp16_groups(self) -> Groups:
-        return [[p for p in group if has_16_bits(p)] for group in self._masters.weights()]
+        return [[p for p in group if self._masters.backs(p)] for group in self._masters.weights()]
 
     @property
     def fp32_from_fp16_groups(self) -> Groups:
@@ -72,7 +77,7 @@ class Wrapper:
     @property
     def fp32_from_fp32_groups(self) -> Groups:
         return [
-            [p for p in g if p.requires_grad and not has_16_bits(p)]
+            [p for p in g if p.requires_grad and not self._masters.backs(p)]
             for g in self._masters.weights()
         ]
 

@@ -114,7 +114,7 @@ def peers(case: Case, device: torch.device) -> Iterator[tuple[str, Builder]]:
     if case.condition == "dtensor":
         return
     # It takes minutes to compile for each model.
-    if case.condition == "fp32" and case.model in ("gpt2", "resnet50"):
+    if case.condition == "fp32" and case.model == "gpt2":
         yield "torch compiled", partial(_compiled, options)
     yield (
         "DeepSpeed",

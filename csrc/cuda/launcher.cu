@@ -33,8 +33,9 @@ template <class... Args>
 void launch(void (*kernel)(Args...), dim3 grid, Target target, const Args&... args) {
   void* arguments[] = {const_cast<Args*>(&args)...};
   check(cudaSetDevice(target.device));
-  check(cudaLaunchKernel(kernel, grid, dim3(kThreads), arguments, 0,
-                         reinterpret_cast<cudaStream_t>(target.stream)));
+  // Older toolkits cannot deduce the kernel's type.
+  check(cudaLaunchKernel<void(Args...)>(kernel, grid, dim3(kThreads), arguments, 0,
+                                        reinterpret_cast<cudaStream_t>(target.stream)));
 }
 
 template <class Stage>

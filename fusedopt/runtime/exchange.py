@@ -74,7 +74,7 @@ def in_one_bit(
 def _padded(tensor: Tensor, world_size: int) -> Tensor:
     """A copy, of which each rank's piece is whole bytes. The size is DeepSpeed's."""
     multiple = world_size * math.lcm(world_size, 8)
-    return torch.nn.functional.pad(tensor.flatten().float(), (0, -tensor.numel() % multiple))
+    return torch.cat([tensor.flatten(), tensor.new_zeros(-tensor.numel() % multiple)]).float()
 
 
 def _bit_weights(device: torch.device) -> Tensor:

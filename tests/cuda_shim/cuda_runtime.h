@@ -58,6 +58,11 @@ auto copy_arguments(void** arguments, std::index_sequence<kIndex...>) {
   return std::make_shared<std::tuple<Args...>>(*static_cast<Args*>(arguments[kIndex])...);
 }
 
+template <class... Args>
+auto copy_arguments(void (*)(Args...), void** arguments) {
+  return copy_arguments<Args...>(arguments, std::index_sequence_for<Args...>());
+}
+
 }  // namespace shim
 
 void __syncthreads();
@@ -84,9 +89,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
 }
 
 // As on a GPU, the arguments are copied at the launch.
-template <class... Args>
-cudaError_t cudaLaunchKernel(void (*kernel)(Args...), dim3 grid, dim3 block, void** arguments,
-                             size_t, cudaStream_t stream) {
-  const auto copies = shim::copy_arguments<Args...>(arguments, std::index_sequence_for<Args...>());
+template <class Kernel>
+cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t,
+                             cudaStream_t stream) {
+  const auto copies = shim::copy_arguments(kernel, arguments);
   return shim::launch([=] { std::apply(kernel, *copies); }, grid, block, stream);
 }

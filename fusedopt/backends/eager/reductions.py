@@ -50,10 +50,8 @@ def _cut(values: Tensor, dim: int, length: int) -> Tensor:
     """Axis `dim` becomes [pieces, length], padded with zeros; of which a lone piece needs fewer."""
     size = values.shape[dim]
     length = min(length, 1 << max(size - 1, 0).bit_length())
-    padding = [0, 0] * (values.ndim - dim - 1) + [0, -size % length]
-    return torch.unflatten(
-        torch.nn.functional.pad(values, padding), dim, (-(-size // length), length)
-    )
+    zeros = values.new_zeros(*values.shape[:dim], -size % length, *values.shape[dim + 1 :])
+    return torch.unflatten(torch.cat([values, zeros], dim), dim, (-(-size // length), length))
 
 
 def _in_sequence(values: Tensor, dim: int, combine: Combine) -> Tensor:

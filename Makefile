@@ -64,6 +64,6 @@ $(ENVIRONMENT): requirements-dev.txt
 endif
 
 $(BUILT): $(ENVIRONMENT) $(NATIVE_SOURCES)
-	@echo "Building fusedopt; from scratch this takes about three minutes on two cores."
+	@echo "Building fusedopt; from scratch this takes under three minutes on two cores."
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable .
 	mkdir -p $(@D) && touch $@

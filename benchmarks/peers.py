@@ -60,6 +60,9 @@ _UPSTREAMS: dict[str, dict[str, Any]] = {
 def _plain(path: str, options: dict[str, Any], params: list[Tensor]) -> Contender:
     module, _, name = path.rpartition(".")
     optimizer = getattr(importlib.import_module(module), name)(params, **options)
+    if name == "SophiaH":
+        # Given none, its first step would ask autograd for one.
+        optimizer.step(hessian=[torch.ones_like(param) for param in params])
     if hasattr(optimizer, "train"):
         optimizer.train()
     return Contender(optimizer, optimizer.step)

@@ -8,6 +8,7 @@ from fusedopt.backends.interface import LANES
 from fusedopt.backends.native import import_native
 from tests.ptx import backends, checks
 from tests.ptx.machine import Machine
+from tests.support.cases import TILED
 from tests.support.machine_code import cuobjdump, functions
 
 # Of an sm_90 multiprocessor. Registers are handed out eight a thread at a time.
@@ -41,6 +42,8 @@ class SweepMachine(Machine):
 
 def rows(engine, machine, target, registers_of):
     for name, storage, options, *_ in checks.LEAST_TRAFFIC:
+        if name in TILED:
+            continue  # a tile has other threads and rows in flight than are counted here
         machine.sweeps.clear()
         checks.measure(machine, target, name, storage, options)
         # Clipping adds the survey, and leaves the update as it is.

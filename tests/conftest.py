@@ -45,6 +45,8 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if not _runs_by_default(item)])
         items[:] = filter(_runs_by_default, items)
+    # They take minutes, and at the end the other workers would sit idle beside them.
+    items.sort(key=lambda item: item.path.name != "test_sanitizers.py")
     shard, shards = map(int, config.getoption("--shard").split("/"))
     items[:] = items[shard - 1 :: shards]
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
-import random
 import statistics
-import time
 import tracemalloc
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -18,11 +16,10 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks import limit
 from benchmarks.cases import Case
 from benchmarks.peers import Builder, Contender
+from benchmarks.timing import Step, take_turns
 
 # torch's profiler would announce each start and stop in the middle of the table.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-
-Step = Callable[[], object]
 
 # Below this many elements a tensor, a step on the CPU is host time and nothing else.
 _HOST_BOUND = 64
@@ -36,6 +33,8 @@ class Row(NamedTuple):
     spread: float | None = None
     #: Its time over that of the first contender, fusedopt: the median over the rounds.
     time_over_ours: float | None = None
+    #: On a GPU, with the host running ahead as it does in training. The next two follow from this.
+    device_ms: float | None = None
     gb_per_s: float | None = None
     share_of_limit: float | None = None
     host_us_per_tensor: float | None = None
@@ -60,30 +59,34 @@ def measure(
     steps = {name: contender.step for name, contender in contenders.items()} | limits
 
     moments = [value for state in ours.state.values() for value in state.values() if value.ndim]
-    times, host_times = _take_turns(
-        steps, lambda: case.before_step(params, moments), device, rounds
-    )
+    timings = take_turns(steps, lambda: case.before_step(params, moments), device, rounds)
     if limits:
-        times["limit"] = min((times.pop(name) for name in limits), key=statistics.median)
-
-    def ratio(a: str, b: str) -> float:
-        return statistics.median(x / y for x, y in zip(times[a], times[b], strict=True))
+        fastest = min(map(timings.pop, limits), key=lambda own: statistics.median(own.working))
+        timings["limit"] = fastest
 
     rows = []
-    for name, samples in times.items():
-        lower, median, upper = statistics.quantiles(samples, n=4)
+    for name, (whole, host, working) in timings.items():
+        lower, median, upper = statistics.quantiles(whole, n=4)
         row = Row(case.name, name, 1e3 * median, (upper - lower) / median)
-        row = row._replace(time_over_ours=ratio(name, next(iter(times))))
+        row = row._replace(time_over_ours=_ratio(whole, next(iter(timings.values())).whole))
+        if device.type == "cuda":
+            row = row._replace(device_ms=1e3 * statistics.median(working))
         if limits:
-            row = row._replace(gb_per_s=moved / median / 1e9, share_of_limit=ratio("limit", name))
+            row = row._replace(
+                gb_per_s=moved / statistics.median(working) / 1e9,
+                share_of_limit=_ratio(timings["limit"].working, working),
+            )
         if name in contenders:
             launches, extra_bytes = _footprint(steps[name], device)
             row = row._replace(launches=launches, peak_extra_mb=extra_bytes / 1e6)
             if host_bound or device.type == "cuda":
-                host = statistics.median(host_times[name])
-                row = row._replace(host_us_per_tensor=1e6 * host / len(params))
+                row = row._replace(host_us_per_tensor=1e6 * statistics.median(host) / len(params))
         rows.append(row)
     return rows + absent
+
+
+def _ratio(these: list[float], those: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(these, those, strict=True))
 
 
 def _warmed_up(
@@ -115,27 +118,6 @@ def _share_moments(ours: Contender, other: Contender) -> None:
         for key in own.keys() & theirs.keys():
             if own[key].ndim and own[key].shape == theirs[key].shape:
                 theirs[key] = own[key]
-
-
-def _take_turns(
-    steps: dict[str, Step], prepare: Step, device: torch.device, rounds: int
-) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
-    """Seconds until each step is done, and until it returns."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    host_times: dict[str, list[float]] = {name: [] for name in steps}
-    order = random.Random(0)
-    for _ in range(1 + rounds):
-        # Shuffled, so that none always finds the caches as one other left them.
-        for name in order.sample(list(steps), len(steps)):
-            prepare()
-            wait()
-            start = time.perf_counter()
-            steps[name]()
-            host_times[name].append(time.perf_counter() - start)
-            wait()
-            times[name].append(time.perf_counter() - start)
-    return {name: samples[1:] for name, samples in times.items()}, host_times
 
 
 def _footprint(step: Step, device: torch.device) -> tuple[int | None, int]:

@@ -19,6 +19,7 @@ _COLUMNS = {
     "median_ms": ("ms", "{:.2f}"),
     "spread": ("Spread", "{:.0%}"),
     "time_over_ours": ("Time / ours", "{:.2f}"),
+    "device_ms": ("Device ms", "{:.3f}"),
     "gb_per_s": ("GB/s", "{:.0f}"),
     "share_of_limit": ("Of limit", "{:.0%}"),
     "host_us_per_tensor": ("Host µs a tensor", "{:.2f}"),

@@ -216,7 +216,8 @@ WHOLE_OPTIMIZER = {"skip_nonfinite", "capturable", "fused", "foreach", "adam_w_m
 
 
 def test_random_shapes_groups_and_options(engine):
-    @settings(max_examples=15 if engine.slow else 120)
+    # Triton compiles kernels for each example.
+    @settings(max_examples=15 if engine.backend == "triton" else 120)
     @given(scenarios(largest=2 * LANES if engine.slow else 3 * CHUNK))
     def run(scenario):
         name, shapes, per_group, presence, scale, storage, offset = scenario.values()

@@ -7,6 +7,7 @@ hypothesis. A part that fails or runs out of time does not stop the others.
 from __future__ import annotations
 
 import argparse
+import fnmatch
 import os
 import shutil
 import signal
@@ -34,7 +35,7 @@ def phases(out: Path, architecture: str, on_gpu: bool) -> list[list[Part]]:
     """The parts of a phase run side by side; whatever is timed has a phase to itself."""
     build = [PYTHON, "setup.py", "build_ext", "--inplace"]
     only_this_gpu = (("FUSEDOPT_CUDA", "ON"), ("CUDAARCHS", architecture))
-    shards = min(8, os.cpu_count() or 1)
+    shards = min(12, os.cpu_count() or 1)
     chosen = ["--huge", "-k", "gpu"] if on_gpu else ["-k", "gpu or interpreter or shim and devices"]
     tests = [
         Part(
@@ -52,46 +53,20 @@ def phases(out: Path, architecture: str, on_gpu: bool) -> list[list[Part]]:
             [_cuda_tool("compute-sanitizer"), "--tool", tool, "--error-exitcode", "1", *check],
             170,
             # Otherwise an overrun lands inside a block of torch's allocator, and goes unseen.
-            (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),),
+            (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"), ("OMP_NUM_THREADS", "1")),
         )
         for tool in ("memcheck", "racecheck")
     ]
-    benchmark = [PYTHON, "-m", "benchmarks"]
-    most = [
-        *benchmark,
-        *(["AdamW/*", "L*/*", "Adan/*"] if on_gpu else ["*/lora/*"]),
-        "--without",
-        "torch compiled",
-    ]
+    info = Part("info", [PYTHON, "-m", "fusedopt", "info"], 60)
+    benchmark = [PYTHON, "-m", "benchmarks", "--rounds", "9", "--out"]
+    cases = ["*" if on_gpu else "*/lora/*", "--without", "torch compiled"]
     tuning = [PYTHON, "-m", "benchmarks.tuning", architecture, "--out", str(out)]
-    compiled = [*benchmark, "AdamW/gpt2/fp32", "--out", str(out / "compiled")]
     return [
         [Part("build", build, 120, only_this_gpu)],
-        [
-            Part("info", [PYTHON, "-m", "fusedopt", "info"], 60),
-            Part("check", check, 90),
-            *tests,
-            *sanitizers,
-        ],
-        [Part("benchmark", [*most, "--out", str(out)], 150)],
+        [info, Part("check", check, 120, (("OMP_NUM_THREADS", "1"),)), *tests, *sanitizers],
+        [Part("benchmark", [*benchmark, str(out), *cases], 180)],
         [Part("tuning", tuning, 100)],
-        [
-            Part(
-                "benchmark-catalogue",
-                [
-                    *benchmark,
-                    "*/gpt2/fp32" if on_gpu else "SM3/resnet50/*",
-                    "--rounds",
-                    "5",
-                    "--without",
-                    "torch compiled",
-                    "--out",
-                    str(out / "catalogue"),
-                ],
-                90,
-            )
-        ],
-        [Part("benchmark-compiled", compiled, 120)],
+        [Part("compiled", [*benchmark, str(out / "compiled"), "AdamW/gpt2/fp32"], 120)],
     ]
 
 
@@ -127,6 +102,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the folder for logs and results")
     parser.add_argument("--rehearse", action="store_true", help="with no GPU, run what can run")
     parser.add_argument("--patience", type=float, default=1, help="a factor on every time limit")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="PART", help="such as 'tests*'")
     arguments = parser.parse_args()
     deadline = time.monotonic() + 465 * arguments.patience
     on_gpu = torch.cuda.is_available()
@@ -134,6 +110,11 @@ def main() -> None:
         parser.error("torch sees no GPU; --rehearse runs the rest")
     architecture = "".join(map(str, torch.cuda.get_device_capability())) if on_gpu else "90"
     out = arguments.out.resolve()
+    every_phase = phases(out, architecture, on_gpu)
+    names = [part.name for phase in every_phase for part in phase]
+    if not all(fnmatch.filter(names, pattern) for pattern in arguments.only):
+        parser.error(f"--only names no part; there are {', '.join(names)}")
+    chosen = {name for pattern in arguments.only for name in fnmatch.filter(names, pattern)}
     out.mkdir(parents=True, exist_ok=True)
 
     def timed(part: Part) -> tuple[str, str]:
@@ -144,9 +125,9 @@ def main() -> None:
     lines = [torch.cuda.get_device_name() if on_gpu else "REHEARSAL: nothing ran on a GPU"]
     print(lines[0])
     outcomes = set()
-    for phase in phases(out, architecture, on_gpu):
+    for phase in every_phase:
         with ThreadPoolExecutor(len(phase)) as pool:
-            for outcome, line in pool.map(timed, phase):
+            for outcome, line in pool.map(timed, (p for p in phase if p.name in chosen)):
                 outcomes.add(outcome)
                 lines.append(line)
                 print(line, flush=True)

@@ -41,17 +41,17 @@ WORLDS = {2: (2,), 3: (3,), 4: (2, 2)}
 
 
 @functools.cache
-def mesh():
-    return init_device_mesh("cpu", WORLDS[distributed.get_world_size()])
+def mesh(device="cpu"):
+    return init_device_mesh(device, WORLDS[distributed.get_world_size()])
 
 
-def placed(values, dtype, sharded):
-    tensors = [value.to(dtype) for value in values]
+def placed(values, dtype, sharded, device="cpu"):
+    tensors = [value.to(device, dtype) for value in values]
     if not sharded:
         return tensors
     every = (placements[mesh().ndim] for placements in TENSORS)
     return [
-        tensor if own is None else distribute_tensor(tensor, mesh(), own, src_data_rank=None)
+        tensor if own is None else distribute_tensor(tensor, mesh(device), own, src_data_rank=None)
         for tensor, own in zip(tensors, every, strict=True)
     ]
 
@@ -59,12 +59,12 @@ def placed(values, dtype, sharded):
 class Model:
     def __init__(self, name, storage="fp32", target=CPU, sharded=True, **options):
         self.dtype, _, keywords = STORAGE[storage]
-        self.sharded = sharded
-        self.params = list(map(torch.nn.Parameter, placed(normal(SHAPES, 0), self.dtype, sharded)))
+        self._placing = self.dtype, sharded, target.device
+        self.params = list(map(torch.nn.Parameter, placed(normal(SHAPES, 0), *self._placing)))
         self.optimizer = target.optimizer(name, self.params, **TYPICAL[name] | keywords | options)
 
     def set_grads(self, seed):
-        grads = placed(normal(SHAPES, seed), self.dtype, self.sharded)
+        grads = placed(normal(SHAPES, seed), *self._placing)
         for param, grad in zip(self.params, grads, strict=True):
             param.grad = grad
         return self

@@ -1,4 +1,4 @@
-"""Runs a function on each rank of a gloo world. The processes are kept for the next test."""
+"""Runs a function on each rank of a world. The processes are kept for the next test."""
 
 import atexit
 import datetime
@@ -15,13 +15,23 @@ from torch import distributed
 _PATIENCE = 240
 _worlds = {}
 
+#: The one world that sees GPUs. The others have only gloo.
+NCCL = "nccl"
 
-def _serve(rank, size, store, pipe):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", CUDA_VISIBLE_DEVICES="")
+
+def _serve(world, rank, size, store, pipe):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+    if world == NCCL:
+        # Ranks may share a GPU if NCCL takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    else:
+        os.environ.update(CUDA_VISIBLE_DEVICES="")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=_PATIENCE)
-    distributed.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+    backend = "cpu:gloo,cuda:nccl" if world == NCCL else "gloo"
+    distributed.init_process_group(backend, f"file://{store}", timeout, size, rank)
     while True:
         function, args = pickle.loads(pipe.recv_bytes())
         try:
@@ -35,12 +45,12 @@ def _serve(rank, size, store, pipe):
 
 
 class _World:
-    def __init__(self, size):
+    def __init__(self, size, name):
         context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
         self.pipes, self._processes = [], []
         for rank in range(size):
             near, far = context.Pipe()
-            args = rank, size, f"{self._folder.name}/store", far
+            args = name, rank, size, f"{self._folder.name}/store", far
             self._processes.append(context.Process(target=_serve, args=args, daemon=True))
             self._processes[-1].start()
             self.pipes.append(near)
@@ -56,7 +66,7 @@ def on_ranks(size, function, *args, world="shared"):
     """What `function(*args)` returns on each rank. Another `world` has processes of its own."""
     key = size, world
     if key not in _worlds:
-        _worlds[key] = _World(size)
+        _worlds[key] = _World(size, world)
     pipes, results = _worlds[key].pipes, {}
     for pipe in pipes:
         pipe.send_bytes(pickle.dumps((function, args)))

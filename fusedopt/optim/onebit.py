@@ -123,6 +123,7 @@ class OnebitAdam(FusedOptimizer):
             [self._own_momentum(one) for one in frozen],
             [self._errors(one.param) for one in frozen],
             ranks,
+            self.backend,
         )
         for one, momentum in zip(frozen, momenta, strict=True):
             if (mask := one.group.get("exp_avg_mask")) is not None:

@@ -1,13 +1,19 @@
-"""Averages of whole tensors over data-parallel ranks: exact, or in one bit an element."""
+"""Averages of whole tensors over data-parallel ranks: exact, or in one bit an element.
+
+Nothing here uses torch's own sums or divides by a number, whose bits depend on the device.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
+
+from fusedopt.runtime.tensor_lists import survey
 
 
 class Ranks(NamedTuple):
@@ -35,14 +41,14 @@ def average(tensors: list[Tensor], ranks: Ranks) -> list[Tensor]:
     """With one all-reduce."""
     if ranks.size == 1 or not tensors:
         return tensors
-    joined = torch.cat([tensor.flatten() for tensor in tensors]).div_(ranks.size)
+    joined = torch.cat([tensor.flatten() for tensor in tensors]).mul_(1 / ranks.size)
     distributed.all_reduce(joined, group=ranks.group)
     pieces = joined.split([tensor.numel() for tensor in tensors])
     return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
 
 
 def in_one_bit(
-    tensors: list[Tensor], errors: Sequence[Errors | None], ranks: Ranks
+    tensors: list[Tensor], errors: Sequence[Errors | None], ranks: Ranks, backend: str
 ) -> tuple[list[Tensor], list[Errors]]:
     """The approximate averages, alike on all ranks, and the new errors; none for a lone rank.
 
@@ -56,14 +62,14 @@ def in_one_bit(
         values += 0 if error is None else error.worker
     sizes = [len(values) // ranks.size for values in own]
 
-    outgoing = _compress(own, ranks.size)
+    outgoing = _compress(own, ranks.size, backend)
     incoming = torch.empty_like(outgoing)
     distributed.all_to_all_single(incoming, outgoing, group=ranks.group)
-    served = [pieces.mean(0) for pieces in _expand(incoming, sizes)]
+    served = [functools.reduce(torch.add, p) * (1 / ranks.size) for p in _expand(incoming, sizes)]
     for values, error in zip(served, errors, strict=True):
         values += 0 if error is None else error.server
 
-    distributed.all_gather(list(incoming), _compress(served, 1)[0], group=ranks.group)
+    distributed.all_gather(list(incoming), _compress(served, 1, backend)[0], group=ranks.group)
     averages = zip(_expand(incoming, sizes), tensors, strict=True)
     return (
         [pieces.flatten()[: tensor.numel()].view(tensor.shape) for pieces, tensor in averages],
@@ -81,19 +87,26 @@ def _bit_weights(device: torch.device) -> Tensor:
     return 2 ** torch.arange(8, dtype=torch.uint8, device=device)
 
 
-def _compress(vectors: Sequence[Tensor], pieces: int) -> Tensor:
+def _root_mean_squares(vectors: Sequence[Tensor], backend: str) -> Tensor:
+    squares = survey(vectors, backend=backend).squares
+    means = squares / squares.new_tensor([max(len(values), 1) for values in vectors])
+    # Only the float64 root of an fp32 number rounds alike everywhere.
+    return means.float().double().sqrt().float()
+
+
+def _compress(vectors: Sequence[Tensor], pieces: int, backend: str) -> Tensor:
     """A row of bytes for each piece: every vector's scale, then their signs.
 
     What that does not convey is left in the vectors.
     """
-    scales, signs, weights = [], [], _bit_weights(vectors[0].device)
-    for values in vectors:
-        scale, positive = values.norm() / math.sqrt(max(len(values), 1)), values >= 0
+    scales = _root_mean_squares(vectors, backend)
+    signs, weights = [], _bit_weights(vectors[0].device)
+    for values, scale in zip(vectors, scales, strict=True):
+        positive = values >= 0
         values -= torch.where(positive, scale, -scale)
-        scales.append(scale)
         bits = positive.view(pieces, len(values) // pieces // 8, 8)
         signs.append((bits * weights).sum(2, dtype=torch.uint8))
-    return torch.cat([torch.stack(scales).view(torch.uint8).expand(pieces, -1), *signs], 1)
+    return torch.cat([scales.view(torch.uint8).expand(pieces, -1), *signs], 1)
 
 
 def _expand(rows: Tensor, sizes: Sequence[int]) -> list[Tensor]:

@@ -27,13 +27,19 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "Adafactor": dict(weight_decay=0.01),
 }
 
+#: The conditions whose weights are bf16, with fusedopt's further options.
+IN_BF16: dict[str, dict[str, Any]] = {
+    "mixed": dict(max_grad_norm=1.0),
+    "stochastic": dict(master_weights=False, stochastic_rounding=True, state_dtype=torch.bfloat16),
+}
+
 
 class Case(NamedTuple):
     optimizer: str
     model: str
-    #: "fp32"; "mixed" for bf16 with fp32 masters and clipping; or fp32 with "new-grads",
-    #: "some-grads" (another tenth is missing on every step), "misaligned", "zero-state",
-    #: "denormal-state" or "dtensor" (sharded over this one process).
+    #: "fp32"; one of `IN_BF16`; or fp32 with "new-grads", "some-grads" (another tenth is missing
+    #: on every step), "misaligned", "zero-state", "denormal-state" or "dtensor" (sharded over this
+    #: one process).
     condition: str = "fp32"
 
     @property
@@ -45,7 +51,7 @@ class Case(NamedTuple):
         return sum(map(math.prod, MODELS[self.model]))
 
     def parameters(self, device: torch.device) -> list[Tensor]:
-        dtype = torch.bfloat16 if self.condition == "mixed" else torch.float32
+        dtype = torch.bfloat16 if self.condition in IN_BF16 else torch.float32
         offset = int(self.condition == "misaligned")
 
         def filled(shape: tuple[int, ...], scale: float) -> Tensor:
@@ -90,7 +96,10 @@ CASES = [
     *(Case("AdamW", model, "new-grads") for model in ("gpt2", "lora", "tiny-2000")),
     Case("AdamW", "lora", "some-grads"),
     *(Case("AdamW", model, "dtensor") for model in ("tiny-500", "tiny-2000")),
-    *(Case("AdamW", "gpt2", c) for c in ("misaligned", "zero-state", "denormal-state")),
+    *(
+        Case("AdamW", "gpt2", c)
+        for c in ("stochastic", "misaligned", "zero-state", "denormal-state")
+    ),
     *(
         Case(optimizer, model)
         for optimizer in ("Lamb", "Adan", "LARS")

@@ -21,7 +21,7 @@ from benchmarks.timing import Step, take_turns
 # torch's profiler would announce each start and stop in the middle of the table.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
-# Below this many elements a tensor, a step on the CPU is host time and nothing else.
+# Below this many elements a tensor, a step is host time and nothing else.
 _HOST_BOUND = 64
 
 
@@ -59,7 +59,8 @@ def measure(
     steps = {name: contender.step for name, contender in contenders.items()} | limits
 
     moments = [value for state in ours.state.values() for value in state.values() if value.ndim]
-    timings = take_turns(steps, lambda: case.before_step(params, moments), device, rounds)
+    queued = device.type == "cuda" and not host_bound
+    timings = take_turns(steps, lambda: case.before_step(params, moments), device, rounds, queued)
     if limits:
         fastest = min(map(timings.pop, limits), key=lambda own: statistics.median(own.working))
         timings["limit"] = fastest
@@ -69,7 +70,7 @@ def measure(
         lower, median, upper = statistics.quantiles(whole, n=4)
         row = Row(case.name, name, 1e3 * median, (upper - lower) / median)
         row = row._replace(time_over_ours=_ratio(whole, next(iter(timings.values())).whole))
-        if device.type == "cuda":
+        if queued:
             row = row._replace(device_ms=1e3 * statistics.median(working))
         if limits:
             row = row._replace(
@@ -129,12 +130,14 @@ def _footprint(step: Step, device: torch.device) -> tuple[int | None, int]:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
             step()
             torch.cuda.synchronize()
         launches = sum(event.device_type.name == "CUDA" for event in profiler.events())
         return launches, python_peak + torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with profile(
+        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profiler:
         step()
     assert profiler.profiler is not None
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]

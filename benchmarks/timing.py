@@ -22,15 +22,15 @@ class Timing(NamedTuple):
     whole: list[float]
     #: Until the call returns.
     host: list[float]
-    #: What the step adds to the device's queue. On the CPU that is all of it.
+    #: What the step adds to the GPU's queue, if that was timed; else `whole`.
     working: list[float]
 
 
 def take_turns(
-    steps: dict[str, Step], prepare: Step, device: torch.device, rounds: int
+    steps: dict[str, Step], prepare: Step, device: torch.device, rounds: int, queued: bool
 ) -> dict[str, Timing]:
-    on_gpu = device.type == "cuda"
-    wait = torch.cuda.synchronize if on_gpu else lambda: None
+    """If `queued`, each round takes a second step, to time the GPU alone."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     timings = {name: Timing([], [], []) for name in steps}
     order = random.Random(0)
     for _ in range(1 + rounds):
@@ -44,9 +44,9 @@ def take_turns(
             host.append(time.perf_counter() - start)
             wait()
             whole.append(time.perf_counter() - start)
-            if on_gpu:
+            if queued:
                 prepare()
-            working.append(_behind_a_pause(steps[name], host[-1]) if on_gpu else whole[-1])
+            working.append(_behind_a_pause(steps[name], host[-1]) if queued else whole[-1])
     return {name: Timing(*(each[1:] for each in timing)) for name, timing in timings.items()}
 
 

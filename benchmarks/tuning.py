@@ -1,21 +1,24 @@
-"""Times the GPU engines with other values of their tuning constants: python -m benchmarks.tuning"""
+"""Times the GPU engines with other values of their tuning constants.
+
+python -m benchmarks.tuning build 90    # for this architecture; needs no GPU
+python -m benchmarks.tuning time
+"""
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
-import os
 import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from unittest.mock import patch
 
+import pybind11
 import torch
 from torch import Tensor
 
@@ -29,69 +32,97 @@ from fusedopt.codegen.cpp import headers
 from fusedopt.optim import COMPILED_RULES
 
 ROOT = Path(__file__).resolve().parents[1]
+BUILDS = ROOT / "build/tuning"
 
-#: For kLeastBlocksPerMultiprocessor in csrc/cuda/tuning.cuh.
-CUDA_BLOCKS = (3, 5, 6, 8)
-#: For _SWEEP_THREADS in fusedopt/backends/triton/launcher.py.
-TRITON_THREADS = (128, 256, 512)
+#: Of csrc/cuda/tuning.cuh, one at a time.
+CUDA_VARIANTS = [
+    *(("kLeastBlocksPerMultiprocessor", blocks) for blocks in (3, 5, 6)),
+    *(("kSliceElements", elements) for elements in (1024, 4096, 8192)),
+    *(("kPacksOfOneInput", packs) for packs in (2, 8)),
+]
+#: Of fusedopt/backends/triton/launcher.py.
+TRITON_VARIANTS = [("_SWEEP_THREADS", 128), ("_SLICE_ELEMENTS", 1024), ("_SLICE_ELEMENTS", 8192)]
 
-CASES = [Case(name, "gpt2") for name in ("AdamW", "Lamb", "Adan", "LARS")]
-CASES += [Case("AdamW", "gpt2", "mixed"), Case("AdamW", "resnet50")]
-
-
-def build_cuda_variant(architecture: str, blocks: int) -> ModuleType:
-    with tempfile.TemporaryDirectory() as directory:
-        tree = Path(directory, "tree")
-        shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "build", "*.so"))
-        header = tree / "csrc/cuda/tuning.cuh"
-        constant = r"(?<=kLeastBlocksPerMultiprocessor = )\d+"
-        text, count = re.subn(constant, str(blocks), header.read_text())
-        assert count == 1
-        header.write_text(text)
-        # Only the rules that are timed, which takes a tenth of the time.
-        timed = {"survey", "adam", "lamb", "adan", "lars"}
-        for name, source in headers(
-            [rule for rule in COMPILED_RULES if rule.name in timed]
-        ).items():
-            (tree / "csrc/generated" / name).write_text(source)
-        environment = {**os.environ, "FUSEDOPT_CUDA": "ON", "CUDAARCHS": f"{architecture}-real"}
-        command = [sys.executable, "setup.py", "build_ext", "--inplace"]
-        subprocess.run(command, cwd=tree, env=environment, check=True, stdout=subprocess.DEVNULL)
-        (path,) = tree.glob("fusedopt/_cuda*.so")
-        spec = importlib.util.spec_from_file_location(f"blocks{blocks}._cuda", path)
-        assert spec is not None
-        assert spec.loader is not None
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module
+CASES = [Case("AdamW", "gpt2", condition) for condition in ("fp32", "mixed", "stochastic")]
+CASES += [Case("AdamW", "resnet50"), *(Case(name, "gpt2") for name in ("Lamb", "Adan", "LARS"))]
+# The others would take ten times as long to compile.
+_RULES = [r for r in COMPILED_RULES if r.name in ("survey", "adam", "lamb", "adan", "lars")]
 
 
-def triton_with(threads: int, case: Case, params: list[Tensor]) -> Contender:
+def build_cuda_variant(architecture: str, constant: str, value: int) -> None:
+    tree = BUILDS / f"{constant}{value}"
+    shutil.rmtree(tree, ignore_errors=True)
+    for folder in ("csrc", "cmake"):
+        shutil.copytree(ROOT / folder, tree / folder)
+    shutil.copy(ROOT / "CMakeLists.txt", tree)
+    header = tree / "csrc/cuda/tuning.cuh"
+    text, count = re.subn(rf"(?<= {constant} = )\d+", str(value), header.read_text())
+    assert count == 1, constant
+    header.write_text(text)
+    for name, source in headers(_RULES).items():
+        (tree / "csrc/generated" / name).write_text(source)
+    settings = dict(
+        CMAKE_BUILD_TYPE="Release",
+        CMAKE_CUDA_ARCHITECTURES=f"{architecture}-real",
+        FUSEDOPT_CUDA="ON",
+        Python_EXECUTABLE=sys.executable,
+        pybind11_DIR=pybind11.get_cmake_dir(),
+    )
+    configure = ["cmake", "-G", "Ninja", *(f"-D{name}={v}" for name, v in settings.items()), "."]
+    for command in (configure, ["ninja", "_cuda"]):
+        subprocess.run(command, cwd=tree, check=True)
+
+
+def load_cuda_variant(constant: str, value: int) -> ModuleType:
+    paths = list((BUILDS / f"{constant}{value}").glob("_cuda*.so"))
+    if not paths:
+        sys.exit(f"{constant} = {value} is not built: python -m benchmarks.tuning build --help")
+    spec = importlib.util.spec_from_file_location(f"{constant}{value}._cuda", paths[0])
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def triton_with(constant: str, value: int, case: Case, params: list[Tensor]) -> Contender:
     contender = ours(case, "triton")(params)
-    setting = patch("fusedopt.backends.triton.launcher._SWEEP_THREADS", threads)
+    setting = patch(f"fusedopt.backends.triton.launcher.{constant}", value)
     return contender._replace(step=setting(contender.step))
+
+
+def build(architecture: str) -> None:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda variant: build_cuda_variant(architecture, *variant), CUDA_VARIANTS))
+
+
+def time(out: Path) -> None:
+    modules = {f"cuda, {c} = {v}": load_cuda_variant(c, v) for c, v in CUDA_VARIANTS}
+    selection.LOADERS.update({name: partial(CudaBackend, m) for name, m in modules.items()})
+    if not torch.cuda.is_available():
+        sys.exit(f"Loaded {len(modules)} variants, but there is no GPU to time them on.")
+
+    device, rows = torch.device("cuda"), []
+    for case in CASES:
+        builders: dict[str, Builder] = {n: ours(case, n) for n in ("cuda", *modules, "triton")}
+        for constant, value in TRITON_VARIANTS:
+            builders[f"triton, {constant} = {value}"] = partial(triton_with, constant, value, case)
+        rows += measure(case, device, builders.items(), rounds=9)
+        report.write(rows, report.machine(device), out / "tuning")
+    print(report.HEADER, *map(report.table_line, rows), sep="\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning")
-    parser.add_argument("architecture", help="of this GPU, such as 90")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="a folder")
-    arguments = parser.parse_args()
-    with ThreadPoolExecutor() as pool:
-        modules = pool.map(partial(build_cuda_variant, arguments.architecture), CUDA_BLOCKS)
-    variants = [f"cuda, {blocks} blocks" for blocks in CUDA_BLOCKS]
-    for name, module in zip(variants, modules, strict=True):
-        selection.LOADERS[name] = partial(CudaBackend, module)
-    if not torch.cuda.is_available():
-        sys.exit(f"Built and loaded {len(variants)} variants, but there is no GPU to time them on.")
-
-    device, rows = torch.device("cuda"), []
-    for case in CASES:
-        builders: dict[str, Builder] = {name: ours(case, name) for name in ("cuda", *variants)}
-        builders |= {f"triton, {n} threads": partial(triton_with, n, case) for n in TRITON_THREADS}
-        rows += measure(case, device, builders.items(), rounds=30)
-        report.write(rows, report.machine(device), arguments.out / "tuning")
-    print(report.HEADER, *map(report.table_line, rows), sep="\n")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    builder = commands.add_parser("build", help="compile the CUDA variants")
+    builder.add_argument("architecture", help="of the GPU, such as 90")
+    builder.set_defaults(run=build)
+    timer = commands.add_parser("time", help="time all variants")
+    timer.add_argument("--out", type=Path, default=Path("build/benchmark"), help="a folder")
+    timer.set_defaults(run=time)
+    options = vars(parser.parse_args())
+    options.pop("run")(**options)
 
 
 if __name__ == "__main__":

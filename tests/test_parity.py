@@ -99,7 +99,7 @@ TILED_SHAPES = [
 @pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "misaligned"])
 @pytest.mark.parametrize("name", TILED)
 def test_tiles(engine, name, offset):
-    few = [(2, 2 * TILE_COLUMNS + 8), (0, 3), (2, 2, 3)] + [(TILE_ROWS + 1, 2)] * offset
+    few = [(2, 2 * TILE_COLUMNS + 8), (0, 3), (2, 2, 3)] + [(TILE_ROWS + 1, 2), (1, 17, 2)] * offset
     for storage in ["bf16-master"] if engine.slow else ["fp32", "bf16-master", "bf16-stochastic"]:
         shapes, steps = (few, 1) if engine.slow else (TILED_SHAPES, 2)
         check(engine, name, shapes, steps, storage=storage, offset=offset, **TYPICAL[name])

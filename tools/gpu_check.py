@@ -60,12 +60,15 @@ def phases(out: Path, architecture: str, on_gpu: bool) -> list[list[Part]]:
     info = Part("info", [PYTHON, "-m", "fusedopt", "info"], 60)
     benchmark = [PYTHON, "-m", "benchmarks", "--rounds", "9", "--out"]
     cases = ["*" if on_gpu else "*/lora/*", "--without", "torch compiled"]
-    tuning = [PYTHON, "-m", "benchmarks.tuning", architecture, "--out", str(out)]
+    tuning = [PYTHON, "-m", "benchmarks.tuning"]
     return [
-        [Part("build", build, 120, only_this_gpu)],
+        [
+            Part("build", build, 150, only_this_gpu),
+            Part("tuning-build", [*tuning, "build", architecture], 150),
+        ],
         [info, Part("check", check, 120, (("OMP_NUM_THREADS", "1"),)), *tests, *sanitizers],
         [Part("benchmark", [*benchmark, str(out), *cases], 180)],
-        [Part("tuning", tuning, 100)],
+        [Part("tuning", [*tuning, "time", "--out", str(out)], 100)],
         [Part("compiled", [*benchmark, str(out / "compiled"), "AdamW/gpt2/fp32"], 120)],
     ]
 

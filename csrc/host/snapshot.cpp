@@ -5,15 +5,18 @@
 
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <string_view>
 #include <vector>
 
 #include "host/dlpack.h"
+#include "host/scout.h"
 
 namespace fusedopt {
 namespace {
 
-namespace py = pybind11;
+// Parameters that are scouted together: enough to keep the memory busy, few enough for its caches.
+constexpr size_t kParty = 32;
 
 // A tensor that DLPack cannot fully describe. The Python version takes over.
 struct Indescribable {};
@@ -25,6 +28,20 @@ py::object checked(PyObject* result) {
 
 int64_t word(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
 
+py::handle item(const py::list& list, size_t i) { return PyList_GET_ITEM(list.ptr(), i); }
+
+// For a new list, whose items are still null.
+void fill(py::list& list, size_t i, py::handle value) {
+  PyList_SET_ITEM(list.ptr(), i, value.inc_ref().ptr());
+}
+
+// What is no dict has no entries.
+template <class Visit>
+void each_entry(py::handle dict, Visit visit) {
+  PyObject *key, *value;
+  for (Py_ssize_t cursor = 0; PyDict_Next(dict.ptr(), &cursor, &key, &value);) visit(key, value);
+}
+
 // Where a DTensor lies. Hashing it runs Python, so the hash is kept with the object.
 struct Spec {
   py::object object;
@@ -34,7 +51,8 @@ struct Spec {
 // What the last snapshot found at one position.
 struct Memory {
   py::bytes mark;
-  int64_t backed_address = 0;  // of the gradient, if its storage was large enough
+  int64_t grad_address = 0;
+  bool grad_is_backed = false;  // by storage that is large enough
   Spec param_spec, grad_spec;
 };
 
@@ -64,8 +82,10 @@ class StateFinder {
 // One for each optimizer.
 class Observer {
  public:
-  Observer(py::type tensor_type, py::type parameter_type)
-      : tensor_type_(tensor_type), parameter_type_(parameter_type) {
+  Observer(py::type tensor_type, py::type parameter_type, py::handle sample)
+      : tensor_type_(tensor_type),
+        parameter_type_(parameter_type),
+        impl_word_(find_impl_word(sample)) {
     const py::object capsule = tensor_type.attr(dlpack::kAttribute);
     const auto* api = static_cast<const dlpack::ExchangeApi*>(
         PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName));
@@ -76,27 +96,42 @@ class Observer {
     describe_ = api->describe;
   }
 
-  // (grads, states, marks), or None.
+  // (grads, states, marks, the bytes of the gradients' addresses), or None.
   py::object observe(py::list params, py::dict all_states, py::object given_grads) {
     const size_t count = params.size();
     py::list grads(count), states(count), marks(count);
+    std::vector<int64_t> grad_addresses(count);
     StateFinder finder(all_states);
+    Scout scout(impl_word_);
     memories_.resize(count);
     try {
-      for (size_t i = 0; i < count; ++i) {
-        const py::handle param = PyList_GET_ITEM(params.ptr(), i), state = finder.find(param);
-        const py::handle grad = (given_grads.is_none() ? py::getattr(param, grad_)
-                                                       : py::object(given_grads[py::int_(i)]))
-                                    .release();
-        PyList_SET_ITEM(grads.ptr(), i, grad.ptr());
-        PyList_SET_ITEM(states.ptr(), i, state.inc_ref().ptr());
-        const py::handle own_mark = grad.is_none() ? grad : mark(param, grad, state, memories_[i]);
-        PyList_SET_ITEM(marks.ptr(), i, own_mark.inc_ref().ptr());
+      for (size_t first = 0; first < count; first += kParty) {
+        const size_t end = std::min(count, first + kParty);
+        for (size_t i = first; i < end; ++i) fill(states, i, finder.find(item(params, i)));
+        for (size_t i = first; i < end; ++i) {
+          send(scout, item(params, i));
+          each_entry(item(states, i), [&](py::handle, py::handle value) { send(scout, value); });
+        }
+        scout.follow();
+        for (size_t i = first; i < end; ++i) {
+          fill(grads, i,
+               given_grads.is_none() ? py::getattr(item(params, i), grad_)
+                                     : py::object(given_grads[py::int_(i)]));
+          send(scout, item(grads, i));
+        }
+        scout.follow();
+        for (size_t i = first; i < end; ++i) {
+          const py::handle grad = item(grads, i);
+          fill(marks, i,
+               grad.is_none() ? grad : mark(item(params, i), grad, item(states, i), memories_[i]));
+          grad_addresses[i] = memories_[i].grad_address;
+        }
       }
     } catch (const Indescribable&) {
       return py::none();
     }
-    return py::make_tuple(grads, states, marks);
+    const py::bytes addresses(reinterpret_cast<const char*>(grad_addresses.data()), 8 * count);
+    return py::make_tuple(grads, states, marks, addresses);
   }
 
  private:
@@ -106,15 +141,25 @@ class Observer {
     return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
   }
 
+  void send(Scout& scout, py::handle object) const {
+    if (!is_tensor(object)) return;
+    scout.visit(py::reinterpret_borrow<py::object>(object));
+    if (!is_plain(object)) scout.visit(unwrap(object));
+  }
+
   // An unchanged mark is the same object, which Python compares at no cost.
   py::handle mark(py::handle param, py::handle grad, py::handle state, Memory& memory) {
     words_.assign(1, word(param.ptr()));
     note_placed(unwrap(param, memory.param_spec));
-    note_gradient(unwrap(grad, memory.grad_spec), memory.backed_address);
+    note_gradient(unwrap(grad, memory.grad_spec), memory);
     if (!state.is_none()) note_state(state);
     const std::string_view bytes(reinterpret_cast<const char*>(words_.data()), 8 * words_.size());
     if (bytes != std::string_view(memory.mark)) memory.mark = py::bytes(bytes);
     return memory.mark;
+  }
+
+  bool is_tensor(py::handle object) const {
+    return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()));
   }
 
   bool is_plain(py::handle tensor) const {
@@ -166,29 +211,30 @@ class Observer {
 
   // A gradient's address is no part of a plan, so it cannot give away freed storage as the others
   // do. But resizing storage moves it, and only a gradient that has moved needs a closer look.
-  void note_gradient(py::handle grad, int64_t& backed_address) {
+  void note_gradient(py::handle grad, Memory& memory) {
     const dlpack::Tensor tensor = note_form(grad);
-    if (tensor.address() != backed_address) {
+    if (tensor.address() != memory.grad_address || !memory.grad_is_backed) {
       const auto offset = call(grad, storage_offset_).cast<int64_t>();
       const auto bytes = call(call(grad, untyped_storage_), nbytes_).cast<int64_t>();
-      backed_address = (offset + tensor.extent()) * tensor.bits / 8 <= bytes ? tensor.address() : 0;
+      memory.grad_address = tensor.address();
+      // Autograd's zeros have no memory either.
+      memory.grad_is_backed =
+          tensor.address() != 0 && (offset + tensor.extent()) * tensor.bits / 8 <= bytes;
     }
-    words_.push_back(backed_address != 0);  // autograd's zeros have no memory either
+    words_.push_back(memory.grad_is_backed);
     words_.push_back(call(grad, is_neg_).ptr() == Py_True);
   }
 
   void note_state(py::handle state) {
     if (!PyDict_Check(state.ptr())) throw Indescribable{};
-    PyObject *key, *value;
-    for (Py_ssize_t cursor = 0; PyDict_Next(state.ptr(), &cursor, &key, &value);) {
+    each_entry(state, [&](py::handle key, py::handle value) {
       words_.push_back(py::hash(key));
-      if (PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
-        note_placed(unwrap(value));
-      }
-    }
+      if (is_tensor(value)) note_placed(unwrap(value));
+    });
   }
 
   py::type tensor_type_, parameter_type_;
+  size_t impl_word_;
   int (*describe_)(void*, dlpack::Tensor*);
   std::vector<int64_t> words_;
   std::vector<Memory> memories_;
@@ -203,6 +249,6 @@ class Observer {
 
 PYBIND11_MODULE(_snapshot, module) {
   pybind11::class_<fusedopt::Observer>(module, "Observer", pybind11::module_local())
-      .def(pybind11::init<pybind11::type, pybind11::type>())
+      .def(pybind11::init<pybind11::type, pybind11::type, pybind11::handle>())
       .def("observe", &fusedopt::Observer::observe);
 }

@@ -6,14 +6,19 @@ import contextlib
 
 import torch
 
+_UNGUARDED = contextlib.nullcontext()
+
 
 def guard(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Make `device` current."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        return _UNGUARDED
+    return torch.cuda.device(device)
 
 
 def current_stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream
+    # As Triton asks for it. Building a `Stream` takes longer than a launch.
+    return torch._C._cuda_getCurrentRawStream(device.index or 0)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -52,6 +52,9 @@ class Batch:
     program: Program
     format: Format
     members: Sequence[Member]
+    #: For each member, its row of the table of elements; empty until a back end fills it in.
+    #: A member keeps it from batch to batch, for as long as it and its state stay in place.
+    kept_rows: Sequence[array[int]]
     #: Rows whose parameter is at a new address on every step.
     moving_rows: Sequence[int]
     #: Whether these are shards of DTensors.
@@ -59,11 +62,14 @@ class Batch:
 
 
 class Operands(NamedTuple):
-    """One step's inputs to a batch. A member's tensors are dense, and all laid out alike."""
+    """One step's inputs to a batch. A member's tensors are dense, and all laid out alike.
+
+    Any of them may be a DTensor: see `local`.
+    """
 
     params: Sequence[Tensor]
     grads: Sequence[Tensor]
-    #: As the optimizer keeps them: see `local`.
+    grad_addresses: array[int]
     states: Sequence[Mapping[str, Any]]
     #: For each group that has a member, the values of the program's options. A tensor among
     #: them has one element and is not read by the host.
@@ -75,12 +81,6 @@ def local(tensor: Tensor) -> Tensor:
     shard = getattr(tensor, "_local_tensor", tensor)
     # The result of a collective comes wrapped until someone has waited for it.
     return shard.trigger_wait() if hasattr(shard, "trigger_wait") else shard
-
-
-def shards(dtensors: Sequence[Tensor]) -> list[Tensor]:
-    """`local` of each, in a third of the time."""
-    found = list(map(operator.attrgetter("_local_tensor"), dtensors))
-    return found if set(map(type, found)) == {Tensor} else list(map(local, dtensors))
 
 
 class Verdict(NamedTuple):

@@ -50,8 +50,8 @@ class Table(NamedTuple):
     rows: int
     width: int
     chunks: int
-    format: Format
     longest_chunk: int
+    format: Format
 
 
 class _InScratch(int):
@@ -76,22 +76,27 @@ class Template:
         self._regions: dict[tuple[str, Extent, int], list[int]] = {}
         self.scratch_size = 0
 
-        rows = list(enumerate(zip(batch.members, operands.params, operands.states, strict=True)))
-        self._add(ELEMENTS, batch.format, [self._element_row(*own) for _, own in rows])
-        for lines in self._program.lines:
-            self._add(lines, ALL_FP32, [self._line_row(i, s, lines) for i, (*_, s) in rows])
+        for row, kept in enumerate(batch.kept_rows):
+            if not kept:
+                kept.fromlist(self._element_row(row, operands))
+        self._add(ELEMENTS, batch.format, batch.kept_rows)
         if self._program.lines:
-            self._add(_TILES, batch.format, [self._tile_row(i, s) for i, (*_, s) in rows])
+            states = list(enumerate(operands.states))
+            for lines in self._program.lines:
+                self._add_with_scratch(lines, ALL_FP32, [self._line_row(*s, lines) for s in states])
+            self._add_with_scratch(_TILES, batch.format, [self._tile_row(*s) for s in states])
 
         self._options = {
             group: len(self._words) + i * len(self._program.options)
             for i, group in enumerate(operands.options)
         }
         self._set(
-            self._words, ELEMENTS, Column.OPTIONS, (self._options[m.group] for m in batch.members)
+            self._words, ELEMENTS, Column.OPTIONS, [self._options[m.group] for m in batch.members]
         )
         stages = (*self._program.stages, *trace(Survey(zeros=True)).stages)
-        self.coefficients = self._reserve(len(rows) * max(len(s.coefficients) for s in stages))
+        self.coefficients = self._reserve(
+            len(batch.members) * max(len(stage.coefficients) for stage in stages)
+        )
         self.partials = self._reserve(max(s.sums * self.table(s).chunks for s in stages))
 
     def table(self, stage: Stage) -> Table:
@@ -113,12 +118,11 @@ class Template:
     def words(self, operands: Operands, scratch: Tensor) -> array[int]:
         """The tables, each group's options, and a blank verdict."""
         words = self._words[:]
-        grads = array("q", map(Tensor.data_ptr, operands.grads))
         for extent in (ELEMENTS, _TILES) if self._program.lines else (ELEMENTS,):
             start, _, width, *_ = self._tables[extent]
             for row in self._moving_rows:
                 words[start + row * width + Column.PARAM] = operands.params[row].data_ptr()
-            self._set(words, extent, Column.GRAD, grads)
+            self._set(words, extent, Column.GRAD, operands.grad_addresses)
         for group in self._options:
             numbers = [0.0 if isinstance(v, Tensor) else v for v in operands.options[group]]
             words.frombytes(array("d", numbers).tobytes())
@@ -134,30 +138,33 @@ class Template:
                 if isinstance(value, Tensor):
                     words.view(torch.float64)[slot].copy_(value.reshape(()))
 
-    def _add(self, extent: Extent, stored: Format, rows: Sequence[list[int]]) -> None:
+    def _add(self, extent: Extent, stored: Format, rows: Sequence[array[int]]) -> None:
         """Each row arrives with its own number of chunks in place of the first."""
-        start, chunks = len(self._words), 0
-        for row in rows:
-            row[Column.FIRST_CHUNK], chunks = chunks, chunks + row[Column.FIRST_CHUNK]
-            if extent != ELEMENTS:
-                places = enumerate(row, len(self._words))
-                self._in_scratch.extend(i for i, word in places if isinstance(word, _InScratch))
-            self._words.fromlist(row)
-        longest_chunk = min(max(row[Column.NUMEL] for row in rows), CHUNK)
-        self._tables[extent] = Table(start, len(rows), len(rows[0]), chunks, stored, longest_chunk)
+        start, width = len(self._words), len(rows[0])
+        self._words.frombytes(b"".join(rows))
+        *firsts, chunks = 0, *itertools.accumulate(self._words[start + Column.FIRST_CHUNK :: width])
+        longest_chunk = min(max(self._words[start + Column.NUMEL :: width]), CHUNK)
+        self._tables[extent] = Table(start, len(rows), width, chunks, longest_chunk, stored)
+        self._set(self._words, extent, Column.FIRST_CHUNK, firsts)
+
+    def _add_with_scratch(self, extent: Extent, stored: Format, rows: Sequence[list[int]]) -> None:
+        places = enumerate(itertools.chain.from_iterable(rows), len(self._words))
+        self._in_scratch.extend(i for i, word in places if isinstance(word, _InScratch))
+        self._add(extent, stored, [array("q", row) for row in rows])
 
     def _set(self, words: array[int], extent: Extent, column: int, values: Iterable[int]) -> None:
         start, rows, width, *_ = self._tables[extent]
         words[start + column : start + rows * width : width] = array("q", values)
 
-    def _element_row(self, member: Member, param: Tensor, state: Mapping[str, Any]) -> list[int]:
+    def _element_row(self, row: int, operands: Operands) -> list[int]:
+        member, state = self._members[row], operands.states[row]
         rule, numel = self._program.rule, math.prod(member.shape)
         # In the order of `Column`.
         return [
             *(numel, -(-numel // CHUNK), 0, member.position, *_numbering(member)),
             state["step"].data_ptr(),
             local(state[self._master_key]).data_ptr() if self._master_key else 0,
-            *(param.data_ptr(), 0),
+            *(local(operands.params[row]).data_ptr(), 0),
             *[local(state[key]).data_ptr() for key in (*rule.state, *rule.scalars)],
             *[extent.length(member.whole) for extent in self._program.lengths],
         ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Entry(NamedTuple):
     kind: tuple[torch.device, Rule, Format, sharding.Spread | None]
     param_detour: Detour | None
     grad_detour: Detour | None
+    kept_row: array[int]
 
 
 class Examined(NamedTuple):
@@ -91,7 +93,8 @@ def examine_one(
         sharding.check_numbering(param, name)
     member = Member(*_piece(param), *place)
     kind = (param.device, program.rule, blueprint.format, sharding.spread(param, program.slots))
-    return Examined(name, blueprint, Entry(member, kind, *_detours(blueprint, local(grad))))
+    entry = Entry(member, kind, *_detours(blueprint, local(grad)), array("q"))
+    return Examined(name, blueprint, entry)
 
 
 def _piece(param: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:

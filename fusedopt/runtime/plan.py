@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -124,9 +126,10 @@ class _KnownEntries:
 def batches_of(
     entries: Iterable[Entry], settings: Settings, all_move: bool = False
 ) -> list[PlannedBatch]:
-    alike = defaultdict(list)
-    for entry in entries:
-        alike[entry.kind].append(entry)
+    alike: dict[object, list[Entry]] = defaultdict(list)
+    # Neighbours are mostly of one kind, and comparing is faster than hashing.
+    for kind, run in itertools.groupby(entries, operator.attrgetter("kind")):
+        alike[kind] += run
     return [_batch(rows, settings, all_move) for rows in alike.values()]
 
 
@@ -135,7 +138,8 @@ def _batch(rows: Sequence[Entry], settings: Settings, all_move: bool) -> Planned
     members = [entry.member for entry in rows]
     param_detours = {row: e.param_detour for row, e in enumerate(rows) if e.param_detour}
     moving_rows = range(len(rows)) if all_move else list(param_detours)
-    batch = Batch(device, trace(rule), stored, members, moving_rows, spread is not None)
+    kept_rows = [entry.kept_row for entry in rows]
+    batch = Batch(device, trace(rule), stored, members, kept_rows, moving_rows, spread is not None)
     return PlannedBatch(
         batch,
         selection.select(settings.backend, device, batch),

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -27,6 +28,8 @@ class Snapshot(NamedTuple):
     states: list[Any]
     #: For each parameter, all that its place in a plan depends on; None if it has no gradient.
     marks: list[object]
+    #: Of the gradients' shards, as int64, if they were noted in passing.
+    grad_addresses: bytes | None = None
 
 
 class Observer:
@@ -51,7 +54,7 @@ class Observer:
 def native_observer() -> Any:
     """csrc/host/snapshot.cpp; None without it, or where torch lacks DLPack's C interface."""
     try:
-        return import_native("_snapshot").Observer(Tensor, Parameter)
+        return import_native("_snapshot").Observer(Tensor, Parameter, torch.empty(0, device="cpu"))
     except (UnavailableError, AttributeError, ValueError):
         return None
 

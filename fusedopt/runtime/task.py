@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.backends import devices
-from fusedopt.backends.interface import Operands, Verdict, shards
+from fusedopt.backends.interface import Operands, Verdict, local
 from fusedopt.lang.program import Program
 from fusedopt.runtime import layout
 from fusedopt.runtime.collectives import Part
@@ -30,15 +31,14 @@ class Task:
         self.planned = planned
         self.device = planned.batch.device
         self.positions = len(snapshot.params)
-        self._written = self._params = _pick(snapshot.params, planned.positions)
-        grads = _pick(snapshot.grads, planned.positions)
-        if planned.spread is not None:
-            self._params, grads = shards(self._params), shards(grads)
+        self._params = _pick(snapshot.params, planned.positions)
         program = planned.batch.program
         with devices.guard(self.device):
+            grads = _with_detours(_pick(snapshot.grads, planned.positions), planned.grad_detours)
             self._operands = Operands(
                 _with_detours(self._params, planned.param_detours),
-                _with_detours(grads, planned.grad_detours),
+                grads,
+                _addresses(grads, planned, snapshot),
                 _pick(snapshot.states, planned.positions),
                 {index: _option_values(groups[index], program) for index in planned.groups},
             )
@@ -59,7 +59,7 @@ class Task:
         program, spread = self.planned.batch.program, self.planned.spread
         if program.writes_param:
             # Autograd cannot see writes through an address.
-            torch.autograd.graph.increment_version(self._written)
+            torch.autograd.graph.increment_version(self._params)
         run = self._job.run(
             program, self._sums, verdict and Verdict(verdict.memory.to(self.device))
         )
@@ -71,7 +71,7 @@ class Task:
         with devices.guard(self.device):
             next(run, None)
             for row in self.planned.param_detours if program.writes_param else ():
-                self._params[row].copy_(self._operands.params[row])
+                local(self._params[row]).copy_(self._operands.params[row])
 
 
 def _pick(everyone: list[Any], positions: list[int]) -> list[Any]:
@@ -79,10 +79,17 @@ def _pick(everyone: list[Any], positions: list[int]) -> list[Any]:
 
 
 def _with_detours(tensors: list[Tensor], detours: Mapping[int, Detour]) -> list[Tensor]:
-    tensors = tensors.copy()
+    tensors = tensors.copy() if detours else tensors
     for row, (strides, dtype) in detours.items():
-        tensors[row] = layout.laid_out(tensors[row], strides, dtype, tensors[row].device)
+        tensors[row] = layout.laid_out(local(tensors[row]), strides, dtype, tensors[row].device)
     return tensors
+
+
+def _addresses(grads: list[Tensor], planned: PlannedBatch, snapshot: Snapshot) -> array[int]:
+    if snapshot.grad_addresses is None or planned.grad_detours:
+        return array("q", [local(grad).data_ptr() for grad in grads])
+    noted = array("q", snapshot.grad_addresses)
+    return noted if len(noted) == len(grads) else array("q", [noted[i] for i in planned.positions])
 
 
 def _option_values(ruled: RuledGroup, program: Program) -> list[Any]:

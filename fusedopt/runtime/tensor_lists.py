@@ -18,7 +18,7 @@ from fusedopt.lang.survey import Scale, Survey
 from fusedopt.lang.tracer import trace
 from fusedopt.runtime import collectives, layout, plan, sharding
 from fusedopt.runtime.entries import examine_one
-from fusedopt.runtime.snapshot import Observer, Snapshot
+from fusedopt.runtime.snapshot import Observer
 from fusedopt.runtime.task import Task
 from fusedopt.runtime.types import RuledGroup, Settings
 
@@ -81,14 +81,16 @@ def _run(
 ) -> Tensor:
     memory, program = _memory(), trace(rule)
     tensors = sources + targets * program.writes_param
-    key = rule, backend, memory.observer.observe([memory.anchor] * len(tensors), {}, tensors).marks
+    seen = memory.observer.observe([memory.anchor] * len(tensors), {}, tensors)
+    key = rule, backend, seen.marks
     if (batches := memory.recent.find(key)) is None:
         batches = memory.recent.keep(key, _plan(rule, sources, targets, backend))
     if program.writes_param and layout.copies_collide(sources, targets):
         raise RuntimeError("a target shares its memory with another tensor, so writes would race")
 
     device = sources[0].device
-    snapshot = Snapshot(targets, sources, [{"step": _no_steps(device)}] * len(sources), [])
+    states = [{"step": _no_steps(device)}] * len(sources)
+    snapshot = seen._replace(params=targets, grads=sources, states=states)
     groups = [
         RuledGroup({}, rule, {"grad_scale": 1, "max_grad_norm": 0, "maximize": False} | options)
     ]

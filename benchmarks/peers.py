@@ -112,7 +112,9 @@ def peers(case: Case, device: torch.device) -> Iterator[tuple[str, Builder]]:
         yield "torch chain", partial(_with_masters, library("torch.optim.AdamW", fused=True))
         return
     yield "torch fused", library("torch.optim.AdamW", fused=True)
-    yield "torch foreach", library("torch.optim.AdamW", foreach=True)
+    # There it takes most of a second for a step.
+    if case.model != "tiny-20000":
+        yield "torch foreach", library("torch.optim.AdamW", foreach=True)
     if case.condition == "dtensor":
         return
     # It takes minutes to compile for each model.

@@ -58,18 +58,19 @@ def phases(out: Path, architecture: str, on_gpu: bool) -> list[list[Part]]:
         for tool in ("memcheck", "racecheck")
     ]
     info = Part("info", [PYTHON, "-m", "fusedopt", "info"], 60)
-    benchmark = [PYTHON, "-m", "benchmarks", "--rounds", "9", "--out"]
-    cases = ["*" if on_gpu else "*/lora/*", "--without", "torch compiled"]
-    tuning = [PYTHON, "-m", "benchmarks.tuning"]
+    check_alone = Part("check", check, 150, (("OMP_NUM_THREADS", "1"),))
+    benchmark, tuning = [PYTHON, "-m", "benchmarks"], [PYTHON, "-m", "benchmarks.tuning"]
+    cases = "*" if on_gpu else "AdamW/lora/*"
+    # It fills the caches of the peers that compile, and its times are thrown away.
+    warm_up = [*benchmark, "AdamW/gpt2/fp32" if on_gpu else cases, "--rounds", "2"]
     return [
         [
-            Part("build", build, 150, only_this_gpu),
-            Part("tuning-build", [*tuning, "build", architecture], 150),
+            Part("build", build, 180, only_this_gpu),
+            Part("tuning-build", [*tuning, "build", architecture], 180),
         ],
-        [info, Part("check", check, 120, (("OMP_NUM_THREADS", "1"),)), *tests, *sanitizers],
-        [Part("benchmark", [*benchmark, str(out), *cases], 180)],
-        [Part("tuning", [*tuning, "time", "--out", str(out)], 100)],
-        [Part("compiled", [*benchmark, str(out / "compiled"), "AdamW/gpt2/fp32"], 120)],
+        [info, check_alone, *tests, *sanitizers, Part("warm-up", warm_up, 170)],
+        [Part("benchmark", [*benchmark, cases, "--rounds", "9", "--out", str(out)], 240)],
+        [Part("tuning", [*tuning, "time", "--out", str(out)], 100)] * on_gpu,
     ]
 
 
@@ -107,7 +108,7 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=1, help="a factor on every time limit")
     parser.add_argument("--only", nargs="+", default=["*"], metavar="PART", help="such as 'tests*'")
     arguments = parser.parse_args()
-    deadline = time.monotonic() + 465 * arguments.patience
+    deadline = time.monotonic() + 470 * arguments.patience
     on_gpu = torch.cuda.is_available()
     if not (on_gpu or arguments.rehearse):
         parser.error("torch sees no GPU; --rehearse runs the rest")
@@ -129,7 +130,7 @@ def main() -> None:
     print(lines[0])
     outcomes = set()
     for phase in every_phase:
-        with ThreadPoolExecutor(len(phase)) as pool:
+        with ThreadPoolExecutor(len(names)) as pool:
             for outcome, line in pool.map(timed, (p for p in phase if p.name in chosen)):
                 outcomes.add(outcome)
                 lines.append(line)

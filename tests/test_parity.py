@@ -158,6 +158,8 @@ def test_special_values(engine, name, storage):
     ]
     if name in TILED:
         pairs += [(v.view(6, -1), g.view(6, -1)) for v, g in map(_pairs, (TINY[:3], NONFINITE))]
+        # Now each column has numbers below its NaN.
+        pairs.append(pairs[-1][::-1])
     values, grads = zip(*pairs, strict=True)
     gradients = [grads, [grad.flip(0) for grad in grads], [grad * 0 for grad in grads]]
     gradients = gradients[:2] if engine.slow else gradients * 2

@@ -37,11 +37,10 @@ BUILDS = ROOT / "build/tuning"
 #: Of csrc/cuda/tuning.cuh, one at a time.
 CUDA_VARIANTS = [
     *(("kLeastBlocksPerMultiprocessor", blocks) for blocks in (3, 5, 6)),
-    *(("kSliceElements", elements) for elements in (1024, 4096, 8192)),
     *(("kPacksOfOneInput", packs) for packs in (2, 8)),
 ]
 #: Of fusedopt/backends/triton/launcher.py.
-TRITON_VARIANTS = [("_SWEEP_THREADS", 128), ("_SLICE_ELEMENTS", 1024), ("_SLICE_ELEMENTS", 8192)]
+TRITON_VARIANTS = [("_SWEEP_THREADS", 128), ("_SWEEP_THREADS", 512)]
 
 CASES = [Case("AdamW", "gpt2", condition) for condition in ("fp32", "mixed", "stochastic")]
 CASES += [Case("AdamW", "resnet50"), *(Case(name, "gpt2") for name in ("Lamb", "Adan", "LARS"))]

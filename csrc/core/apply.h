@@ -13,13 +13,6 @@ struct Chunk {
 
   FUSEDOPT_INLINE Chunk(Row row, int64_t number)
       : first((number - row[kFirstChunk]) * kChunk), size(at_most(kChunk, row[kNumel] - first)) {}
-
-  // Part `index` of those of `length`. Past the end, its size is not positive.
-  FUSEDOPT_INLINE Chunk slice(int index, int length) const {
-    Chunk part = *this;
-    part.first += index * length, part.size = at_most(length, size - index * length);
-    return part;
-  }
 };
 
 // It copies what it needs from the table, which the compiler would otherwise read again after

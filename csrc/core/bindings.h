@@ -29,16 +29,14 @@ void bind_engine(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
 
   py::class_<Frame>(module, "Frame", py::module_local())
-      .def(py::init([](uintptr_t table, int64_t rows, int64_t width, int64_t chunks,
-                       int64_t longest_chunk, int param, int grad, int state, int master,
-                       uintptr_t coefficients, uintptr_t partials, uintptr_t sums,
-                       int64_t positions, uintptr_t verdict) {
+      .def(py::init([](uintptr_t table, int64_t rows, int64_t width, int64_t chunks, int param,
+                       int grad, int state, int master, uintptr_t coefficients, uintptr_t partials,
+                       uintptr_t sums, int64_t positions, uintptr_t verdict) {
         const Format format{Encoding(param), Encoding(grad), Encoding(state), Master(master)};
         return Frame{at<int64_t>(table),
                      rows,
                      width,
                      chunks,
-                     longest_chunk,
                      format,
                      at<void>(coefficients),
                      at<float>(partials),
@@ -75,8 +73,10 @@ void bind_engine(py::module_& module) {
           without_gil)
       .def(
           "fold_lines",
-          [](const Bound& engine, const Frame& frame, int column, int slot, bool is_peak,
-             Target target) { engine.fold_lines(frame, {column, slot, is_peak}, target); },
+          [](const Bound& engine, const Frame& frame, int column, int slot, int longest_chunk,
+             bool is_peak, Target target) {
+            engine.fold_lines(frame, {column, slot, longest_chunk, is_peak}, target);
+          },
           without_gil)
       .def(
           "judge",

@@ -86,7 +86,7 @@ struct Row {
 // The argument of every kernel. All its pointers are into the memory of the kernel's device.
 struct Frame {
   const int64_t* table;
-  int64_t rows, width, chunks, longest_chunk;
+  int64_t rows, width, chunks;
   Format format;
   void* coefficients;  // [rows], of the stage's own struct
   float* partials;     // [sums of the stage][chunks]
@@ -125,6 +125,7 @@ struct Fold {
 // In a table of lines: where partial results are described, and the slot that takes the result.
 struct LineFold {
   int column, slot;
+  int longest_chunk;
   bool is_peak;
 };
 

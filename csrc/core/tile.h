@@ -105,9 +105,6 @@ class Tile {
   int64_t band_, stripe_;
 };
 
-// A line is added in sequence, but a GPU thread need not wait for each load before the next.
-constexpr int kPartialsAtOnce = 16;
-
 // One line's result, from the partial results of all its tiles.
 FUSEDOPT_INLINE void fold_line(Row row, LineFold fold, int64_t line) {
   const Lines lines = Lines::at(row, fold.column);
@@ -116,15 +113,7 @@ FUSEDOPT_INLINE void fold_line(Row row, LineFold fold, int64_t line) {
       lines.values + matrix * lines.outer * stride + line % lines.size * lines.inner;
   double result = 0;
   for (int64_t i = 0; i < lines.inner; ++i) {
-    int64_t o = 0;
-    for (; o + kPartialsAtOnce <= lines.outer; o += kPartialsAtOnce) {
-      float partials[kPartialsAtOnce];
-      FUSEDOPT_UNROLL
-      for (int j = 0; j < kPartialsAtOnce; ++j) partials[j] = first[(o + j) * stride + i];
-      FUSEDOPT_UNROLL
-      for (const float partial : partials) result = combine<double>(fold.is_peak, result, partial);
-    }
-    for (; o < lines.outer; ++o) {
+    for (int64_t o = 0; o < lines.outer; ++o) {
       result = combine<double>(fold.is_peak, result, first[o * stride + i]);
     }
   }

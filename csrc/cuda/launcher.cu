@@ -48,8 +48,7 @@ void sweep(const Frame& frame, Target target) {
   if constexpr (Stage::kWalk == Walk::kTiles) {
     launch(tile_kernel<Stage>, dim3(blocks_for(frame.chunks, kWarps)), target, frame);
   } else {
-    const unsigned slices = blocks_for(frame.longest_chunk, kBlockElements<Stage>);
-    launch(sweep_kernel<Stage>, dim3(blocks_for(frame.chunks * slices)), target, frame, slices);
+    launch(sweep_kernel<Stage>, dim3(blocks_for(frame.chunks)), target, frame);
   }
 }
 
@@ -59,7 +58,7 @@ void fold(const Frame& frame, Fold sums, Target target) {
 
 void fold_lines(const Frame& frame, LineFold lines, Target target) {
   launch(fold_lines_kernel,
-         dim3(blocks_for(frame.chunks), blocks_for(frame.longest_chunk, kThreads)), target, frame,
+         dim3(blocks_for(frame.chunks), blocks_for(lines.longest_chunk, kThreads)), target, frame,
          lines);
 }
 

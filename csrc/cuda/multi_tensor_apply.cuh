@@ -32,16 +32,14 @@ __global__ void finish_kernel(const __grid_constant__ Frame frame) {
   if (row < frame.rows && !frame.verdict->skip) finish_tensor<Stage>(frame, row);
 }
 
-// `slices` neighbouring blocks for each chunk.
+// A block for each chunk.
 template <class Stage>
 __global__ void __launch_bounds__(kThreads, kLeastBlocksPerMultiprocessor)
-    sweep_kernel(const __grid_constant__ Frame frame, unsigned slices) {
+    sweep_kernel(const __grid_constant__ Frame frame) {
   if (frame.verdict->skip) return;
-  const unsigned number = blockIdx.x / slices;
-  const int64_t row = frame.row_of_chunk(number);
+  const int64_t row = frame.row_of_chunk(blockIdx.x);
   const Tensor<Stage> tensor(frame, row);
-  const Chunk chunk =
-      Chunk(frame.row(row), number).slice(blockIdx.x % slices, kBlockElements<Stage>);
+  const Chunk chunk(frame.row(row), blockIdx.x);
   const Format format = Stage::kWalk == Walk::kLines ? Format{} : frame.format;
 
   Packs<Stage::kSums> totals = {}, terms;
@@ -68,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocksPerMultiprocessor)
   for (int i = 0; i < Stage::kSums; ++i) {
     const float partial =
         across_block(is_peak<Stage>(i), across_pack(is_peak<Stage>(i), totals[i]));
-    if (threadIdx.x == 0) frame.partials_of(i)[number] = partial;
+    if (threadIdx.x == 0) frame.partials_of(i)[blockIdx.x] = partial;
   }
 }
 

@@ -18,12 +18,6 @@ constexpr int kLeastBlocksPerMultiprocessor = 4;
 // A tile's thread also holds the inputs and the totals of its columns: 168 registers.
 constexpr int kLeastTileBlocksPerMultiprocessor = 3;
 
-// A chunk's sum needs one block to see all of it. Without sums, shorter blocks keep the GPU's
-// accesses closer together, and leave less of it idle at the end.
-constexpr int kSliceElements = 2048;
-template <class Stage>
-constexpr int kBlockElements = Stage::kSums > 0 ? kChunk : kSliceElements;
-
 // Packs that a thread loads before it computes. With a single input, as the survey has, one pack
 // of bf16 keeps 20 KB in flight; an H100 needs about that much just to cover its latency.
 constexpr int kPacksOfOneInput = 4;

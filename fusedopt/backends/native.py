@@ -89,10 +89,12 @@ class _NativeKernels:
         self._engine.fold(self._frame(table), first_sum, count, peaks, self._target)
 
     def fold_lines(self, table: Table, column: int, slot: int, is_peak: bool) -> None:
-        self._engine.fold_lines(self._frame(table), column, slot, is_peak, self._target)
+        self._engine.fold_lines(
+            self._frame(table), column, slot, table.longest_chunk, is_peak, self._target
+        )
 
     def _frame(self, table: Table) -> Any:
-        start, *size, stored = table
+        start, *size, stored, _ = table
         return self._frame_type(self._words + 8 * start, *size, *stored, *self._addresses)
 
 

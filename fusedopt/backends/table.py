@@ -50,8 +50,8 @@ class Table(NamedTuple):
     rows: int
     width: int
     chunks: int
-    longest_chunk: int
     format: Format
+    longest_chunk: int
 
 
 class _InScratch(int):
@@ -144,7 +144,7 @@ class Template:
         self._words.frombytes(b"".join(rows))
         *firsts, chunks = 0, *itertools.accumulate(self._words[start + Column.FIRST_CHUNK :: width])
         longest_chunk = min(max(self._words[start + Column.NUMEL :: width]), CHUNK)
-        self._tables[extent] = Table(start, len(rows), width, chunks, longest_chunk, stored)
+        self._tables[extent] = Table(start, len(rows), width, chunks, stored, longest_chunk)
         self._set(self._words, extent, Column.FIRST_CHUNK, firsts)
 
     def _add_with_scratch(self, extent: Extent, stored: Format, rows: Sequence[list[int]]) -> None:

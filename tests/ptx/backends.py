@@ -5,21 +5,10 @@ import struct
 import torch
 
 from fusedopt.backends.native import NativeBackend, import_native
-from fusedopt.lang.tracer import trace
-from fusedopt.optim import COMPILED_RULES
 from tests.ptx.parser import parse
 from tests.support.machine_code import cuobjdump
 
-# As in csrc/cuda/tuning.cuh.
-_THREADS, _SLICE_ELEMENTS = 128, 2048
-
-_SUMMING = {
-    stage_id
-    for rule in COMPILED_RULES
-    for program in map(trace, rule.variants())
-    for stage_id, stage in zip(program.stage_ids, program.stages, strict=True)
-    if stage.sums
-}
+_THREADS = 128
 
 
 class _NvccModule:
@@ -55,18 +44,16 @@ class _NvccModule:
                 "tile_kernel", [-(-frame[3] * 32 // _THREADS)], _packed(frame), stage=stage
             )
         else:
-            slices = 1 if self.stage_ids[stage] in _SUMMING else -(-frame[4] // _SLICE_ELEMENTS)
-            arguments = _packed(frame), struct.pack("I", slices)
-            self._launch("sweep_kernel", [frame[3] * slices], *arguments, stage=stage)
+            self._launch("sweep_kernel", [frame[3]], _packed(frame), stage=stage)
 
     def fold(self, frame, first_sum, count, peaks, target):
         fold = struct.pack("iiI", first_sum, count, peaks)
         self._launch("fold_kernel", [frame[1], count], _packed(frame), fold)
 
-    def fold_lines(self, frame, column, slot, is_peak, target):
-        fold = struct.pack("2i?3x", column, slot, is_peak)
+    def fold_lines(self, frame, column, slot, longest_chunk, is_peak, target):
+        fold = struct.pack("3i?3x", column, slot, longest_chunk, is_peak)
         self._launch(
-            "fold_lines_kernel", [frame[3], -(-frame[4] // _THREADS)], _packed(frame), fold
+            "fold_lines_kernel", [frame[3], -(-longest_chunk // _THREADS)], _packed(frame), fold
         )
 
     def judge(self, *evidence):
@@ -78,7 +65,7 @@ class _NvccModule:
 
 
 def _packed(frame):
-    return struct.pack("Q4q4i3QqQ", *frame)
+    return struct.pack("Q3q4i3QqQ", *frame)
 
 
 class NvccPtxBackend(NativeBackend):

@@ -28,8 +28,7 @@ class Machine:
         symbols |= {name: i * _SHARED_BYTES for i, name in enumerate(kernel.shared)}
         with np.errstate(all="ignore"):
             for x, y in np.ndindex(*(*grid, 1)[:2]):
-                place = {"%ctaid.x": x, "%ctaid.y": y, "%nctaid.x": grid[0]}
-                _Block(self, kernel, threads, symbols | place).run()
+                _Block(self, kernel, threads, {**symbols, "%ctaid.x": x, "%ctaid.y": y}).run()
 
 
 class _Block:

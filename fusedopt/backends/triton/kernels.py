@@ -71,13 +71,11 @@ def sweep(
     PEAKS: tl.constexpr,
     ENCODINGS: tl.constexpr,
     MASTER_KIND: tl.constexpr,
-    SLICE: tl.constexpr,
 ):
-    """Each chunk has a program for every SLICE elements. ENCODINGS has an entry for each slot."""
+    """One program for each chunk of each tensor. ENCODINGS has an entry for each slot."""
     if tl.load(skip_flag(verdict)) != 0:
         return
-    slices = tl.num_programs(0) // chunks
-    chunk = (tl.program_id(0) // slices).to(tl.int64)
+    chunk = tl.program_id(0).to(tl.int64)
     row_number = row_of_chunk(table, rows, width, chunk)
     row = table + row_number * width
     own_coefficients = coefficients + row_number * COEFFICIENTS
@@ -88,8 +86,8 @@ def sweep(
     totals = ()
     for _ in tl.static_range(SUMS):
         totals = totals + (tl.full((LANES,), 0, tl.float32),)
-    start = (chunk - tl.load(row + FIRST_CHUNK)) * CHUNK + tl.program_id(0) % slices * SLICE
-    end = tl.minimum(start + SLICE, tl.load(row + NUMEL))
+    start = (chunk - tl.load(row + FIRST_CHUNK)) * CHUNK
+    end = tl.minimum(start + CHUNK, tl.load(row + NUMEL))
     # With a single input, one block at a time would keep too few bytes in flight.
     BLOCKS: tl.constexpr = 2 if READS & (READS - 1) == 0 else 1
     while (start + BLOCKS * LANES <= end) & aligned:

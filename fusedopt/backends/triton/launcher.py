@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedopt.backends import devices
-from fusedopt.backends.interface import CHUNK, LANES, TILE_COLUMNS, Verdict
+from fusedopt.backends.interface import LANES, TILE_COLUMNS, Verdict
 from fusedopt.backends.launches import Kernels, Memory, TableBackend
 from fusedopt.backends.table import Table, as_tensor
 from fusedopt.backends.triton import kernels, tiles
@@ -24,8 +24,6 @@ from fusedopt.lang.program import Program
 _SWEEP_THREADS = LANES // 4
 _TILE_THREADS = TILE_COLUMNS // 4
 _SMALL_THREADS = kernels.THREADS.value
-# kSliceElements in csrc/cuda/tuning.cuh has the reason.
-_SLICE_ELEMENTS = 2048
 
 
 def launch(kernel: Any, grid: tuple[int, ...], threads: int, *args: Any, **constants: Any) -> None:
@@ -129,21 +127,18 @@ class _TritonKernels:
         traced = program.stages[stage]
         param, grad, state, master = map(int, table.format)
         slots = len(program.slots[traced.extent])
+        kernel, threads, of_tiles = kernels.sweep, _SWEEP_THREADS, {}
         if traced.operands:
-            kernel, threads, slices = tiles.tile_sweep, _TILE_THREADS, 1
-            own = dict(
+            kernel, threads = tiles.tile_sweep, _TILE_THREADS
+            of_tiles = dict(
                 TERMS=len(traced.terms),
                 INPUTS=len(traced.line_inputs),
                 FIRST_OPERAND=traced.first_operand,
                 ROW_OPERANDS=traced.row_operands,
             )
-        else:
-            own = dict(SLICE=CHUNK if traced.sums else _SLICE_ELEMENTS)
-            kernel, threads = kernels.sweep, _SWEEP_THREADS
-            slices = triton.cdiv(table.longest_chunk, own["SLICE"])
         launch(
             kernel,
-            (table.chunks * slices,),
+            (table.chunks,),
             threads,
             *self._rows(table),
             table.chunks,
@@ -158,7 +153,7 @@ class _TritonKernels:
             PEAKS=traced.peaks,
             ENCODINGS=(param, grad, *[state] * slots)[:slots],
             MASTER_KIND=master,
-            **own,
+            **of_tiles,
         )
 
     def fold(self, table: Table, first_sum: int, count: int, peaks: int) -> None:

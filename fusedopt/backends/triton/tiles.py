@@ -20,7 +20,6 @@ from fusedopt.backends.triton.reduce import across, combine
 TILE_ROWS = tl.constexpr(interface.TILE_ROWS)
 TILE_COLUMNS = tl.constexpr(interface.TILE_COLUMNS)
 LINES_WORDS = tl.constexpr(table.LINES_WORDS)
-PARTIALS_AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit
@@ -179,13 +178,6 @@ def fold_lines(table, rows, width, column, slot, verdict, IS_PEAK: tl.constexpr)
     i = tl.full((), 0, tl.int64)
     while i < inner:
         o = tl.full((), 0, tl.int64)
-        while o + PARTIALS_AT_ONCE <= outer:
-            partials = ()
-            for j in tl.static_range(PARTIALS_AT_ONCE):
-                partials = partials + (tl.load(first + (o + j) * size * inner + i, line < numel),)
-            for j in tl.static_range(PARTIALS_AT_ONCE):
-                result = combine(IS_PEAK, result, partials[j].to(tl.float64))
-            o += PARTIALS_AT_ONCE
         while o < outer:
             partial = tl.load(first + o * size * inner + i, line < numel)
             result = combine(IS_PEAK, result, partial.to(tl.float64))

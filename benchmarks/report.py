@@ -62,11 +62,20 @@ def write(rows: Sequence[Row], machine: str, stem: Path) -> None:
 
 
 def draw(rows: Sequence[Row], machine: str, path: Path) -> None:
-    """A line for each case, with a mark for each contender's time over fusedopt's."""
+    """A line for each case, with a mark for each contender's time over fusedopt's.
+
+    That is the device's time, for the cases that have one.
+    """
     from matplotlib.figure import Figure
 
     cases = list(dict.fromkeys(row.case for row in rows))
     timed = [row for row in rows if row.time_over_ours is not None]
+    ours = {row.case: row.device_ms for row in reversed(timed)}
+
+    def ratio(row: Row) -> float:
+        own = ours[row.case]
+        return row.device_ms / own if row.device_ms and own else row.time_over_ours or 0
+
     figure = Figure(figsize=(9, 1.6 + 0.26 * len(cases)), layout="constrained")
     axes = figure.subplots()
     axes.axvline(1, color="black", linewidth=1, label=timed[0].contender)
@@ -74,7 +83,7 @@ def draw(rows: Sequence[Row], machine: str, path: Path) -> None:
     for index, name in enumerate(others):
         own = [row for row in timed if row.contender == name]
         ratios, places = (
-            [row.time_over_ours or 0 for row in own],
+            list(map(ratio, own)),
             [cases.index(r.case) for r in own],
         )
         marker = "|" if name == "limit" else "osD^vP*X"[index % 8]

@@ -19,7 +19,7 @@ constexpr int kLeastBlocksPerMultiprocessor = 4;
 constexpr int kLeastTileBlocksPerMultiprocessor = 3;
 
 // Packs that a thread loads before it computes. With a single input, as the survey has, one pack
-// of bf16 keeps 20 KB in flight; an H100 needs about that much just to cover its latency.
+// of bf16 keeps 20 KB in flight; by calculation, only just enough to cover an H100's latency.
 constexpr int kPacksOfOneInput = 4;
 template <class Stage>
 constexpr int kPacksInFlight = (Stage::kReads & (Stage::kReads - 1)) == 0 ? kPacksOfOneInput : 1;

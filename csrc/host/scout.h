@@ -1,7 +1,7 @@
 // Brings tensors' descriptions into the caches, many at a time.
 //
 // After a forward and a backward pass they are all cold, and each is a chain of three pointers.
-// Followed one after another, those chains take longer than all the checks together.
+// Followed one after another, those chains make the snapshot wait for memory at every link.
 //
 // This only prefetches. If torch rearranges its TensorImpl, a step is slower and no less right.
 #pragma once

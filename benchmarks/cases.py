@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import math
 import random
@@ -12,12 +13,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, THIN
 
 _DECAYING = dict(lr=1e-4, weight_decay=0.01)
 _WITH_MOMENTUM = dict(_DECAYING, momentum=0.9)
 OPTIONS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(["AdamW", "Lamb", "Adan"], _DECAYING),
+    **dict.fromkeys(["Adam", "AdamW", "Lamb", "Adan"], _DECAYING),
     **dict.fromkeys(["LARS", "SGD"], _WITH_MOMENTUM),
     **dict.fromkeys(["Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "AdaBelief"], _DECAYING),
     **dict.fromkeys(["AdaBound", "Yogi", "SophiaG", "MADGRAD"], _DECAYING),
@@ -27,14 +28,21 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "Adafactor": dict(weight_decay=0.01),
 }
 
-#: The conditions whose weights are bf16.
-IN_BF16 = ("mixed", "stochastic")
+CORE = ("Adam", "AdamW", "Lamb", "Adan", "LARS")
+#: The optimizers that keep statistics of rows or columns, and so work in tiles.
+TILED = ("Adafactor", "SM3", "AdamP", "SGDP")
+
+#: Models of more elements than this fill much of a machine's memory, and take long to step.
+LARGE = 200_000_000
+
+MAX_GRAD_NORM = 1.0
+#: The conditions in which every contender clips the gradients to MAX_GRAD_NORM.
+CLIPPING = ("clipped", "mixed", "mixed-fp16", "training")
 #: The conditions in which each tensor has a group of its own, as under layer-wise lr decay.
 IN_GROUPS = ("groups", "groups-new-lr")
 #: The keywords that fusedopt takes in each condition. Its peers get none of them.
 OUR_KEYWORDS: dict[str, dict[str, Any]] = {
-    "mixed": dict(max_grad_norm=1.0),
-    "clipped": dict(max_grad_norm=1.0),
+    **{condition: dict(max_grad_norm=MAX_GRAD_NORM) for condition in CLIPPING},
     "stochastic": dict(master_weights=False, stochastic_rounding=True, state_dtype=torch.bfloat16),
 }
 
@@ -53,13 +61,21 @@ class Case(NamedTuple):
     def numel(self) -> int:
         return sum(map(math.prod, MODELS[self.model]))
 
+    def dtype(self, device: torch.device) -> torch.dtype:
+        if self.condition == "training":
+            # Most CPUs multiply bf16 matrices so slowly that the optimizer's share would vanish.
+            return torch.bfloat16 if device.type == "cuda" else torch.float32
+        if self.condition == "mixed-fp16":
+            return torch.float16
+        return torch.bfloat16 if self.condition in ("mixed", "stochastic") else torch.float32
+
     def parameters(self, device: torch.device) -> list[Tensor]:
-        dtype = torch.bfloat16 if self.condition in IN_BF16 else torch.float32
+        dtype = self.dtype(device)
         offset = int(self.condition == "misaligned")
 
         def filled(shape: tuple[int, ...], scale: float) -> Tensor:
             memory = torch.empty(offset + math.prod(shape), dtype=dtype, device=device)
-            values = memory[offset:].view(shape).uniform_(-scale, scale)
+            values = _fill_randomly(memory[offset:], scale).view(shape)
             return _as_dtensor(values) if self.condition == "dtensor" else values
 
         params: list[Tensor] = [torch.nn.Parameter(filled(s, 0.05)) for s in MODELS[self.model]]
@@ -91,6 +107,15 @@ class Case(NamedTuple):
                 tensor.fill_(6e-45)
 
 
+def _fill_randomly(values: Tensor, scale: float) -> Tensor:
+    """Repeat one random block, because a CPU takes seconds to draw a number for every element."""
+    first, *others = values.split(1_000_003)
+    first.uniform_(-scale, scale)
+    for block in others:
+        block.copy_(first[: len(block)])
+    return values
+
+
 @functools.cache
 def _mesh(device_type: str) -> DeviceMesh:
     store = torch.distributed.HashStore()  # type: ignore[attr-defined]
@@ -102,23 +127,38 @@ def _as_dtensor(values: Tensor) -> Tensor:
     return DTensor.from_local(values, _mesh(values.device.type), [Shard(0)])
 
 
-CASES = [
-    *(Case("AdamW", model) for model in MODELS),
+def chosen_by(patterns: list[str]) -> list[Case]:
+    """The cases whose names match, such as 'AdamW/gpt2/*', in the order of the patterns."""
+    matches = (
+        case
+        for pattern in patterns
+        for case in CASES
+        if case.name == pattern
+        or (case not in BY_NAME_ONLY and fnmatch.fnmatch(case.name, pattern))
+    )
+    return list(dict.fromkeys(matches))
+
+
+#: No wildcard chooses these cases, because torch.compile takes minutes over each.
+BY_NAME_ONLY = [Case("AdamW", "gpt2", "compiled")]
+
+_LISTED = [
+    # The cases that matter most come first, so that a run that is cut short has them.
+    *(Case(optimizer, "gpt2") for optimizer in CORE),
+    *(Case("AdamW", "gpt2", c) for c in ("mixed", "mixed-fp16", "training", "stochastic")),
+    *(Case("AdamW", "lora", condition) for condition in ("fp32", "clipped", "mixed")),
+    Case("Lamb", "gpt2", "clipped"),
+    *(Case(optimizer, model) for model in ("resnet50", "lora") for optimizer in CORE),
+    *(Case(optimizer, model) for model in ("resnet50", "gpt2", *THIN) for optimizer in TILED),
+    *(Case("AdamW", model) for model in MODELS if model not in THIN),
+    Case("AdamW", "bert-large", "mixed"),
     Case("AdamW", "tiny-1", "clipped"),
     *(Case("AdamW", "tiny-200", condition) for condition in IN_GROUPS),
-    *(Case("AdamW", model, "mixed") for model in ("gpt2", "bert-large", "lora")),
     *(Case("AdamW", model, "new-grads") for model in ("gpt2", "lora", "tiny-2000")),
     Case("AdamW", "lora", "some-grads"),
     *(Case("AdamW", model, "dtensor") for model in ("tiny-500", "tiny-2000")),
-    *(
-        Case("AdamW", "gpt2", c)
-        for c in ("stochastic", "misaligned", "zero-state", "denormal-state")
-    ),
-    *(
-        Case(optimizer, model)
-        for optimizer in ("Lamb", "Adan", "LARS")
-        for model in ("gpt2", "resnet50", "lora")
-    ),
-    *(Case(optimizer, "gpt2") for optimizer in list(OPTIONS)[4:]),
-    *(Case(optimizer, "resnet50") for optimizer in ("AdamP", "SM3", "Adafactor")),
+    *(Case("AdamW", "gpt2", c) for c in ("misaligned", "zero-state", "denormal-state")),
+    *(Case(optimizer, "gpt2") for optimizer in OPTIONS),
+    *BY_NAME_ONLY,
 ]
+CASES = list(dict.fromkeys(_LISTED))

@@ -2,55 +2,33 @@
 
 from __future__ import annotations
 
-import itertools
-import os
 import statistics
-import tracemalloc
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import limit
+from benchmarks import footprint, limit
 from benchmarks.cases import Case
-from benchmarks.peers import Builder, Contender
-from benchmarks.timing import Step, take_turns
-
-# torch's profiler would announce each start and stop in the middle of the table.
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+from benchmarks.contender import Builder, Contender, Failures, Step
+from benchmarks.results import Row
+from benchmarks.timing import Timing, ratio, take_turns
 
 # Below this many elements a tensor, a step is host time and nothing else.
 _HOST_BOUND = 64
 
 
-class Row(NamedTuple):
-    case: str
-    contender: str
-    median_ms: float | None = None
-    #: Between the quartiles, as a share of the median.
-    spread: float | None = None
-    #: Its time over that of the first contender, fusedopt: the median over the rounds.
-    time_over_ours: float | None = None
-    #: On a GPU, with the host running ahead as it does in training. The next two follow from this.
-    device_ms: float | None = None
-    gb_per_s: float | None = None
-    share_of_limit: float | None = None
-    host_us_per_tensor: float | None = None
-    launches: int | None = None
-    peak_extra_mb: float | None = None
-    not_run: str | None = None
-
-
 def measure(
     case: Case, device: torch.device, builders: Iterable[tuple[str, Builder]], rounds: int
 ) -> list[Row]:
+    """The first builder is the baseline, whose time divides the others'."""
+    by_name = dict(builders)
+    baseline = next(iter(by_name))
+    failures = Failures(device, baseline)
     params = case.parameters(device)
-    contenders, absent = _warmed_up(case, params, builders)
-    ours = next(iter(contenders.values())).optimizer
+    contenders = _warmed_up(case, params, by_name, failures)
+    ours = contenders[baseline].optimizer
     sweeps = limit.sweeps_of(ours)
-    moved = limit.bytes_moved(sweeps)
     host_bound = case.numel < _HOST_BOUND * len(params)
     has_limit = not host_bound and case.condition != "some-grads"
     limits = {
@@ -62,57 +40,64 @@ def measure(
     groups = [group for each in contenders.values() for group in each.optimizer.param_groups]
     queued = device.type == "cuda" and not host_bound
     timings = take_turns(
-        steps, lambda: case.before_step(params, moments, groups), device, rounds, queued
+        steps, lambda: case.before_step(params, moments, groups), device, rounds, queued, failures
     )
     if limits:
         fastest = min(map(timings.pop, limits), key=lambda own: statistics.median(own.working))
         timings["limit"] = fastest
 
-    rows = []
-    for name, (whole, host, working) in timings.items():
-        lower, median, upper = statistics.quantiles(whole, n=4)
-        row = Row(case.name, name, 1e3 * median, (upper - lower) / median)
-        row = row._replace(time_over_ours=_ratio(whole, next(iter(timings.values())).whole))
+    rows, moved = [], limit.bytes_moved(sweeps)
+    for name, timing in timings.items():
+        row = timed_row(case, name, timing, timings[baseline])
         if queued:
-            row = row._replace(device_ms=1e3 * statistics.median(working))
+            row = row._replace(
+                device_ms=1e3 * statistics.median(timing.working),
+                device_over_ours=ratio(timing.working, timings[baseline].working),
+            )
         if limits:
             row = row._replace(
-                gb_per_s=moved / statistics.median(working) / 1e9,
-                share_of_limit=_ratio(timings["limit"].working, working),
+                gb_per_s=moved / statistics.median(timing.working) / 1e9,
+                share_of_limit=ratio(timings["limit"].working, timing.working),
             )
-        if name in contenders:
-            launches, extra_bytes = _footprint(steps[name], device)
-            row = row._replace(launches=launches, peak_extra_mb=extra_bytes / 1e6)
-            if host_bound or device.type == "cuda":
-                row = row._replace(host_us_per_tensor=1e6 * statistics.median(host) / len(params))
-        rows.append(row)
-    return rows + absent
+        if name in contenders and (host_bound or device.type == "cuda"):
+            row = row._replace(
+                host_us_per_tensor=1e6 * statistics.median(timing.host) / len(params)
+            )
+        with failures.noted(name):
+            if name in contenders:
+                row = _with_footprint(row, steps[name], params)
+            rows.append(row)
+    return rows + absent_rows(case, failures)
 
 
-def _ratio(these: list[float], those: list[float]) -> float:
-    return statistics.median(a / b for a, b in zip(these, those, strict=True))
+def timed_row(case: Case, name: str, timing: Timing, baseline: Timing) -> Row:
+    lower, median, upper = statistics.quantiles(timing.whole, n=4, method="inclusive")
+    return Row(
+        case.name,
+        name,
+        rounds=len(timing.whole),
+        median_ms=1e3 * median,
+        spread=(upper - lower) / median,
+        time_over_ours=ratio(timing.whole, baseline.whole),
+    )
+
+
+def absent_rows(case: Case, failures: Failures) -> list[Row]:
+    return [Row(case.name, name, not_run=reason) for name, reason in failures.reasons.items()]
 
 
 def _warmed_up(
-    case: Case, params: list[Tensor], builders: Iterable[tuple[str, Builder]]
-) -> tuple[dict[str, Contender], list[Row]]:
+    case: Case, params: list[Tensor], builders: dict[str, Builder], failures: Failures
+) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {}
-    absent = []
-    for name, build in builders:
-        try:
+    for name, build in builders.items():
+        with failures.noted(name):
             contender = build(case.grouped(params))
             contender.step()
             if contenders:
                 _share_moments(next(iter(contenders.values())), contender)
-            contender.step()
             contenders[name] = contender
-        except Exception as error:
-            if not contenders:
-                raise
-            # A peer may be missing, or fail to build its own kernels.
-            reason = f"{type(error).__name__}: {error}".splitlines()[0][:100]
-            absent.append(Row(case.name, name, not_run=reason))
-    return contenders, absent
+    return {name: each for name, each in contenders.items() if name not in failures.reasons}
 
 
 def _share_moments(ours: Contender, other: Contender) -> None:
@@ -120,29 +105,17 @@ def _share_moments(ours: Contender, other: Contender) -> None:
     others = (state for state in other.optimizer.state.values() if isinstance(state, dict))
     for own, theirs in zip(ours.optimizer.state.values(), others, strict=False):
         for key in own.keys() & theirs.keys():
-            if own[key].ndim and own[key].shape == theirs[key].shape:
-                theirs[key] = own[key]
+            mine, its = own[key], theirs[key]
+            # Some peers' kernels do not check dtypes, and would overrun a narrower tensor.
+            if mine.ndim and (mine.shape, mine.dtype) == (its.shape, its.dtype):
+                theirs[key] = mine
 
 
-def _footprint(step: Step, device: torch.device) -> tuple[int | None, int]:
-    """Kernels launched on a GPU; and the most memory held at once, by tensors and by Python."""
-    tracemalloc.start()
-    step()
-    python_peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
-            step()
-            torch.cuda.synchronize()
-        launches = sum(event.device_type.name == "CUDA" for event in profiler.events())
-        return launches, python_peak + torch.cuda.max_memory_allocated() - before
-    with profile(
-        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
-    ) as profiler:
-        step()
-    assert profiler.profiler is not None
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return None, python_peak + max(itertools.accumulate(changes, initial=0))
+def _with_footprint(row: Row, step: Step, params: list[Tensor]) -> Row:
+    device = params[0].device
+    extra_bytes = footprint.whole_peak(step, device)
+    return row._replace(
+        launches=footprint.launches(step) if device.type == "cuda" else None,
+        peak_extra_mb=extra_bytes / 1e6,
+        parameters_mb=sum(param.numel() * param.itemsize for param in params) / 1e6,
+    )

@@ -43,6 +43,14 @@ def _llama_7b_layers(layers: int, d: int = 4096, hidden: int = 11008) -> Shapes:
     return layer * layers
 
 
+#: Single large tensors whose rows or columns are too short to fill a tile.
+THIN: dict[str, Shapes] = {
+    "thin-Nx1x1": [(10**7, 1, 1)],
+    "thin-Nx1": [(10**7, 1)],
+    "thin-1xN": [(1, 10**7)],
+    "thin-Nx2x2": [(10**6, 2, 2)],
+}
+
 MODELS: dict[str, Shapes] = {
     "gpt2": _gpt2(),
     "resnet50": _resnet50(),
@@ -56,4 +64,5 @@ MODELS: dict[str, Shapes] = {
     "tiny-20000": [(16,)] * 20_000,
     "wide-40m": [(1000, 1000)] * 40,
     "wide-400m": [(10_000, 1000)] * 40,
+    **THIN,
 }

@@ -2,42 +2,38 @@
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Callable, Iterator
+import importlib.util
+import math
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.cases import OPTIONS, OUR_KEYWORDS, Case
+from benchmarks import chains
+from benchmarks.cases import CLIPPING, LARGE, MAX_GRAD_NORM, OPTIONS, OUR_KEYWORDS, Case
+from benchmarks.contender import Builder, Contender, NotInstalledError
+from benchmarks.models import THIN
 
 
-class Contender(NamedTuple):
-    optimizer: Any
-    step: Callable[[], object]
-
-
-Builder = Callable[[list[Tensor]], Contender]
-
-
-def _torchs(name: str, *switches: str) -> dict[str, Any]:
-    ways = {"torch loop": {"foreach": False}} | {f"torch {s}": {s: True} for s in switches}
-    return {label: (f"torch.optim.{name}", more) for label, more in ways.items()}
+def _torchs(name: str, *ways: str) -> dict[str, Any]:
+    options = {"loop": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
+    return {f"torch {way}": (f"torch.optim.{name}", options[way]) for way in ways}
 
 
 def _packaged(*paths: str, **more: Any) -> dict[str, Any]:
     return {path.split(".")[0]: (path, more) for path in paths}
 
 
-#: For each optimizer but AdamW: by label, a class and its further arguments.
+#: For each optimizer but Adam and AdamW: by label, a class and its further arguments.
 _UPSTREAMS: dict[str, dict[str, Any]] = {
     # timm's Lamb clips unless told not to.
     "Lamb": _packaged("timm.optim.Lamb", max_grad_norm=None),
     "Adan": _packaged("timm.optim.Adan"),
     "LARS": _packaged("timm.optim.Lars"),
     **{name: _torchs(name, "foreach", "fused") for name in ("SGD", "Adagrad")},
-    **{name: _torchs(name, "foreach") for name in ("Adadelta", "Adamax", "NAdam", "RAdam")},
+    **{name: _torchs(name, "loop", "foreach") for name in ("Adadelta", "Adamax", "NAdam", "RAdam")},
     "AdaBelief": _packaged("adabelief_pytorch.AdaBelief", print_change_log=False)
     | _packaged("timm.optim.AdaBelief"),
     "AdaBound": _packaged("torch_optimizer.AdaBound"),
@@ -57,7 +53,117 @@ _UPSTREAMS: dict[str, dict[str, Any]] = {
 }
 
 
-def _plain(path: str, options: dict[str, Any], params: list[Tensor]) -> Contender:
+#: The distributions whose versions a run records.
+PACKAGES = ["torch", "triton", "apex", "transformer_engine", "deepspeed"]
+PACKAGES += sorted(
+    {path.split(".")[0] for each in _UPSTREAMS.values() for path, _ in each.values()} - {"torch"}
+)
+
+_APEX_ADAM = "apex.optimizers.FusedAdam"
+_TE_ADAM = "transformer_engine.pytorch.optimizers.FusedAdam"
+
+Entries = Iterator[tuple[str, Builder]]
+
+
+def contenders(case: Case, device: torch.device) -> Entries:
+    """Every way to take the case's step, by label. A label's first word is its library.
+
+    fusedopt's default back end comes first, and the others' times are divided by its time.
+    """
+    backends = {"fusedopt": "auto"}
+    if device.type == "cuda":
+        backends["fusedopt triton"] = "triton"
+    for label, backend in backends.items():
+        yield label, ours(case, backend)
+        if case.model in THIN:
+            yield f"{label} square", partial(_on_a_square, ours(case, backend))
+    if case.condition == "mixed":
+        # Split masters move fewer bytes than whole ones, as TransformerEngine's remainders do.
+        yield "fusedopt split", ours(case, "auto", master_weights="split")
+    if case.optimizer not in ("Adam", "AdamW"):
+        yield from _upstreams(case, device)
+    elif case.condition in CLIPPING:
+        yield from _clipping_adamws(case, device)
+    else:
+        yield from _adams(case, device)
+
+
+def ours(case: Case, backend: str, **more: Any) -> Builder:
+    keywords = OUR_KEYWORDS.get(case.condition, {}) | more
+    return _library(case, f"fusedopt.{case.optimizer}", backend=backend, **keywords)
+
+
+def _upstreams(case: Case, device: torch.device) -> Entries:
+    clip = {"max_grad_norm": MAX_GRAD_NORM} if case.condition in CLIPPING else {}
+    for label, (path, more) in _UPSTREAMS[case.optimizer].items():
+        yield label, _library(case, path, **more | clip)
+    if case.optimizer == "Lamb" and device.type == "cuda":
+        # apex computes the gradients' norm even if it is told never to clip.
+        never = {"max_grad_norm": math.inf}
+        yield "apex", _library(case, "apex.optimizers.FusedLAMB", **clip or never)
+
+
+def _adams(case: Case, device: torch.device) -> Entries:
+    torchs = partial(_library, case, f"torch.optim.{case.optimizer}")
+    if case.condition == "compiled":
+        yield "torch compiled", partial(_compiled, torchs())
+        return
+    yield "torch fused", torchs(fused=True)
+    # In the cases that are left out, it would take seconds for a step.
+    if case.model != "tiny-20000" and (device.type == "cuda" or case.numel <= LARGE):
+        yield "torch foreach", torchs(foreach=True)
+    if case.condition == "dtensor":
+        return
+    decoupled = case.optimizer == "AdamW"
+    if device.type != "cuda":
+        path = "deepspeed.ops.adam.DeepSpeedCPUAdam"
+        yield "DeepSpeed", _library(case, path, adamw_mode=decoupled)
+        return
+    on_gpu = partial(_library, case, adam_w_mode=decoupled)
+    yield "DeepSpeed", on_gpu("deepspeed.ops.adam.FusedAdam")
+    dtype = case.dtype(device)
+    yield "TransformerEngine", on_gpu(_TE_ADAM, exp_avg_dtype=dtype, exp_avg_sq_dtype=dtype)
+    # apex's moments are always fp32, so it cannot take the all-bf16 step.
+    if dtype == torch.float32:
+        yield "apex", on_gpu(_APEX_ADAM)
+
+
+def _clipping_adamws(case: Case, device: torch.device) -> Entries:
+    """Each library clips in a pass of its own ("chain"), and also inside its Adam kernel."""
+    dtype = case.dtype(device)
+    masters = dtype != torch.float32
+
+    fused = _library(case, "torch.optim.AdamW", fused=True)
+    yield "torch chain", chains.chain(fused, chains.torch_clip, masters)
+    yield "torch grad_scale", chains.chain(fused, chains.torch_grad_scale, masters)
+    if masters:
+        yield "torch compiled", partial(_build, "benchmarks.chains.CompiledAdamW", OPTIONS["AdamW"])
+    if device.type != "cuda":
+        return
+
+    # apex accepts master_weights=True with bf16 weights too, but then never uses the masters. So
+    # for bf16 the chain keeps them, as it does for torch.
+    own = dtype == torch.float16
+    apex = partial(_library, case, _APEX_ADAM, master_weights=own)
+    by_hand = masters and not own
+    yield "apex chain", chains.chain(apex(capturable=own), chains.apex_clip, by_hand)
+    yield "apex grad_scaler", chains.chain(apex(capturable=True), chains.apex_scaler, by_hand)
+
+    te = partial(_library, case, _TE_ADAM, master_weights=masters)
+    yield "TransformerEngine chain", chains.chain(te(), chains.te_clip)
+    yield "TransformerEngine grad_scaler", chains.chain(te(capturable=True), chains.te_scaler)
+    if dtype == torch.bfloat16:
+        remainders = te(store_param_remainders=True)
+        yield "TransformerEngine remainders", chains.chain(remainders, chains.te_clip)
+
+
+def _library(case: Case, path: str, **more: Any) -> Builder:
+    return partial(_build, path, OPTIONS[case.optimizer] | more)
+
+
+def _build(path: str, options: dict[str, Any], params: list[Tensor]) -> Contender:
+    if importlib.util.find_spec(path.split(".")[0]) is None:
+        raise NotInstalledError
     module, _, name = path.rpartition(".")
     optimizer = getattr(importlib.import_module(module), name)(params, **options)
     if name == "SophiaH":
@@ -68,66 +174,16 @@ def _plain(path: str, options: dict[str, Any], params: list[Tensor]) -> Contende
     return Contender(optimizer, optimizer.step)
 
 
-def ours(case: Case, backend: str) -> Builder:
-    options = {
-        **OPTIONS[case.optimizer],
-        **OUR_KEYWORDS.get(case.condition, {}),
-        "backend": backend,
-    }
-    return partial(_plain, f"fusedopt.{case.optimizer}", options)
-
-
-def _compiled(options: dict[str, Any], params: list[Tensor]) -> Contender:
+def _compiled(build: Builder, params: list[Tensor]) -> Contender:
     torch.compiler.reset()
-    optimizer = torch.optim.AdamW(params, **options)
+    optimizer = build(params).optimizer
     return Contender(optimizer, torch.compile(lambda: optimizer.step()))
 
 
-def _with_masters(build: Builder, params: list[Tensor]) -> Contender:
-    """What mixed precision takes without fusedopt: copy, clip, step, copy back."""
-    masters = [param.detach().float() for param in params]
-    grads = [torch.zeros_like(master) for master in masters]
-    for master, grad in zip(masters, grads, strict=True):
-        master.grad = grad
-    inner = build(masters)
-
-    @torch.no_grad()
-    def step() -> None:
-        torch._foreach_copy_(grads, [param.grad for param in params if param.grad is not None])
-        torch.nn.utils.clip_grad_norm_(masters, 1.0, foreach=True)
-        inner.step()
-        torch._foreach_copy_(params, masters)
-
-    return Contender(inner.optimizer, step)
-
-
-def peers(case: Case, device: torch.device) -> Iterator[tuple[str, Builder]]:
-    options = OPTIONS[case.optimizer]
-
-    def library(path: str, **more: Any) -> Builder:
-        return partial(_plain, path, options | more)
-
-    on_gpu = device.type == "cuda"
-    if case.optimizer != "AdamW":
-        for label, (path, more) in _UPSTREAMS[case.optimizer].items():
-            yield label, library(path, **more)
-        return
-    if case.condition == "mixed":
-        yield "torch chain", partial(_with_masters, library("torch.optim.AdamW", fused=True))
-        return
-    yield "torch fused", library("torch.optim.AdamW", fused=True)
-    # There it takes most of a second for a step.
-    if case.model != "tiny-20000":
-        yield "torch foreach", library("torch.optim.AdamW", foreach=True)
-    if case.condition == "dtensor":
-        return
-    # It takes minutes to compile for each model.
-    if case.condition == "fp32" and case.model == "gpt2":
-        yield "torch compiled", partial(_compiled, options)
-    yield (
-        "DeepSpeed",
-        library(f"deepspeed.ops.adam.{'FusedAdam' if on_gpu else 'DeepSpeedCPUAdam'}"),
-    )
-    if on_gpu:
-        yield "apex", library("apex.optimizers.FusedAdam")
-        yield "TransformerEngine", library("transformer_engine.pytorch.optimizers.FusedAdam")
+def _on_a_square(build: Builder, params: list[Tensor]) -> Contender:
+    """The same optimizer on a square matrix of the thin tensor's size, to be timed beside it."""
+    (thin,) = params
+    side = math.isqrt(thin.numel())
+    square = torch.nn.Parameter(thin.new_empty(side, side).uniform_(-0.05, 0.05))
+    square.grad = torch.empty_like(square).uniform_(-1e-3, 1e-3)
+    return build([square])

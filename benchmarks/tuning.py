@@ -22,10 +22,11 @@ import pybind11
 import torch
 from torch import Tensor
 
-from benchmarks import report
+from benchmarks import report, results
 from benchmarks.cases import Case
+from benchmarks.contender import Builder, Contender
 from benchmarks.measure import measure
-from benchmarks.peers import Builder, Contender, ours
+from benchmarks.peers import ours
 from fusedopt.backends import selection
 from fusedopt.backends.native import CudaBackend
 from fusedopt.codegen.cpp import headers
@@ -103,14 +104,15 @@ def time(out: Path) -> None:
     if not torch.cuda.is_available():
         sys.exit(f"Loaded {len(modules)} variants, but there is no GPU to time them on.")
 
-    device, rows = torch.device("cuda"), []
+    device = torch.device("cuda")
+    run = results.new_run(device)
     for case in CASES:
         builders: dict[str, Builder] = {n: ours(case, n) for n in ("cuda", *modules, "triton")}
         for constant, value in TRITON_VARIANTS:
             builders[f"triton, {constant} = {value}"] = partial(triton_with, constant, value, case)
-        rows += measure(case, device, builders.items(), rounds=9)
-        report.write(rows, report.machine(device), out / "tuning")
-    print(report.HEADER, *map(report.table_line, rows), sep="\n")
+        run.rows.extend(measure(case, device, builders.items(), rounds=9))
+        report.write(run, out / "tuning")
+    print(report.HEADER, *map(report.table_line, run.rows), sep="\n")
 
 
 def main() -> None:

@@ -77,7 +77,7 @@ def contenders(case: Case, device: torch.device) -> Entries:
         yield label, ours(case, backend)
         if case.model in THIN:
             yield f"{label} square", partial(_on_a_square, ours(case, backend))
-    if case.condition == "mixed":
+    if case.condition in CLIPPING and case.dtype(device) == torch.bfloat16:
         # Split masters move fewer bytes than whole ones, as TransformerEngine's remainders do.
         yield "fusedopt split", ours(case, "auto", master_weights="split")
     if case.optimizer not in ("Adam", "AdamW"):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import fnmatch
 import gc
 import importlib.util
 import os
+import platform
 import sys
 import time
 import traceback
@@ -27,6 +29,18 @@ from benchmarks.training import measure_training
 _BYTES_AN_ELEMENT = 40
 # The fp32 weights and gradients of a second chain.
 _MORE_WHEN_CLIPPING = 8
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse large blocks, as torch's allocator does on a GPU.
+
+    Otherwise every large temporary of a peer comes from new pages. On a virtual machine the page
+    faults can then take several times as long as the peer's arithmetic.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
 
 
 def memory_of(device: torch.device) -> int:
@@ -124,4 +138,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     main(sys.argv[1:])

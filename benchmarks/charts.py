@@ -18,10 +18,20 @@ _HEADLINES = {
     "LARS/gpt2/fp32": "LARS on GPT-2, fp32",
     "Adafactor/resnet50/fp32": "Adafactor on ResNet-50, fp32",
     "AdamW/lora/fp32": "AdamW on 512 LoRA tensors, fp32",
-    "AdamW/gpt2/stochastic": "AdamW on GPT-2, all bf16; only fusedopt rounds stochastically",
+    "AdamW/gpt2/stochastic": "AdamW on GPT-2, all bf16 (only ours rounds stochastically)",
     "AdamW/gpt2/mixed": "AdamW on GPT-2, bf16 with fp32 masters and clipping",
     "AdamW/gpt2/mixed-fp16": "AdamW on GPT-2, fp16 with fp32 masters and clipping",
     "AdamW/gpt2/training": "Training GPT-2: forward, backward, clipping and AdamW",
+}
+#: Labels that need explaining, by their last word.
+_GLOSSARY = {
+    "limit": "the time that it takes just to move the bytes of fusedopt's step",
+    "chain": "the library clips in passes of its own, and then takes its fused step",
+    "grad_scale": "torch's fused step is given the clipping factor",
+    "grad_scaler": "the library's fused step is given the clipping factor",
+    "compiled": "the step is written in plain torch, and fused by torch.compile",
+    "split": "only the low 16 bits of each fp32 master are stored beside the weight",
+    "remainders": "TransformerEngine's form of split masters",
 }
 _COLOURS = {"fusedopt": "#1f6fb4", "limit": "#d9d9d9"}
 _PEER_COLOUR = "#8c8c8c"
@@ -53,7 +63,7 @@ def panels(run: Run) -> list[Panel]:
 
 def fingerprint(run: Run) -> str:
     """Identifies what is drawn. The image carries it, so a test can tell that a chart is stale."""
-    return hashlib.sha256(repr((run.hardware, run.commit, panels(run))).encode()).hexdigest()
+    return hashlib.sha256(repr((run.hardware, _commits(run), panels(run))).encode()).hexdigest()
 
 
 def draw(run: Run, path: Path) -> None:
@@ -63,17 +73,24 @@ def draw(run: Run, path: Path) -> None:
     columns = min(2, len(chosen))
     lines = [chosen[i : i + columns] for i in range(0, len(chosen), columns)]
     bars = [max(len(panel.bars) for panel in line) for line in lines]
-    size = (max(9, 6.5 * columns), 0.8 + 0.9 * len(lines) + 0.24 * sum(bars))
+    words = {name.split()[-1] for panel in chosen for name in panel.bars}
+    notes = [f"{word}: {meaning}." for word, meaning in _GLOSSARY.items() if word in words]
+    size = (max(9, 7 * columns), 0.8 + 0.9 * len(lines) + 0.24 * sum(bars) + 0.16 * len(notes))
     figure = Figure(figsize=size, layout="constrained")
     grid = figure.add_gridspec(len(lines), columns, height_ratios=bars)
     for index, panel in enumerate(chosen):
         _draw_panel(figure.add_subplot(grid[divmod(index, columns)]), panel)
     figure.suptitle(
         f"fusedopt and its peers on {run.hardware}: shorter bars are better\n"
-        f"torch {run.versions['torch']}, commit {run.commit or 'unknown'}",
+        f"torch {run.versions['torch']}, commit {_commits(run)}",
         fontweight="bold",
     )
+    figure.supxlabel("\n".join(notes), x=0.01, horizontalalignment="left", fontsize=9)
     figure.savefig(path, dpi=100, metadata={"Comment": fingerprint(run)})
+
+
+def _commits(run: Run) -> str:
+    return " and ".join(sorted({row.commit or run.commit or "unknown" for row in run.rows}))
 
 
 def _bars(rows: list[Row], field: str) -> dict[str, float]:

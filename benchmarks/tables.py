@@ -84,7 +84,9 @@ def clipping(run: Run) -> str:
     """Every chain in the cases that clip, with a column for each case."""
     lines: dict[str, Line] = {}
     for case, rows in _cases(run):
-        if case.optimizer == "AdamW" and case.condition in set(CLIPPING) - {"training"}:
+        clips = case.optimizer == "AdamW" and case.condition in set(CLIPPING) - {"training"}
+        # The tiny models have no device time, and are left to `host`.
+        if clips and not case.model.startswith("tiny"):
             for name in (name for name in rows if name != "limit"):
                 line = lines.setdefault(name, {"Contender": name})
                 line[f"{case.model}, {case.condition}"] = _ms(rows[name])

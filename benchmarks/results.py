@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import json
+import os
 import platform
 import re
 import shutil
@@ -150,4 +151,6 @@ def _hardware(device: torch.device) -> str:
     listing = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", listing.read_text()) if listing.exists() else []
     instructions, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    if (forced := os.environ.get("FUSEDOPT_CPU_ISA", "").upper()) not in ("", instructions):
+        instructions = f"{forced} for fusedopt, {instructions} for torch"
     return f"{names[0] if names else platform.machine()} ({instructions}, {threads} threads)"

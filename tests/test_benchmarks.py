@@ -207,6 +207,11 @@ def test_our_own_failure_fails_the_command_after_the_other_cases(tmp_path, monke
     assert list(results.load(tmp_path / "cpu.json").by_case()) == ["AdamW/lora/fp32"]
 
 
+def test_a_run_records_an_instruction_set_that_only_fusedopt_is_held_to(monkeypatch):
+    monkeypatch.setenv("FUSEDOPT_CPU_ISA", "portable")
+    assert "(PORTABLE for fusedopt, " in results.new_run(CPU, "abc1234").hardware
+
+
 def test_an_unknown_case_is_refused(tmp_path, capsys):
     with pytest.raises(SystemExit):
         run_command(tmp_path, "Adam/gpt3/*")

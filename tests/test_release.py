@@ -73,6 +73,13 @@ def test_the_same_inputs_give_the_same_bits(row):
     assert same == (not corrected)
 
 
+@pytest.mark.parametrize(("name", "shapes", "expected"), rows("thin-bits.jsonl"))
+def test_thin_tensors_give_the_same_bits(name, shapes, expected):
+    """Only a sum over a stack of small matrices has a new order, as docs/numerics.md says."""
+    reordered = (name, shapes) == ("Adafactor", "stacked")
+    assert (release.thin_digest(name, shapes, "cpu") == expected) == (not reordered)
+
+
 def new_optimizer(case):
     name, storage = case.split()
     return release.build(name, storage, TYPICAL.get(name, {}), release.SAVED_SHAPES)

@@ -13,6 +13,13 @@ struct Chunk {
 
   FUSEDOPT_INLINE Chunk(Row row, int64_t number)
       : first((number - row[kFirstChunk]) * kChunk), size(at_most(kChunk, row[kNumel] - first)) {}
+
+  // Part `index` of the chunk, if each part has `length`. Past the end, its size is not positive.
+  FUSEDOPT_INLINE Chunk slice(int index, int length) const {
+    Chunk part = *this;
+    part.first += index * length, part.size = at_most(length, size - index * length);
+    return part;
+  }
 };
 
 // One tensor's addresses and coefficients. They are copied out of the table, because the compiler
@@ -34,19 +41,18 @@ class Tensor {
     for (int slot = 0; slot < kSlots; ++slot) tensors_[slot] = row.address(kParam + slot);
   }
 
-#ifndef __CUDACC__
-  // Asks the caches for element `index` of each input. It may lie past the tensor's end.
-  FUSEDOPT_INLINE void prefetch_inputs(Format format, int64_t index) const {
-    const Span span{index, 0};
+  // Calls `visit(address, bytes)` for the part of each input that `span` covers.
+  template <class Visit>
+  FUSEDOPT_INLINE void for_each_input(Format format, Span span, Visit visit) const {
+    const auto in = [&](void* tensor, bool four_bytes) FUSEDOPT_INLINE_LAMBDA {
+      visit(span.in(tensor, four_bytes), span.count * (four_bytes ? 4 : 2));
+    };
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      if (reads(slot)) __builtin_prefetch(span.in(tensors_[slot], is_fp32(format, slot)));
+      if (reads(slot)) in(tensors_[slot], is_fp32(format, slot));
     }
-    if (reads(0) && format.master != Master::kNone) {
-      __builtin_prefetch(span.in(master_, format.master == Master::kCopy));
-    }
+    if (reads(0) && format.master != Master::kNone) in(master_, format.master == Master::kCopy);
   }
-#endif
 
   // Starts every load, and waits for none.
   FUSEDOPT_INLINE Fetched fetch_inputs(Format format, Span span) const {
@@ -66,11 +72,16 @@ class Tensor {
                               Floats* terms) const {
     Floats x[kSlots] = {};
     decode_inputs(format, fetched, x);
-    Stage::sweep(k_, x, lines, terms);
+    compute(span.count, x, lines, terms);
     save(format, span, x);
+  }
+
+  // The same for `count` values of each slot that are in registers, and stay there.
+  FUSEDOPT_INLINE void compute(int count, Floats* x, const Floats* lines, Floats* terms) const {
+    Stage::sweep(k_, x, lines, terms);
     FUSEDOPT_UNROLL
     for (int i = 0; i < Stage::kTerms; ++i) {
-      terms[i] = select(lane_numbers() < uint32_t(span.count), terms[i], splat(0.0f));
+      terms[i] = select(lane_numbers() < uint32_t(count), terms[i], splat(0.0f));
     }
   }
 

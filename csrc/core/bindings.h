@@ -19,7 +19,7 @@ namespace py = pybind11;
 // The addresses that change from one step to the next. `workspace` points at the tables, and
 // scratch memory lies below them, at negative offsets.
 struct StepMemory {
-  uintptr_t workspace, host_words, status, found_inf;
+  uintptr_t workspace, host_words, previous_words, status, found_inf;
 
   template <class T>
   T* at(int64_t offset) const {
@@ -31,6 +31,7 @@ struct StepMemory {
             f.rows,
             f.width,
             f.chunks,
+            f.longest_chunk,
             {Encoding(f.param), Encoding(f.grad), Encoding(f.state), Master(f.master)},
             at<void>(f.coefficients),
             at<float>(f.partials),
@@ -52,19 +53,31 @@ class Launches {
 
   void upload(int64_t count) {
     launches_.push_back([=, upload = engine_.upload](const StepMemory& memory, Target target) {
-      upload(reinterpret_cast<int64_t*>(memory.host_words), count, memory.at<int64_t>(0), target);
+      const HostWords words{reinterpret_cast<int64_t*>(memory.host_words),
+                            reinterpret_cast<int64_t*>(memory.previous_words), count};
+      upload(words, memory.at<int64_t>(0), target);
     });
   }
 
   void prologue(const Fields& frame, int stage) { append(kernels_of(stage).prologue, frame); }
   void sweep(const Fields& frame, int stage) { append(kernels_of(stage).sweep, frame); }
 
+  void slab_pass(const Fields& frame, int first_stage, int64_t start, int body, int tail,
+                 int buffers, int shape_column, int summed_lines) {
+    for (int i = 0; i < engine_.slab_kernel_count; ++i) {
+      if (std::strcmp(engine_.slab_kernels[i].id, kernels_of(first_stage).id) != 0) continue;
+      const SlabPass pass{start, body, tail, buffers, shape_column, Per(summed_lines)};
+      return append(engine_.slab_kernels[i].run, frame, pass);
+    }
+    throw py::index_error("no tiled program starts with this stage");
+  }
+
   void fold(const Fields& frame, int first_sum, int count, unsigned peaks) {
     append(engine_.fold, frame, Fold{first_sum, count, peaks});
   }
 
-  void fold_lines(const Fields& frame, int column, int slot, int longest_chunk, bool is_peak) {
-    append(engine_.fold_lines, frame, LineFold{column, slot, longest_chunk, is_peak});
+  void fold_lines(const Fields& frame, int column, int slot, bool is_peak) {
+    append(engine_.fold_lines, frame, LineFold{column, slot, is_peak});
   }
 
   void grad_status(int64_t statistics, int64_t positions, bool skip_nonfinite) {
@@ -75,9 +88,10 @@ class Launches {
     });
   }
 
-  void run(uintptr_t workspace, uintptr_t words, uintptr_t status, uintptr_t found_inf,
-           Target target) const {
-    for (const auto& launch : launches_) launch({workspace, words, status, found_inf}, target);
+  void run(uintptr_t workspace, uintptr_t words, uintptr_t previous_words, uintptr_t status,
+           uintptr_t found_inf, Target target) const {
+    const StepMemory memory{workspace, words, previous_words, status, found_inf};
+    for (const auto& launch : launches_) launch(memory, target);
   }
 
  private:
@@ -116,6 +130,7 @@ void bind_engine(py::module_& module) {
       .def("upload", &Bound::upload)
       .def("prologue", &Bound::prologue)
       .def("sweep", &Bound::sweep)
+      .def("slab_pass", &Bound::slab_pass)
       .def("fold", &Bound::fold)
       .def("fold_lines", &Bound::fold_lines)
       .def("grad_status", &Bound::grad_status)

@@ -45,7 +45,31 @@ using Packs = Floats[kCount > 0 ? kCount : 1];
 // Combines two parts of a sum or of a peak. A NaN prevails, and a zero changes nothing.
 template <class T>
 FUSEDOPT_INLINE T combine(bool is_peak, T a, T b) {
-  return is_peak ? select(b < a || a != a, a, b) : a + b;
+  return is_peak ? select((b < a) | (a != a), a, b) : a + b;
+}
+
+// A peak's terms are magnitudes. As integers they keep their order, and a NaN is the largest.
+FUSEDOPT_INLINE Floats combine(bool is_peak, Floats a, Floats b) {
+  const Words x = as_words(a), y = as_words(b);
+  return is_peak ? as_floats(select(x < y, y, x)) : a + b;
+}
+
+// Calls `visit(values[i * stride])` for i = start, start + step and so on, below `end`, and then
+// perhaps with zeros. The values are added in sequence, but a GPU thread need not wait for one load
+// before it starts the next.
+template <class T, class Visit>
+FUSEDOPT_INLINE void for_each_loaded(const T* values, int64_t stride, int64_t start, int step,
+                                     int64_t end, Visit visit) {
+  const T* next = values + start * stride;
+  for (int64_t left = (end - start + step - 1) / step; left > 0; left -= kLoadsAtOnce) {
+    const int count = at_most(kLoadsAtOnce, left);
+    T loaded[kLoadsAtOnce];
+    FUSEDOPT_UNROLL
+    for (int i = 0; i < kLoadsAtOnce; ++i, next += step * stride)
+      loaded[i] = i < count ? *next : T(0);
+    FUSEDOPT_UNROLL
+    for (const T value : loaded) visit(value);
+  }
 }
 
 template <class Stage>

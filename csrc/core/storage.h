@@ -16,16 +16,25 @@ struct Span {
   }
 };
 
-// MurmurHash3's finaliser, on one word or on a pack.
+// MurmurHash3's finaliser `mix`, on one word or on a pack, in its two kinds of step.
 template <class T>
-FUSEDOPT_INLINE T mix(T x) {
-  x = (x ^ (x >> 16u)) * 0x85EBCA6Bu;
-  x = (x ^ (x >> 13u)) * 0xC2B2AE35u;
+FUSEDOPT_INLINE T fold_halves(T x) {
   return x ^ (x >> 16u);
 }
 
+template <class T>
+FUSEDOPT_INLINE T scramble(T x) {
+  x = x * 0x85EBCA6Bu;
+  return (x ^ (x >> 13u)) * 0xC2B2AE35u;
+}
+
+FUSEDOPT_INLINE uint32_t mix(uint32_t x) { return fold_halves(scramble(fold_halves(x))); }
+
 // Stochastic rounding hashes an element's index and keeps no generator. So the random bits depend
 // only on the element, and never on the thread or process that rounds it.
+//
+// An element's bits are mix(mix(index) ^ key) >> 16. Three of the four `fold_halves` in that drop
+// out, because it distributes over xor, is its own inverse, and leaves the high half as it is.
 class Noise {
  public:
   FUSEDOPT_INLINE explicit Noise(Row row) : numbering_(row.numbering()) {
@@ -41,12 +50,12 @@ class Noise {
       const Words into_run = lane_numbers() + uint32_t(span.first - runs * numbering_.run);
       index = index + (into_run / numbering_.run + uint32_t(runs)) * numbering_.skip;
     }
-    return mix(index);
+    return scramble(fold_halves(index));
   }
 
   // Sixteen bits for each element.
   FUSEDOPT_INLINE Words draw(int slot, Words identities) const {
-    return mix(identities ^ mix(key_ + uint32_t(slot))) >> 16u;
+    return scramble(identities ^ fold_halves(mix(key_ + uint32_t(slot)))) >> 16u;
   }
 
  private:

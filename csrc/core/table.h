@@ -12,13 +12,18 @@
 // would keep one of the out-of-line copies, and perhaps run AVX-512 code on a CPU that lacks it.
 #ifdef __CUDACC__
 #define FUSEDOPT_INLINE __device__ __forceinline__
+#define FUSEDOPT_INLINE_LAMBDA
 #define FUSEDOPT_UNROLL _Pragma("unroll")
 #else
 #define FUSEDOPT_INLINE inline __attribute__((always_inline))
+#define FUSEDOPT_INLINE_LAMBDA __attribute__((always_inline))
 #define FUSEDOPT_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace fusedopt {
+
+template <class... Type>
+struct List {};
 
 FUSEDOPT_INLINE int at_most(int limit, int64_t count) { return count < limit ? int(count) : limit; }
 
@@ -57,7 +62,7 @@ struct Row {
 // The argument of every kernel. All its pointers are into the memory of the kernel's device.
 struct Frame {
   const int64_t* table;
-  int64_t rows, width, chunks;
+  int64_t rows, width, chunks, longest_chunk;
   Format format;
   void* coefficients;  // [rows], of the stage's own struct
   float* partials;     // [sums of the stage][chunks]
@@ -97,8 +102,15 @@ struct Fold {
 // For a table of lines: the column of the partial results' `Lines`, and the slot for the result.
 struct LineFold {
   int column, slot;
-  int longest_chunk;
   bool is_peak;
+};
+
+// For a table of slabs: a pass, whose instructions lie `start` words after the table's first.
+struct SlabPass {
+  int64_t start;
+  int body, tail;  // the numbers of instructions
+  int buffers, shape_column;
+  Per summed_lines;  // only if there is a tail
 };
 
 // The argument of the kernel that turns the gradient statistics into the gradient status.

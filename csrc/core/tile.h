@@ -25,7 +25,8 @@ struct Lines {
 
 static_assert(sizeof(Lines) == 8 * kLinesWords);
 
-template <class Stage>
+// With kAcross above 1, this is a strip: the tile together with its neighbours to the right.
+template <class Stage, int kAcross = 1>
 class Tile {
  public:
   FUSEDOPT_INLINE Tile(Row row, int64_t number) : row_(row) {
@@ -41,13 +42,16 @@ class Tile {
   }
 
   FUSEDOPT_INLINE int height() const { return at_most(kTileRows, rows_ - top_); }
-  FUSEDOPT_INLINE int width() const { return at_most(kTileColumns, columns_ - left_); }
+  FUSEDOPT_INLINE int width() const { return at_most(kAcross * kTileColumns, columns_ - left_); }
+  FUSEDOPT_INLINE bool starts_strip() const { return left_ % (kAcross * kTileColumns) == 0; }
 
   // The pack at row `y` and column `x` of the tile. Outside the matrix it is empty.
   FUSEDOPT_INLINE Span span(int y, int x) const {
     const int count = y < height() && x < width() ? at_most(kWidth, width() - x) : 0;
     return {(matrix_ * rows_ + top_ + y) * columns_ + left_ + x, count};
   }
+
+  static FUSEDOPT_INLINE bool along_rows(int operand) { return Stage::kRowOperands >> operand & 1; }
 
   // A row term is reduced after each row. Sums and column terms accumulate down the whole tile.
   static FUSEDOPT_INLINE bool is_row_term(int term) {
@@ -68,8 +72,9 @@ class Tile {
     }
   }
 
-  FUSEDOPT_INLINE void store_row_partial(int term, int y, float partial) const {
-    operand(operand_of(term)).values[stripe_ * rows_ + top_ + y] = partial;
+  // For the tile that has column `x`.
+  FUSEDOPT_INLINE void store_row_partial(int term, int y, int x, float partial) const {
+    operand(operand_of(term)).values[(stripe_ + x / kTileColumns) * rows_ + top_ + y] = partial;
   }
 
   FUSEDOPT_INLINE void store_column_partials(int term, int x, Floats partials) const {
@@ -84,7 +89,6 @@ class Tile {
   static FUSEDOPT_INLINE int operand_of(int term) {
     return Stage::kLineInputs + term - Stage::kSums;
   }
-  static FUSEDOPT_INLINE bool along_rows(int index) { return Stage::kRowOperands >> index & 1; }
   FUSEDOPT_INLINE Lines operand(int index) const {
     return Lines::at(row_, kShape + 2 + kLinesWords * (Stage::kFirstOperand + index));
   }
@@ -108,19 +112,44 @@ class Tile {
   int64_t band_, stripe_;
 };
 
-// One line's result, from the partial results of all its tiles.
-FUSEDOPT_INLINE void fold_line(Row row, LineFold fold, int64_t line) {
-  const Lines lines = Lines::at(row, fold.column);
-  const int64_t matrix = line / lines.size, stride = lines.size * lines.inner;
-  const float* first =
-      lines.values + matrix * lines.outer * stride + line % lines.size * lines.inner;
-  double result = 0;
-  for (int64_t i = 0; i < lines.inner; ++i) {
-    for (int64_t o = 0; o < lines.outer; ++o) {
-      result = combine<double>(fold.is_peak, result, first[o * stride + i]);
+// The partial results that all its tiles left for one line.
+class LinePartials {
+ public:
+  FUSEDOPT_INLINE LinePartials(Row row, LineFold fold, int64_t line)
+      : lines_(Lines::at(row, fold.column)),
+        stride_(lines_.size * lines_.inner),
+        first_(lines_.values + line / lines_.size * lines_.outer * stride_ +
+               line % lines_.size * lines_.inner),
+        result_(static_cast<float*>(row.address(kParam + fold.slot)) + line) {}
+
+  // Calls `visit` with every `step`th partial result of each run, in the contract's order.
+  template <class Visit>
+  FUSEDOPT_INLINE void for_each(int start, int step, Visit visit) const {
+    for (int64_t run = 0; run < lines_.inner; ++run) {
+      for_each_loaded(first_ + run, stride_, start, step, lines_.outer, visit);
     }
   }
-  static_cast<float*>(row.address(kParam + fold.slot))[line] = float(result);
-}
+
+  FUSEDOPT_INLINE float in_sequence(bool is_peak) const {
+    double result = 0;
+    for_each(0, 1, [&](float partial) FUSEDOPT_INLINE_LAMBDA {
+      result = combine<double>(is_peak, result, partial);
+    });
+    return float(result);
+  }
+
+  FUSEDOPT_INLINE const Lines& lines() const { return lines_; }
+  FUSEDOPT_INLINE const float* first() const { return first_; }
+  FUSEDOPT_INLINE int64_t count() const { return lines_.inner * lines_.outer; }
+  FUSEDOPT_INLINE void store_result(float result, int lines_on = 0) const {
+    result_[lines_on] = result;
+  }
+
+ private:
+  Lines lines_;
+  int64_t stride_;
+  const float* first_;
+  float* result_;
+};
 
 }  // namespace fusedopt

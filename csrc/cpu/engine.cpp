@@ -4,6 +4,7 @@
 
 #include "cpu/engines.h"
 #include "cpu/ieee_mode.h"
+#include "cpu/slab.h"
 #include "cpu/walks.h"
 #include "generated/stages.h"
 
@@ -15,14 +16,6 @@ namespace {
 // thread.
 constexpr int64_t kShortestRun = 8, kLongestRun = 64, kRunsPerThread = 8;
 
-// The two common formats get loops of their own, with every choice of format compiled away.
-constexpr Format kAllFp32{};
-constexpr Format kBf16WithMaster{Encoding::kBf16, Encoding::kBf16, Encoding::kFp32, Master::kCopy};
-
-bool is(Format a, Format b) {
-  return a.param == b.param && a.grad == b.grad && a.state == b.state && a.master == b.master;
-}
-
 // Waking another thread can take longer than a small table does, however many tensors it has.
 bool is_small(const Frame& frame) {
   // Starting a chunk costs about as much as this many elements.
@@ -32,7 +25,7 @@ bool is_small(const Frame& frame) {
   return work <= kLimit;
 }
 
-// Calls `visit(row, chunk)` for every chunk or tile of the table, unless the step is skipped.
+// Calls `visit(row, chunk)` for every chunk, tile or slab of the table, unless the step is skipped.
 template <class Visit>
 void for_each_chunk(const Frame& frame, Threads threads, Visit visit) {
   if (frame.status->skip) return;
@@ -58,24 +51,21 @@ void for_each_chunk(const Frame& frame, Threads threads, Visit visit) {
 }
 
 template <class Stage>
-FUSEDOPT_INLINE void walk(const Frame& frame, Format format, int64_t row, int64_t number) {
-  if constexpr (Stage::kWalk == Walk::kTiles) {
-    walk_tile<Stage>(frame, format, row, number);
-  } else {
-    walk_chunk<Stage>(frame, format, row, number);
-  }
-}
-
-template <class Stage>
 void sweep(const Frame& frame, Threads threads) {
   for_each_chunk(frame, threads, [&](int64_t row, int64_t number) {
-    if (Stage::kWalk == Walk::kLines || is(frame.format, kAllFp32)) {
-      walk<Stage>(frame, kAllFp32, row, number);
-    } else if (is(frame.format, kBf16WithMaster)) {
-      walk<Stage>(frame, kBf16WithMaster, row, number);
+    if constexpr (Stage::kWalk == Walk::kTiles) {
+      walk_strip<Stage>(frame, row, number);
     } else {
-      walk<Stage>(frame, frame.format, row, number);
+      walk_chunk<Stage>(frame, row, number);
     }
+  });
+}
+
+template <class... Stage>
+void slab_pass(const Frame& frame, SlabPass pass, Threads threads) {
+  for_each_chunk(frame, threads, [&](int64_t row, int64_t number) {
+    Buffers buffers;
+    run_pass<Stage...>(frame, pass, row, number, buffers);
   });
 }
 
@@ -86,8 +76,8 @@ void prologue(const Frame& frame, Threads) {
   for (int64_t row = 0; row < frame.rows; ++row) run_prologue<Stage>(frame, row);
 }
 
-void upload(const int64_t* words, int64_t count, int64_t* destination, Threads) {
-  memcpy(destination, words, count * sizeof *words);
+void upload(HostWords host, int64_t* destination, Threads) {
+  memcpy(destination, host.words, host.count * sizeof *destination);
 }
 
 void fold(const Frame& frame, Fold sums, Threads) {
@@ -106,7 +96,10 @@ void fold(const Frame& frame, Fold sums, Threads) {
 void fold_lines(const Frame& frame, LineFold lines, Threads threads) {
   for_each_chunk(frame, threads, [&](int64_t row, int64_t number) {
     const Chunk chunk(frame.row(row), number);
-    for (int i = 0; i < chunk.size; ++i) fold_line(frame.row(row), lines, chunk.first + i);
+    const auto fold_some = lines.is_peak ? fold_neighbours<true> : fold_neighbours<false>;
+    for (int done = 0; done < chunk.size;) {
+      done += fold_some(frame.row(row), lines, chunk.first + done, chunk.size - done);
+    }
   });
 }
 
@@ -119,14 +112,24 @@ void grad_status(const GradStatusInputs& inputs, Threads) {
 template <class... Stage>
 constexpr StageKernels<Threads> kKernels[] = {{Stage::kId, prologue<Stage>, sweep<Stage>}...};
 
-template <class... Stage>
-constexpr Engine<Threads> make_engine(StageList<Stage...>) {
-  return {kKernels<Stage...>, sizeof...(Stage), upload, fold, fold_lines, grad_status};
+template <class First, class... Rest>
+constexpr SlabKernel<Threads> slab_kernel_of(List<First, Rest...>) {
+  return {First::kId, slab_pass<First, Rest...>};
+}
+
+template <class... Program>
+constexpr SlabKernel<Threads> kSlabKernels[] = {slab_kernel_of(Program{})...};
+
+template <class... Stage, class... Program>
+constexpr Engine<Threads> make_engine(List<Stage...>, List<Program...>) {
+  return {kKernels<Stage...>, sizeof...(Stage), kSlabKernels<Program...>,
+          sizeof...(Program), upload,           fold,
+          fold_lines,         grad_status};
 }
 
 }  // namespace
 
 // Constant data: no code of this file runs until its engine has been chosen.
-constexpr Engine<Threads> FUSEDOPT_ENGINE = make_engine(Stages{});
+constexpr Engine<Threads> FUSEDOPT_ENGINE = make_engine(Stages{}, TiledPrograms{});
 
 }  // namespace fusedopt

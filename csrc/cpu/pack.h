@@ -49,6 +49,18 @@ FUSEDOPT_INLINE Words lane_numbers() {
   return numbers;
 }
 
+// Four floats on every instruction set, for rows that are much shorter than a pack.
+using Quad = float __attribute__((vector_size(16)));
+constexpr int kQuad = 4;
+
+template <class Test>
+FUSEDOPT_INLINE Quad select(Test test, Quad a, Quad b) {
+  return test ? a : b;
+}
+
+// A core runs ahead by itself, so a fold need not group its loads.
+constexpr int kLoadsAtOnce = 1;
+
 #if defined(__AVX512F__)
 
 // The masked forms, since GCC 12 warns of the undefined operand inside the plain ones.

@@ -1,7 +1,7 @@
 // Sums and peaks in the contract's order: lanes in sequence, then neighbours in pairs.
 #pragma once
 
-#include "core/stage.h"
+#include "core/tile.h"
 
 namespace fusedopt {
 
@@ -22,6 +22,21 @@ template <int kCount>
 FUSEDOPT_INLINE Floats into_one(bool is_peak, const Floats* packs) {
   if constexpr (kCount == 1) {
     return packs[0];
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  } else if constexpr (kCount == kWidth) {
+    // AVX2 shuffles cheaply only within each half of a register. So two rounds of pairs stay
+    // within the halves, and one exchange of halves serves the third.
+    const auto within_halves = [&](Floats a, Floats b) FUSEDOPT_INLINE_LAMBDA {
+      return combine<Floats>(is_peak, _mm256_shuffle_ps(a, b, _MM_SHUFFLE(2, 0, 2, 0)),
+                             _mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1)));
+    };
+    const auto of_four = [&](const Floats* four) FUSEDOPT_INLINE_LAMBDA {
+      return within_halves(within_halves(four[0], four[1]), within_halves(four[2], four[3]));
+    };
+    const Floats a = of_four(packs), b = of_four(packs + 4);
+    return combine<Floats>(is_peak, _mm256_permute2f128_ps(a, b, 0x20),
+                           _mm256_permute2f128_ps(a, b, 0x31));
+#endif
   } else {
     return paired(is_peak, into_one<kCount / 2>(is_peak, packs),
                   into_one<kCount / 2>(is_peak, packs + kCount / 2));
@@ -54,6 +69,27 @@ FUSEDOPT_INLINE double folded(bool is_peak, const T* values, int64_t count) {
     for (int i = 0; i < used / 2; ++i) lanes[i] = combine(is_peak, lanes[2 * i], lanes[2 * i + 1]);
   }
   return lanes[0];
+}
+
+// Folds some of the `most` lines that start at `line`, and returns how many. Neighbouring lines of
+// one matrix go together, because their partial results share cache lines.
+template <bool kIsPeak>
+static int fold_neighbours(Row row, LineFold fold, int64_t line, int most) {
+  constexpr int kTogether = 256;
+  const LinePartials partials(row, fold, line);
+  const auto [_, size, inner, outer] = partials.lines();
+  if (inner > 1 || size == 1) {
+    partials.store_result(partials.in_sequence(kIsPeak));
+    return 1;
+  }
+  const int count = at_most(at_most(kTogether, most), size - line % size);
+  double results[kTogether];
+  for (int i = 0; i < count; ++i) results[i] = 0;
+  for (const float* next = partials.first(); next < partials.first() + outer * size; next += size) {
+    for (int i = 0; i < count; ++i) results[i] = combine<double>(kIsPeak, results[i], next[i]);
+  }
+  for (int i = 0; i < count; ++i) partials.store_result(float(results[i]), i);
+  return count;
 }
 
 }  // namespace fusedopt

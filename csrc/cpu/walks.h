@@ -1,8 +1,9 @@
-// How one CPU thread goes through a chunk, or through a tile.
+// How one CPU thread goes through a chunk, or through a strip of tiles.
 #pragma once
 
 #include "core/apply.h"
 #include "core/tile.h"
+#include "cpu/formats.h"
 #include "cpu/reduce.h"
 
 namespace fusedopt {
@@ -11,8 +12,17 @@ namespace fusedopt {
 // compete with the hardware's own.
 constexpr int kPrefetchElements = 128;
 
-// The hardware does not foresee the jump from one row of a tile to the next.
-constexpr int kPrefetchRows = 4;
+// A thread takes this many tiles side by side, row by row. The row of one tile is a quarter of a
+// page, which is too short a run for the hardware's prefetcher.
+constexpr int kStripTiles = 4;
+
+// Asks the caches for element `index` of each input. It may lie past the tensor's end.
+template <class Stage>
+FUSEDOPT_INLINE void prefetch(const Tensor<Stage>& tensor, Format format, int64_t index) {
+  tensor.for_each_input(format, {index, 0}, [](const void* address, int) FUSEDOPT_INLINE_LAMBDA {
+    __builtin_prefetch(address);
+  });
+}
 
 // For each term, a running result in each of `kLaneCount` lanes.
 template <class Stage, int kLaneCount>
@@ -25,19 +35,18 @@ class Totals {
     }
   }
 
-  FUSEDOPT_INLINE void take(int pack, const Floats* terms) {
-    FUSEDOPT_UNROLL
-    for (int term = 0; term < Stage::kTerms; ++term) {
-      lanes_[term][pack] = combine(is_peak<Stage>(term), lanes_[term][pack], terms[term]);
-    }
+  FUSEDOPT_INLINE void take(int term, int pack, Floats values) {
+    lanes_[term][pack] = combine(is_peak<Stage>(term), lanes_[term][pack], values);
   }
 
   FUSEDOPT_INLINE Floats& of(int term, int pack) { return lanes_[term][pack]; }
 
-  FUSEDOPT_INLINE float across(int term) const {
-    constexpr int kMost = kLaneCount / kWidth;
+  // Over `kCount` lanes, from lane `first` on.
+  template <int kCount = kLaneCount>
+  FUSEDOPT_INLINE float across(int term, int first = 0) const {
+    constexpr int kMost = kCount / kWidth;
     const auto reduce = is_peak<Stage>(term) ? in_pairs<true, kMost> : in_pairs<false, kMost>;
-    return reduce(lanes_[term], packs_);
+    return reduce(lanes_[term] + first / kWidth, packs_);
   }
 
  private:
@@ -46,68 +55,97 @@ class Totals {
 };
 
 template <class Stage>
-FUSEDOPT_INLINE void walk_chunk(const Frame& frame, Format format, int64_t row, int64_t number) {
+FUSEDOPT_INLINE void walk_chunk(const Frame& frame, int64_t row, int64_t number) {
   const Tensor<Stage> tensor(frame, row);
   const Chunk chunk(frame.row(row), number);
   Totals<Stage, kLanes> totals(chunk.size);
 
-  const auto visit = [&](unsigned pack, int count) __attribute__((always_inline)) {
+  const auto visit = [&](Format format, unsigned pack, int count) FUSEDOPT_INLINE_LAMBDA {
     const Span span{chunk.first + pack * kWidth, count};
     Packs<Stage::kTerms> terms;
-    tensor.prefetch_inputs(format, span.first + kPrefetchElements);
+    prefetch(tensor, format, span.first + kPrefetchElements);
     tensor.update(format, span, tensor.fetch_inputs(format, span), nullptr, terms);
-    totals.take(pack % (kLanes / kWidth), terms);
+    FUSEDOPT_UNROLL
+    for (int i = 0; i < Stage::kSums; ++i) totals.take(i, pack % (kLanes / kWidth), terms[i]);
   };
   const int whole = chunk.size / kWidth, rest = chunk.size % kWidth;
-  for (int pack = 0; pack < whole; ++pack) visit(pack, kWidth);
-  if (rest > 0) visit(whole, rest);
+  specialised<Stage>(format_of<Stage>(frame), [&](Format format) FUSEDOPT_INLINE_LAMBDA {
+    for (int pack = 0; pack < whole; ++pack) visit(format, pack, kWidth);
+  });
+  if (rest > 0) visit(format_of<Stage>(frame), whole, rest);
 
   for (int term = 0; term < Stage::kSums; ++term)
     frame.partials_of(term)[number] = totals.across(term);
 }
 
+// The first tile of a strip does the work of them all.
 template <class Stage>
-FUSEDOPT_INLINE void walk_tile(const Frame& frame, Format format, int64_t row, int64_t number) {
+FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number) {
+  constexpr int kStripColumns = kStripTiles * kTileColumns;
+  const Tile<Stage, kStripTiles> strip(frame.row(row), number);
+  if (!strip.starts_strip()) return;
   const Tensor<Stage> tensor(frame, row);
-  const Tile<Stage> tile(frame.row(row), number);
-  Totals<Stage, kTileColumns> totals(tile.width());
+  const int width = strip.width();
+  Totals<Stage, kStripColumns> totals(width);
 
-  Packs<Stage::kLineInputs> lines[kTileColumns / kWidth];
-  for (int x = 0; x < tile.width(); x += kWidth) tile.load_column_inputs(x, lines[x / kWidth]);
+  Packs<Stage::kLineInputs> column_inputs[kStripColumns / kWidth];
+  for (int x = 0; x < width; x += kWidth) strip.load_column_inputs(x, column_inputs[x / kWidth]);
 
-  const int whole = tile.width() / kWidth, rest = tile.width() % kWidth;
-  for (int y = 0; y < tile.height(); ++y) {
-    // Past the last row comes the tile to the right.
-    const int below = y + kPrefetchRows - tile.height();
-    const Span ahead = below < 0 ? tile.span(y + kPrefetchRows, 0) : tile.span(below, kTileColumns);
-    const auto visit = [&](int pack, int count) __attribute__((always_inline)) {
-      const Span span{tile.span(y, pack * kWidth).first, count};
-      Packs<Stage::kTerms> terms;
-      tensor.prefetch_inputs(format, ahead.first + pack * kWidth);
-      tile.load_row_inputs(y, lines[pack]);
-      tensor.update(format, span, tensor.fetch_inputs(format, span), lines[pack], terms);
+  for (int y = 0; y < strip.height(); ++y) {
+    Packs<Stage::kLineInputs> lines = {};
+    strip.load_row_inputs(y, lines);
+    const int64_t start = strip.span(y, 0).first;
+    for (int left = 0; left < width; left += kTileColumns) {
+      const int end = at_most(left + kTileColumns, width);
+      const int64_t ahead = end < width ? start + kTileColumns : strip.span(y + 1, 0).first - left;
+      // A row's sum keeps every lane, to add them in pairs. A peak has no order, and needs one
+      // pack.
+      Packs<Stage::kTerms> row_peaks = {};
+      const auto visit = [&](Format format, unsigned x, int count) FUSEDOPT_INLINE_LAMBDA {
+        const Span span{start + x, count};
+        Packs<Stage::kTerms> terms;
+        FUSEDOPT_UNROLL
+        for (int i = 0; i < Stage::kLineInputs; ++i) {
+          if (!strip.along_rows(i)) lines[i] = column_inputs[x / kWidth][i];
+        }
+        prefetch(tensor, format, ahead + x);
+        tensor.update(format, span, tensor.fetch_inputs(format, span), lines, terms);
+        FUSEDOPT_UNROLL
+        for (int i = 0; i < Stage::kTerms; ++i) {
+          if (!strip.is_row_term(i)) {
+            totals.take(i, x / kWidth, terms[i]);
+          } else if (is_peak<Stage>(i)) {
+            row_peaks[i] = combine(true, row_peaks[i], terms[i]);
+          } else {
+            totals.of(i, x / kWidth) = terms[i];
+          }
+        }
+      };
+      int x = left;
+      specialised<Stage>(frame.format, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
+        for (; x + kWidth <= end; x += kWidth) visit(format, x, kWidth);
+      });
+      if (x < end) visit(frame.format, x, end - x);
+
       FUSEDOPT_UNROLL
-      for (int term = 0; term < Stage::kTerms; ++term) {
-        if (tile.is_row_term(term)) totals.of(term, pack) = Floats{};
+      for (int i = 0; i < Stage::kTerms; ++i) {
+        if (!strip.is_row_term(i)) continue;
+        const float partial = is_peak<Stage>(i) ? in_pairs<true, 1>(&row_peaks[i], 1)
+                                                : totals.template across<kTileColumns>(i, left);
+        strip.store_row_partial(i, y, left, partial);
       }
-      totals.take(pack, terms);
-    };
-    for (int pack = 0; pack < whole; ++pack) visit(pack, kWidth);
-    if (rest > 0) visit(whole, rest);
-
-    FUSEDOPT_UNROLL
-    for (int term = 0; term < Stage::kTerms; ++term) {
-      if (tile.is_row_term(term)) tile.store_row_partial(term, y, totals.across(term));
     }
   }
 
-  for (int term = 0; term < Stage::kTerms; ++term) {
-    if (term < Stage::kSums) {
-      frame.partials_of(term)[number] = totals.across(term);
-    } else if (!tile.is_row_term(term)) {
-      for (int x = 0; x < tile.width(); x += kWidth) {
-        tile.store_column_partials(term, x, totals.of(term, x / kWidth));
+  for (int i = 0; i < Stage::kTerms; ++i) {
+    if (i < Stage::kSums) {
+      for (int left = 0; left < width; left += kTileColumns) {
+        frame.partials_of(i)[number + left / kTileColumns] =
+            totals.template across<kTileColumns>(i, left);
       }
+    } else if (!strip.is_row_term(i)) {
+      for (int x = 0; x < width; x += kWidth)
+        strip.store_column_partials(i, x, totals.of(i, x / kWidth));
     }
   }
 }

@@ -37,62 +37,98 @@ unsigned blocks_for(int64_t items, int items_per_block = 1) {
   return unsigned(blocks);
 }
 
+// `shared_bytes` is the dynamic shared memory of each block.
+struct Grid {
+  unsigned x, y = 1;
+  size_t shared_bytes = 0;
+};
+
 template <class... Args>
-void launch(void (*kernel)(Args...), dim3 grid, Target target, const Args&... args) {
+void launch(void (*kernel)(Args...), Grid grid, Target target, const Args&... args) {
   void* arguments[] = {const_cast<Args*>(&args)...};
   use_device(target.device);
   // Older toolkits cannot deduce the kernel's type.
-  check(cudaLaunchKernel<void(Args...)>(kernel, grid, dim3(kThreads), arguments, 0,
+  check(cudaLaunchKernel<void(Args...)>(kernel, dim3(grid.x, grid.y), dim3(kThreads), arguments,
+                                        grid.shared_bytes,
                                         reinterpret_cast<cudaStream_t>(target.stream)));
 }
 
 template <class Stage>
 void prologue(const Frame& frame, Target target) {
-  launch(prologue_kernel<Stage>, dim3(blocks_for(frame.rows, kThreads)), target, frame);
+  launch(prologue_kernel<Stage>, {blocks_for(frame.rows, kThreads)}, target, frame);
 }
 
 template <class Stage>
 void sweep(const Frame& frame, Target target) {
   if constexpr (Stage::kWalk == Walk::kTiles) {
-    launch(tile_kernel<Stage>, dim3(blocks_for(frame.chunks, kWarps)), target, frame);
+    launch(tile_kernel<Stage>, {blocks_for(frame.chunks, kWarps)}, target, frame);
   } else {
-    launch(sweep_kernel<Stage>, dim3(blocks_for(frame.chunks)), target, frame);
+    const unsigned slices = blocks_for(frame.longest_chunk, kBlockElements<Stage>);
+    launch(sweep_kernel<Stage>, {blocks_for(frame.chunks * slices)}, target, frame, slices);
   }
 }
 
-void upload(const int64_t* words, int64_t count, int64_t* destination, Target target) {
+template <class... Stage>
+void slab_pass(const Frame& frame, SlabPass pass, Target target) {
+  const size_t shared_bytes = (pass.buffers + 1) * kPaddedSlab * sizeof(float);
+  launch(slab_kernel<Stage...>, {blocks_for(frame.chunks), 1, shared_bytes}, target, frame, pass);
+}
+
+// Returns false, and launches nothing, if the changes are too many for one patch.
+bool upload_changes(HostWords host, int64_t* destination, Target target) {
+  TablePatch patch;
+  patch.destination = destination, patch.count = 0;
+  for (int i = 0; i < host.count; ++i) {
+    if (host.words[i] == host.previous[i]) continue;
+    if (patch.count == kPatchWords) return false;
+    patch.indices[patch.count] = i, patch.words[patch.count++] = host.words[i];
+  }
+  if (patch.count > 0) launch(patch_kernel, {blocks_for(patch.count, kThreads)}, target, patch);
+  return true;
+}
+
+void upload(HostWords host, int64_t* destination, Target target) {
+  if (host.previous != nullptr && upload_changes(host, destination, target)) return;
   TablePiece piece;
-  for (int64_t sent = 0; sent < count; sent += kTablePieceWords) {
+  for (int64_t sent = 0; sent < host.count; sent += kTablePieceWords) {
     piece.destination = destination + sent;
-    piece.count = int(std::min<int64_t>(kTablePieceWords, count - sent));
-    std::copy_n(words + sent, piece.count, piece.words);
-    launch(upload_kernel, dim3(blocks_for(piece.count, kThreads)), target, piece);
+    piece.count = int(std::min<int64_t>(kTablePieceWords, host.count - sent));
+    std::copy_n(host.words + sent, piece.count, piece.words);
+    launch(upload_kernel, {blocks_for(piece.count, kThreads)}, target, piece);
   }
 }
 
 void fold(const Frame& frame, Fold sums, Target target) {
-  launch(fold_kernel, dim3(blocks_for(frame.rows), sums.count), target, frame, sums);
+  launch(fold_kernel, {blocks_for(frame.rows), unsigned(sums.count)}, target, frame, sums);
 }
 
 void fold_lines(const Frame& frame, LineFold lines, Target target) {
-  launch(fold_lines_kernel,
-         dim3(blocks_for(frame.chunks), blocks_for(lines.longest_chunk, kThreads)), target, frame,
-         lines);
+  const unsigned blocks =
+      std::max<unsigned>(blocks_for(frame.longest_chunk, kThreads),
+                         std::min<int64_t>(frame.longest_chunk, kLongLineBlocks));
+  launch(fold_lines_kernel, {blocks_for(frame.chunks), blocks}, target, frame, lines);
 }
 
 void grad_status(const GradStatusInputs& inputs, Target target) {
-  launch(grad_status_kernel, dim3(1), target, inputs);
+  launch(grad_status_kernel, {1}, target, inputs);
 }
 
-template <class... Stage>
-Engine<Target> make_engine(StageList<Stage...>) {
+template <class First, class... Rest>
+SlabKernel<Target> slab_kernel_of(List<First, Rest...>) {
+  return {First::kId, slab_pass<First, Rest...>};
+}
+
+template <class... Stage, class... Program>
+Engine<Target> make_engine(List<Stage...>, List<Program...>) {
   static const StageKernels<Target> kernels[] = {{Stage::kId, prologue<Stage>, sweep<Stage>}...};
-  return {kernels, sizeof...(Stage), upload, fold, fold_lines, grad_status};
+  static const SlabKernel<Target> slab_kernels[] = {slab_kernel_of(Program{})...};
+  return {kernels, sizeof...(Stage), slab_kernels, sizeof...(Program), upload,
+          fold,    fold_lines,       grad_status};
 }
 
 }  // namespace
 
-Engine<Target> cuda_engine() { return make_engine(Stages{}); }
+Engine<Target> cuda_engine() { return make_engine(Stages{}, TiledPrograms{}); }
 
 int probe(int device) {
   cudaFuncAttributes attributes;

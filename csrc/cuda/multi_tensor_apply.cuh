@@ -6,6 +6,7 @@
 #include "core/apply.h"
 #include "core/tile.h"
 #include "cuda/reduce.cuh"
+#include "cuda/slab.cuh"
 
 namespace fusedopt {
 
@@ -25,6 +26,20 @@ __global__ void upload_kernel(const __grid_constant__ TablePiece piece) {
   if (i < piece.count) piece.destination[i] = piece.words[i];
 }
 
+// The words in which the tables differ from those of the last step.
+struct TablePatch {
+  int64_t* destination;
+  int count;
+  int indices[kPatchWords];
+  int64_t words[kPatchWords];
+};
+
+// A thread for each word.
+__global__ void patch_kernel(const __grid_constant__ TablePatch patch) {
+  const int i = blockIdx.x * kThreads + threadIdx.x;
+  if (i < patch.count) patch.destination[patch.indices[i]] = patch.words[i];
+}
+
 // A thread for each tensor.
 template <class Stage>
 __global__ void prologue_kernel(const __grid_constant__ Frame frame) {
@@ -32,14 +47,16 @@ __global__ void prologue_kernel(const __grid_constant__ Frame frame) {
   if (row < frame.rows && !frame.status->skip) run_prologue<Stage>(frame, row);
 }
 
-// A block for each chunk.
+// `slices` neighbouring blocks for each chunk.
 template <class Stage>
 __global__ void __launch_bounds__(kThreads, kLeastBlocksPerMultiprocessor)
-    sweep_kernel(const __grid_constant__ Frame frame) {
+    sweep_kernel(const __grid_constant__ Frame frame, unsigned slices) {
   if (frame.status->skip) return;
-  const int64_t row = frame.row_of_chunk(blockIdx.x);
+  const unsigned number = blockIdx.x / slices;
+  const int64_t row = frame.row_of_chunk(number);
   const Tensor<Stage> tensor(frame, row);
-  const Chunk chunk(frame.row(row), blockIdx.x);
+  const Chunk chunk =
+      Chunk(frame.row(row), number).slice(blockIdx.x % slices, kBlockElements<Stage>);
   const Format format = Stage::kWalk == Walk::kLines ? Format{} : frame.format;
 
   Packs<Stage::kSums> totals = {}, terms;
@@ -66,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocksPerMultiprocessor)
   for (int i = 0; i < Stage::kSums; ++i) {
     const float partial =
         across_block(is_peak<Stage>(i), across_pack(is_peak<Stage>(i), totals[i]));
-    if (threadIdx.x == 0) frame.partials_of(i)[blockIdx.x] = partial;
+    if (threadIdx.x == 0) frame.partials_of(i)[number] = partial;
   }
 }
 
@@ -102,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, kLeastTileBlocksPerMultiprocessor)
       for (int i = 0; i < Stage::kTerms; ++i) {
         if (tile.is_row_term(i)) {
           const float partial = across_tile(i, terms[i]);
-          if (x == 0) tile.store_row_partial(i, y + pack, partial);
+          if (x == 0) tile.store_row_partial(i, y + pack, 0, partial);
         } else {
           totals[i] = combine(is_peak<Stage>(i), totals[i], terms[i]);
         }
@@ -121,6 +138,17 @@ __global__ void __launch_bounds__(kThreads, kLeastTileBlocksPerMultiprocessor)
   }
 }
 
+extern __shared__ float dynamic_shared_memory[];
+
+// A block for each slab.
+template <class... Stage>
+__global__ void __launch_bounds__(kThreads, kLeastSlabBlocksPerMultiprocessor)
+    slab_kernel(const __grid_constant__ Frame frame, SlabPass pass) {
+  if (frame.status->skip) return;
+  Buffers buffers(dynamic_shared_memory, pass.buffers);
+  run_pass<Stage...>(frame, pass, frame.row_of_chunk(blockIdx.x), blockIdx.x, buffers);
+}
+
 // A block for each tensor (x) and term (y).
 __global__ void fold_kernel(const __grid_constant__ Frame frame, Fold fold) {
   if (frame.status->skip) return;
@@ -131,13 +159,21 @@ __global__ void fold_kernel(const __grid_constant__ Frame frame, Fold fold) {
   if (threadIdx.x == 0) frame.sum(fold.first_sum + blockIdx.y, row) = result;
 }
 
-// A thread for each line; so several blocks (y) for each chunk of lines (x).
+// Several blocks (y) for each chunk of lines (x). A line has one thread, or if long, one block.
 __global__ void fold_lines_kernel(const __grid_constant__ Frame frame, LineFold fold) {
   if (frame.status->skip) return;
   const Row row = frame.row(frame.row_of_chunk(blockIdx.x));
   const Chunk chunk(row, blockIdx.x);
-  const int offset = blockIdx.y * kThreads + threadIdx.x;
-  if (offset < chunk.size) fold_line(row, fold, chunk.first + offset);
+  if (row[kNumel] <= kFewLines && LinePartials(row, fold, 0).count() >= kLongLine) {
+    for (int line = blockIdx.y; line < chunk.size; line += gridDim.y) {
+      const LinePartials partials(row, fold, line);
+      const float result = folded_long_line(fold.is_peak, partials);
+      if (threadIdx.x == 0) partials.store_result(result);
+    }
+  } else if (const int offset = blockIdx.y * kThreads + threadIdx.x; offset < chunk.size) {
+    const LinePartials partials(row, fold, chunk.first + offset);
+    partials.store_result(partials.in_sequence(fold.is_peak));
+  }
 }
 
 // One block.

@@ -2,7 +2,7 @@
 // and nothing that depends on the size of the GPU.
 #pragma once
 
-#include "core/stage.h"
+#include "core/tile.h"
 
 namespace fusedopt {
 
@@ -47,10 +47,28 @@ FUSEDOPT_INLINE T across_block(bool is_peak, T value) {
 template <class T>
 FUSEDOPT_INLINE double folded(bool is_peak, const T* values, int64_t count) {
   double lane = 0;
-  for (int64_t i = threadIdx.x; i < count; i += kFoldLanes) {
-    lane = combine<double>(is_peak, lane, values[i]);
-  }
+  for_each_loaded(values, 1, threadIdx.x, kFoldLanes, count,
+                  [&](T value) { lane = combine<double>(is_peak, lane, value); });
   return across_block(is_peak, lane);
+}
+
+// One line's result by a whole block, with the bits that adding in sequence gives.
+//
+// The threads add in another order. In any order, a float64 sum of n numbers is off by less than
+// n * 2^-52 times the sum of their magnitudes. So the sequential sum lies within twice that bound
+// of ours, and if the whole interval rounds to one float, that is the result. Otherwise, which for
+// positive terms is about once in a thousand, the line is added in sequence after all.
+FUSEDOPT_INLINE float folded_long_line(bool is_peak, const LinePartials& partials) {
+  double total = 0, magnitudes = 0;
+  partials.for_each(threadIdx.x, kThreads, [&](float partial) {
+    total = combine<double>(is_peak, total, partial);
+    magnitudes += magnitude(double(partial));
+  });
+  total = across_block(is_peak, total);
+  if (is_peak) return float(total);
+  const double margin = across_block(false, magnitudes) * double(partials.count()) * 0x1p-51;
+  const float low = float(total - margin), high = float(total + margin);
+  return low == high ? high : partials.in_sequence(false);
 }
 
 }  // namespace fusedopt

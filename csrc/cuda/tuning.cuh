@@ -18,6 +18,27 @@ constexpr int kLeastBlocksPerMultiprocessor = 4;
 // A tile's thread also holds the inputs and the totals of its columns: 168 registers.
 constexpr int kLeastTileBlocksPerMultiprocessor = 3;
 
+// A pass waits at a barrier after each instruction, and needs other blocks to fill those gaps.
+// Before sm_90, the longest passes would spill from 128 registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kLeastSlabBlocksPerMultiprocessor = 3;
+#else
+constexpr int kLeastSlabBlocksPerMultiprocessor = 4;
+#endif
+
+// A chunk's sum needs one block to see all of it. Without sums, shorter blocks keep the GPU's
+// accesses closer together, and leave less of it idle at the end.
+constexpr int kSliceElements = 2048;
+template <class Stage>
+constexpr int kBlockElements = Stage::kSums > 0 ? kChunk : kSliceElements;
+
+// Partial results that a thread of a fold loads before it adds them.
+constexpr int kLoadsAtOnce = 16;
+
+// A thread for each line leaves the GPU idle if a tensor has a few lines with many partial results.
+// Then each of its lines gets a block, from among at least kLongLineBlocks.
+constexpr int kLongLine = 512, kFewLines = 64, kLongLineBlocks = 16;
+
 // Packs that a thread loads before it computes. The gradient statistics have a single input, of
 // which one bf16 pack keeps 20 KB in flight. By calculation that barely covers an H100's latency.
 constexpr int kPacksOfOneInput = 4;
@@ -26,6 +47,9 @@ constexpr int kPacksInFlight = (Stage::kReads & (Stage::kReads - 1)) == 0 ? kPac
 
 // Words of the table that one launch carries. Kernel arguments may take 32,764 bytes.
 constexpr int kTablePieceWords = 4088;
+
+// Changed words that one launch carries. A launch takes longer as its arguments grow.
+constexpr int kPatchWords = 640;
 
 constexpr int kWarpSize = 32;
 constexpr int kWarps = kThreads / kWarpSize;

@@ -262,8 +262,8 @@ struct AdafactorFactoredStage2 : StageDefaults {
   static constexpr const char* kId = "adafactor_factored_2_1b239ae9e43e";
   static constexpr Walk kWalk = Walk::kLines;  // over the rows
   static constexpr unsigned kReads = 0b11;  // exp_avg_sq_row, scratch
-  static constexpr unsigned kWrites = 0b101;  // exp_avg_sq_row, scratch
-  static constexpr int kSlots = 5;
+  static constexpr unsigned kWrites = 0b1;  // exp_avg_sq_row
+  static constexpr int kSlots = 4;
   static constexpr int kFirstLength = 1;
 
   struct Coefficients {
@@ -325,7 +325,6 @@ struct AdafactorFactoredStage2 : StageDefaults {
     const Floats exp_avg_sq_row = x[0];
     const Floats new_exp_avg_sq_row = k.beta * exp_avg_sq_row + k.gain * rows;
     x[0] = new_exp_avg_sq_row;
-    x[2] = new_exp_avg_sq_row;
   }
 };
 
@@ -379,8 +378,8 @@ struct AdafactorFactoredStage5 : StageDefaults {
   static constexpr const char* kId = "adafactor_factored_5_1b239ae9e43e";
   static constexpr Walk kWalk = Walk::kLines;  // over the rows
   static constexpr unsigned kReads = 0b1;  // exp_avg_sq_row
-  static constexpr unsigned kWrites = 0b1000;  // scratch
-  static constexpr int kSlots = 5;
+  static constexpr unsigned kWrites = 0b100;  // scratch
+  static constexpr int kSlots = 4;
   static constexpr int kFirstLength = 1;
 
   struct Coefficients {
@@ -391,7 +390,7 @@ struct AdafactorFactoredStage5 : StageDefaults {
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
     const Floats exp_avg_sq_row = x[0];
-    x[3] = float(1.0) / root(exp_avg_sq_row);
+    x[2] = float(1.0) / root(exp_avg_sq_row);
   }
 };
 
@@ -461,8 +460,8 @@ struct AdafactorFactoredStage8 : StageDefaults {
   static constexpr const char* kId = "adafactor_factored_8_1b239ae9e43e";
   static constexpr Walk kWalk = Walk::kLines;  // over the rows
   static constexpr unsigned kReads = 0b1;  // exp_avg_sq_row
-  static constexpr unsigned kWrites = 0b10000;  // scratch
-  static constexpr int kSlots = 5;
+  static constexpr unsigned kWrites = 0b1000;  // scratch
+  static constexpr int kSlots = 4;
   static constexpr int kFirstLength = 1;
 
   struct Coefficients {
@@ -473,7 +472,7 @@ struct AdafactorFactoredStage8 : StageDefaults {
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
     const Floats exp_avg_sq_row = x[0];
-    x[4] = float(1.0) / root(exp_avg_sq_row);
+    x[3] = float(1.0) / root(exp_avg_sq_row);
   }
 };
 
@@ -537,6 +536,18 @@ struct AdafactorFactoredStage9 : StageDefaults {
     x[0] = new_param;
   }
 };
+
+using AdafactorFactoredStages = List<
+    AdafactorFactoredStage0,
+    AdafactorFactoredStage1,
+    AdafactorFactoredStage2,
+    AdafactorFactoredStage3,
+    AdafactorFactoredStage4,
+    AdafactorFactoredStage5,
+    AdafactorFactoredStage6,
+    AdafactorFactoredStage7,
+    AdafactorFactoredStage8,
+    AdafactorFactoredStage9>;
 
 struct AdafactorMomentumStage0 : StageDefaults {
   static constexpr const char* kId = "adafactor_momentum_0_252290b39946";
@@ -806,8 +817,8 @@ struct AdafactorMomentumFactoredStage2 : StageDefaults {
   static constexpr const char* kId = "adafactor_momentum_factored_2_cda6a9c5bf15";
   static constexpr Walk kWalk = Walk::kLines;  // over the rows
   static constexpr unsigned kReads = 0b11;  // exp_avg_sq_row, scratch
-  static constexpr unsigned kWrites = 0b101;  // exp_avg_sq_row, scratch
-  static constexpr int kSlots = 5;
+  static constexpr unsigned kWrites = 0b1;  // exp_avg_sq_row
+  static constexpr int kSlots = 4;
   static constexpr int kFirstScalar = 1;
   static constexpr int kFirstLength = 2;
 
@@ -870,7 +881,6 @@ struct AdafactorMomentumFactoredStage2 : StageDefaults {
     const Floats exp_avg_sq_row = x[0];
     const Floats new_exp_avg_sq_row = k.beta * exp_avg_sq_row + k.gain * rows;
     x[0] = new_exp_avg_sq_row;
-    x[2] = new_exp_avg_sq_row;
   }
 };
 
@@ -926,8 +936,8 @@ struct AdafactorMomentumFactoredStage5 : StageDefaults {
   static constexpr const char* kId = "adafactor_momentum_factored_5_cda6a9c5bf15";
   static constexpr Walk kWalk = Walk::kLines;  // over the rows
   static constexpr unsigned kReads = 0b1;  // exp_avg_sq_row
-  static constexpr unsigned kWrites = 0b1000;  // scratch
-  static constexpr int kSlots = 5;
+  static constexpr unsigned kWrites = 0b100;  // scratch
+  static constexpr int kSlots = 4;
   static constexpr int kFirstScalar = 1;
   static constexpr int kFirstLength = 2;
 
@@ -939,7 +949,7 @@ struct AdafactorMomentumFactoredStage5 : StageDefaults {
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
     const Floats exp_avg_sq_row = x[0];
-    x[3] = float(1.0) / root(exp_avg_sq_row);
+    x[2] = float(1.0) / root(exp_avg_sq_row);
   }
 };
 
@@ -1011,8 +1021,8 @@ struct AdafactorMomentumFactoredStage8 : StageDefaults {
   static constexpr const char* kId = "adafactor_momentum_factored_8_cda6a9c5bf15";
   static constexpr Walk kWalk = Walk::kLines;  // over the rows
   static constexpr unsigned kReads = 0b1;  // exp_avg_sq_row
-  static constexpr unsigned kWrites = 0b10000;  // scratch
-  static constexpr int kSlots = 5;
+  static constexpr unsigned kWrites = 0b1000;  // scratch
+  static constexpr int kSlots = 4;
   static constexpr int kFirstScalar = 1;
   static constexpr int kFirstLength = 2;
 
@@ -1024,7 +1034,7 @@ struct AdafactorMomentumFactoredStage8 : StageDefaults {
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
     const Floats exp_avg_sq_row = x[0];
-    x[4] = float(1.0) / root(exp_avg_sq_row);
+    x[3] = float(1.0) / root(exp_avg_sq_row);
   }
 };
 
@@ -1098,5 +1108,17 @@ struct AdafactorMomentumFactoredStage9 : StageDefaults {
     x[2] = new_exp_avg;
   }
 };
+
+using AdafactorMomentumFactoredStages = List<
+    AdafactorMomentumFactoredStage0,
+    AdafactorMomentumFactoredStage1,
+    AdafactorMomentumFactoredStage2,
+    AdafactorMomentumFactoredStage3,
+    AdafactorMomentumFactoredStage4,
+    AdafactorMomentumFactoredStage5,
+    AdafactorMomentumFactoredStage6,
+    AdafactorMomentumFactoredStage7,
+    AdafactorMomentumFactoredStage8,
+    AdafactorMomentumFactoredStage9>;
 
 }  // namespace fusedopt

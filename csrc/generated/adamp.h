@@ -324,4 +324,10 @@ struct AdampProjectsStage3 : StageDefaults {
   }
 };
 
+using AdampProjectsStages = List<
+    AdampProjectsStage0,
+    AdampProjectsStage1,
+    AdampProjectsStage2,
+    AdampProjectsStage3>;
+
 }  // namespace fusedopt

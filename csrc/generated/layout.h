@@ -5,13 +5,15 @@
 
 namespace fusedopt {
 
-constexpr const char* kLayoutDigest = "3ba52592208b";
+constexpr const char* kLayoutDigest = "496bb0eac3cb";
 
 constexpr int kChunk = 8192;
 constexpr int kLanes = 1024;
 constexpr int kFoldLanes = 128;
 constexpr int kTileRows = 64;
 constexpr int kTileColumns = 256;
+constexpr int kSlab = 1024;
+constexpr int kSlabBuffers = 10;
 constexpr int kLinesWords = 4;
 constexpr int kSkipByte = 4;
 
@@ -42,11 +44,31 @@ enum class Master : int {
   kSplit = 2,
 };
 
+enum class Opcode : int {
+  kRun = 0,
+  kLoad = 1,
+  kStore = 2,
+  kGather = 3,
+  kSpread = 4,
+  kReduce = 5,
+  kAccumulate = 6,
+};
+
+enum class Per : int {
+  kElement = 0,
+  kRow = 1,
+  kColumn = 2,
+  kTile = 3,
+  kSlab = 4,
+  kChunk = 5,
+};
+
 struct FrameOffsets {
   int64_t table;
   int64_t rows;
   int64_t width;
   int64_t chunks;
+  int64_t longest_chunk;
   int64_t param;
   int64_t grad;
   int64_t state;
@@ -57,6 +79,16 @@ struct FrameOffsets {
   int64_t sums;
   int64_t positions;
   int64_t may_skip;
+};
+
+struct SlabInstruction {
+  int64_t opcode;
+  int64_t per;
+  int64_t sources;
+  int64_t targets;
+  int64_t operand;
+  int64_t is_peak;
+  int64_t coefficients;
 };
 
 }  // namespace fusedopt

@@ -257,4 +257,10 @@ struct SgdpProjectsStage3 : StageDefaults {
   }
 };
 
+using SgdpProjectsStages = List<
+    SgdpProjectsStage0,
+    SgdpProjectsStage1,
+    SgdpProjectsStage2,
+    SgdpProjectsStage3>;
+
 }  // namespace fusedopt

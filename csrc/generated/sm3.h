@@ -55,35 +55,16 @@ struct Sm3Stage0 : StageDefaults {
 };
 
 struct Sm3Axes2Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes2_0_ee4f3896e366";
-  static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b1;  // accumulator_0
-  static constexpr unsigned kWrites = 0b10;  // scratch
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-
-  struct Coefficients {
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars&, Coefficients&) {
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats accumulator_0 = x[0];
-    x[1] = select(accumulator_0 != accumulator_0, splat(float(1.0)), splat(float(0.0)));
-  }
-};
-
-struct Sm3Axes2Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes2_1_ee4f3896e366";
+  static constexpr const char* kId = "sm3_axes2_0_05afd466bfd2";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b11;  // param, grad
   static constexpr unsigned kWrites = 0b1;  // param
+  static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 2;
   static constexpr int kTerms = 2;
   static constexpr unsigned kPeaks = 0b11;
-  static constexpr int kLineInputs = 3;
-  static constexpr unsigned kRowOperands = 0b1101;
+  static constexpr int kLineInputs = 2;
+  static constexpr unsigned kRowOperands = 0b101;
 
   struct Coefficients {
     float memory;
@@ -114,7 +95,8 @@ struct Sm3Axes2Stage1 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats* lines, Floats* terms) {
-    const Floats least = select((lines[0] < lines[1]) || (lines[2] != float(0.0)), lines[0], lines[1]);
+    const Floats shared = lines[0];
+    const Floats least = select((shared < lines[1]) || (shared != shared), shared, lines[1]);
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats squares = k.memory * least + k.gain * scaled_grad * scaled_grad;
@@ -127,12 +109,12 @@ struct Sm3Axes2Stage1 : StageDefaults {
   }
 };
 
-struct Sm3Axes2Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes2_2_ee4f3896e366";
+struct Sm3Axes2Stage1 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes2_1_05afd466bfd2";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b101;  // accumulator_0, scratch
+  static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
-  static constexpr int kSlots = 3;
+  static constexpr int kSlots = 2;
 
   struct Coefficients {
   };
@@ -141,15 +123,15 @@ struct Sm3Axes2Stage2 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats highest = x[2];
+    const Floats highest = x[1];
     const Floats accumulator_0 = x[0];
     const Floats new_accumulator_0 = select((highest < accumulator_0) || (accumulator_0 != accumulator_0), accumulator_0, highest);
     x[0] = new_accumulator_0;
   }
 };
 
-struct Sm3Axes2Stage3 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes2_3_ee4f3896e366";
+struct Sm3Axes2Stage2 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes2_2_05afd466bfd2";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -169,36 +151,22 @@ struct Sm3Axes2Stage3 : StageDefaults {
   }
 };
 
+using Sm3Axes2Stages = List<
+    Sm3Axes2Stage0,
+    Sm3Axes2Stage1,
+    Sm3Axes2Stage2>;
+
 struct Sm3Axes3Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes3_0_cd53f4442938";
-  static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b1;  // accumulator_0
-  static constexpr unsigned kWrites = 0b10;  // scratch
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-
-  struct Coefficients {
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars&, Coefficients&) {
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats accumulator_0 = x[0];
-    x[1] = select(accumulator_0 != accumulator_0, splat(float(1.0)), splat(float(0.0)));
-  }
-};
-
-struct Sm3Axes3Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes3_1_cd53f4442938";
+  static constexpr const char* kId = "sm3_axes3_0_7d90a5971113";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b11;  // param, grad
   static constexpr unsigned kWrites = 0b1;  // param
+  static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 2;
   static constexpr int kTerms = 3;
   static constexpr unsigned kPeaks = 0b111;
-  static constexpr int kLineInputs = 4;
-  static constexpr unsigned kRowOperands = 0b10101;
+  static constexpr int kLineInputs = 3;
+  static constexpr unsigned kRowOperands = 0b1001;
 
   struct Coefficients {
     float memory;
@@ -229,8 +197,9 @@ struct Sm3Axes3Stage1 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats* lines, Floats* terms) {
-    const Floats shared = select((lines[0] < lines[1]) || (lines[2] != float(0.0)), lines[0], lines[1]);
-    const Floats least = select((shared < lines[3]) || (shared != shared), shared, lines[3]);
+    const Floats shared = lines[0];
+    const Floats shared_2 = select((shared < lines[1]) || (shared != shared), shared, lines[1]);
+    const Floats least = select((shared_2 < lines[2]) || (shared_2 != shared_2), shared_2, lines[2]);
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats squares = k.memory * least + k.gain * scaled_grad * scaled_grad;
@@ -244,12 +213,12 @@ struct Sm3Axes3Stage1 : StageDefaults {
   }
 };
 
-struct Sm3Axes3Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes3_2_cd53f4442938";
+struct Sm3Axes3Stage1 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes3_1_7d90a5971113";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b101;  // accumulator_0, scratch
+  static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
-  static constexpr int kSlots = 3;
+  static constexpr int kSlots = 2;
 
   struct Coefficients {
   };
@@ -258,15 +227,15 @@ struct Sm3Axes3Stage2 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats highest = x[2];
+    const Floats highest = x[1];
     const Floats accumulator_0 = x[0];
     const Floats new_accumulator_0 = select((highest < accumulator_0) || (accumulator_0 != accumulator_0), accumulator_0, highest);
     x[0] = new_accumulator_0;
   }
 };
 
-struct Sm3Axes3Stage3 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes3_3_cd53f4442938";
+struct Sm3Axes3Stage2 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes3_2_7d90a5971113";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -286,8 +255,8 @@ struct Sm3Axes3Stage3 : StageDefaults {
   }
 };
 
-struct Sm3Axes3Stage4 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes3_4_cd53f4442938";
+struct Sm3Axes3Stage3 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes3_3_7d90a5971113";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis2
   static constexpr unsigned kReads = 0b11;  // accumulator_2, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_2
@@ -307,36 +276,23 @@ struct Sm3Axes3Stage4 : StageDefaults {
   }
 };
 
+using Sm3Axes3Stages = List<
+    Sm3Axes3Stage0,
+    Sm3Axes3Stage1,
+    Sm3Axes3Stage2,
+    Sm3Axes3Stage3>;
+
 struct Sm3Axes4Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes4_0_30fdf2c4fdfa";
-  static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b1;  // accumulator_0
-  static constexpr unsigned kWrites = 0b10;  // scratch
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-
-  struct Coefficients {
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars&, Coefficients&) {
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats accumulator_0 = x[0];
-    x[1] = select(accumulator_0 != accumulator_0, splat(float(1.0)), splat(float(0.0)));
-  }
-};
-
-struct Sm3Axes4Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes4_1_30fdf2c4fdfa";
+  static constexpr const char* kId = "sm3_axes4_0_150405e65e03";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b11;  // param, grad
   static constexpr unsigned kWrites = 0b1;  // param
+  static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 2;
   static constexpr int kTerms = 4;
   static constexpr unsigned kPeaks = 0b1111;
-  static constexpr int kLineInputs = 5;
-  static constexpr unsigned kRowOperands = 0b100101;
+  static constexpr int kLineInputs = 4;
+  static constexpr unsigned kRowOperands = 0b10001;
 
   struct Coefficients {
     float memory;
@@ -367,9 +323,10 @@ struct Sm3Axes4Stage1 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats* lines, Floats* terms) {
-    const Floats shared = select((lines[0] < lines[1]) || (lines[2] != float(0.0)), lines[0], lines[1]);
-    const Floats shared_2 = select((shared < lines[3]) || (shared != shared), shared, lines[3]);
-    const Floats least = select((shared_2 < lines[4]) || (shared_2 != shared_2), shared_2, lines[4]);
+    const Floats shared = lines[0];
+    const Floats shared_2 = select((shared < lines[1]) || (shared != shared), shared, lines[1]);
+    const Floats shared_3 = select((shared_2 < lines[2]) || (shared_2 != shared_2), shared_2, lines[2]);
+    const Floats least = select((shared_3 < lines[3]) || (shared_3 != shared_3), shared_3, lines[3]);
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats squares = k.memory * least + k.gain * scaled_grad * scaled_grad;
@@ -384,12 +341,12 @@ struct Sm3Axes4Stage1 : StageDefaults {
   }
 };
 
-struct Sm3Axes4Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes4_2_30fdf2c4fdfa";
+struct Sm3Axes4Stage1 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes4_1_150405e65e03";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b101;  // accumulator_0, scratch
+  static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
-  static constexpr int kSlots = 3;
+  static constexpr int kSlots = 2;
 
   struct Coefficients {
   };
@@ -398,15 +355,15 @@ struct Sm3Axes4Stage2 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats highest = x[2];
+    const Floats highest = x[1];
     const Floats accumulator_0 = x[0];
     const Floats new_accumulator_0 = select((highest < accumulator_0) || (accumulator_0 != accumulator_0), accumulator_0, highest);
     x[0] = new_accumulator_0;
   }
 };
 
-struct Sm3Axes4Stage3 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes4_3_30fdf2c4fdfa";
+struct Sm3Axes4Stage2 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes4_2_150405e65e03";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -426,8 +383,8 @@ struct Sm3Axes4Stage3 : StageDefaults {
   }
 };
 
-struct Sm3Axes4Stage4 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes4_4_30fdf2c4fdfa";
+struct Sm3Axes4Stage3 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes4_3_150405e65e03";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis2
   static constexpr unsigned kReads = 0b11;  // accumulator_2, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_2
@@ -447,8 +404,8 @@ struct Sm3Axes4Stage4 : StageDefaults {
   }
 };
 
-struct Sm3Axes4Stage5 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes4_5_30fdf2c4fdfa";
+struct Sm3Axes4Stage4 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes4_4_150405e65e03";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis3
   static constexpr unsigned kReads = 0b11;  // accumulator_3, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_3
@@ -468,36 +425,24 @@ struct Sm3Axes4Stage5 : StageDefaults {
   }
 };
 
+using Sm3Axes4Stages = List<
+    Sm3Axes4Stage0,
+    Sm3Axes4Stage1,
+    Sm3Axes4Stage2,
+    Sm3Axes4Stage3,
+    Sm3Axes4Stage4>;
+
 struct Sm3Axes5Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes5_0_3d11d772fe98";
-  static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b1;  // accumulator_0
-  static constexpr unsigned kWrites = 0b10;  // scratch
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-
-  struct Coefficients {
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars&, Coefficients&) {
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats accumulator_0 = x[0];
-    x[1] = select(accumulator_0 != accumulator_0, splat(float(1.0)), splat(float(0.0)));
-  }
-};
-
-struct Sm3Axes5Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes5_1_3d11d772fe98";
+  static constexpr const char* kId = "sm3_axes5_0_16a9e1ad4ff0";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b11;  // param, grad
   static constexpr unsigned kWrites = 0b1;  // param
+  static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 2;
   static constexpr int kTerms = 5;
   static constexpr unsigned kPeaks = 0b11111;
-  static constexpr int kLineInputs = 6;
-  static constexpr unsigned kRowOperands = 0b1000101;
+  static constexpr int kLineInputs = 5;
+  static constexpr unsigned kRowOperands = 0b100001;
 
   struct Coefficients {
     float memory;
@@ -528,10 +473,11 @@ struct Sm3Axes5Stage1 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats* lines, Floats* terms) {
-    const Floats shared = select((lines[0] < lines[1]) || (lines[2] != float(0.0)), lines[0], lines[1]);
-    const Floats shared_2 = select((shared < lines[3]) || (shared != shared), shared, lines[3]);
-    const Floats shared_3 = select((shared_2 < lines[4]) || (shared_2 != shared_2), shared_2, lines[4]);
-    const Floats least = select((shared_3 < lines[5]) || (shared_3 != shared_3), shared_3, lines[5]);
+    const Floats shared = lines[0];
+    const Floats shared_2 = select((shared < lines[1]) || (shared != shared), shared, lines[1]);
+    const Floats shared_3 = select((shared_2 < lines[2]) || (shared_2 != shared_2), shared_2, lines[2]);
+    const Floats shared_4 = select((shared_3 < lines[3]) || (shared_3 != shared_3), shared_3, lines[3]);
+    const Floats least = select((shared_4 < lines[4]) || (shared_4 != shared_4), shared_4, lines[4]);
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats squares = k.memory * least + k.gain * scaled_grad * scaled_grad;
@@ -547,12 +493,12 @@ struct Sm3Axes5Stage1 : StageDefaults {
   }
 };
 
-struct Sm3Axes5Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes5_2_3d11d772fe98";
+struct Sm3Axes5Stage1 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes5_1_16a9e1ad4ff0";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b101;  // accumulator_0, scratch
+  static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
-  static constexpr int kSlots = 3;
+  static constexpr int kSlots = 2;
 
   struct Coefficients {
   };
@@ -561,15 +507,15 @@ struct Sm3Axes5Stage2 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats highest = x[2];
+    const Floats highest = x[1];
     const Floats accumulator_0 = x[0];
     const Floats new_accumulator_0 = select((highest < accumulator_0) || (accumulator_0 != accumulator_0), accumulator_0, highest);
     x[0] = new_accumulator_0;
   }
 };
 
-struct Sm3Axes5Stage3 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes5_3_3d11d772fe98";
+struct Sm3Axes5Stage2 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes5_2_16a9e1ad4ff0";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -589,8 +535,8 @@ struct Sm3Axes5Stage3 : StageDefaults {
   }
 };
 
-struct Sm3Axes5Stage4 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes5_4_3d11d772fe98";
+struct Sm3Axes5Stage3 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes5_3_16a9e1ad4ff0";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis2
   static constexpr unsigned kReads = 0b11;  // accumulator_2, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_2
@@ -610,8 +556,8 @@ struct Sm3Axes5Stage4 : StageDefaults {
   }
 };
 
-struct Sm3Axes5Stage5 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes5_5_3d11d772fe98";
+struct Sm3Axes5Stage4 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes5_4_16a9e1ad4ff0";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis3
   static constexpr unsigned kReads = 0b11;  // accumulator_3, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_3
@@ -631,8 +577,8 @@ struct Sm3Axes5Stage5 : StageDefaults {
   }
 };
 
-struct Sm3Axes5Stage6 : StageDefaults {
-  static constexpr const char* kId = "sm3_axes5_6_3d11d772fe98";
+struct Sm3Axes5Stage5 : StageDefaults {
+  static constexpr const char* kId = "sm3_axes5_5_16a9e1ad4ff0";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis4
   static constexpr unsigned kReads = 0b11;  // accumulator_4, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_4
@@ -651,6 +597,14 @@ struct Sm3Axes5Stage6 : StageDefaults {
     x[0] = new_accumulator_4;
   }
 };
+
+using Sm3Axes5Stages = List<
+    Sm3Axes5Stage0,
+    Sm3Axes5Stage1,
+    Sm3Axes5Stage2,
+    Sm3Axes5Stage3,
+    Sm3Axes5Stage4,
+    Sm3Axes5Stage5>;
 
 struct Sm3MomentumStage0 : StageDefaults {
   static constexpr const char* kId = "sm3_momentum_0_88167f984cda";
@@ -711,35 +665,16 @@ struct Sm3MomentumStage0 : StageDefaults {
 };
 
 struct Sm3MomentumAxes2Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes2_0_9af7ffa0b813";
-  static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b1;  // accumulator_0
-  static constexpr unsigned kWrites = 0b10;  // scratch
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-
-  struct Coefficients {
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars&, Coefficients&) {
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats accumulator_0 = x[0];
-    x[1] = select(accumulator_0 != accumulator_0, splat(float(1.0)), splat(float(0.0)));
-  }
-};
-
-struct Sm3MomentumAxes2Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes2_1_9af7ffa0b813";
+  static constexpr const char* kId = "sm3_momentum_axes2_0_25a63d19d83b";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
   static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+  static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kTerms = 2;
   static constexpr unsigned kPeaks = 0b11;
-  static constexpr int kLineInputs = 3;
-  static constexpr unsigned kRowOperands = 0b1101;
+  static constexpr int kLineInputs = 2;
+  static constexpr unsigned kRowOperands = 0b101;
 
   struct Coefficients {
     float memory;
@@ -776,7 +711,8 @@ struct Sm3MomentumAxes2Stage1 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats* lines, Floats* terms) {
-    const Floats least = select((lines[0] < lines[1]) || (lines[2] != float(0.0)), lines[0], lines[1]);
+    const Floats shared = lines[0];
+    const Floats least = select((shared < lines[1]) || (shared != shared), shared, lines[1]);
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats squares = k.memory * least + k.gain * scaled_grad * scaled_grad;
@@ -792,12 +728,12 @@ struct Sm3MomentumAxes2Stage1 : StageDefaults {
   }
 };
 
-struct Sm3MomentumAxes2Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes2_2_9af7ffa0b813";
+struct Sm3MomentumAxes2Stage1 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes2_1_25a63d19d83b";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b101;  // accumulator_0, scratch
+  static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
-  static constexpr int kSlots = 3;
+  static constexpr int kSlots = 2;
 
   struct Coefficients {
   };
@@ -806,15 +742,15 @@ struct Sm3MomentumAxes2Stage2 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats highest = x[2];
+    const Floats highest = x[1];
     const Floats accumulator_0 = x[0];
     const Floats new_accumulator_0 = select((highest < accumulator_0) || (accumulator_0 != accumulator_0), accumulator_0, highest);
     x[0] = new_accumulator_0;
   }
 };
 
-struct Sm3MomentumAxes2Stage3 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes2_3_9af7ffa0b813";
+struct Sm3MomentumAxes2Stage2 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes2_2_25a63d19d83b";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -834,36 +770,22 @@ struct Sm3MomentumAxes2Stage3 : StageDefaults {
   }
 };
 
+using Sm3MomentumAxes2Stages = List<
+    Sm3MomentumAxes2Stage0,
+    Sm3MomentumAxes2Stage1,
+    Sm3MomentumAxes2Stage2>;
+
 struct Sm3MomentumAxes3Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes3_0_cd8461c5169e";
-  static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b1;  // accumulator_0
-  static constexpr unsigned kWrites = 0b10;  // scratch
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-
-  struct Coefficients {
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars&, Coefficients&) {
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats accumulator_0 = x[0];
-    x[1] = select(accumulator_0 != accumulator_0, splat(float(1.0)), splat(float(0.0)));
-  }
-};
-
-struct Sm3MomentumAxes3Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes3_1_cd8461c5169e";
+  static constexpr const char* kId = "sm3_momentum_axes3_0_ada6aee036cf";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
   static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+  static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kTerms = 3;
   static constexpr unsigned kPeaks = 0b111;
-  static constexpr int kLineInputs = 4;
-  static constexpr unsigned kRowOperands = 0b10101;
+  static constexpr int kLineInputs = 3;
+  static constexpr unsigned kRowOperands = 0b1001;
 
   struct Coefficients {
     float memory;
@@ -900,8 +822,9 @@ struct Sm3MomentumAxes3Stage1 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats* lines, Floats* terms) {
-    const Floats shared = select((lines[0] < lines[1]) || (lines[2] != float(0.0)), lines[0], lines[1]);
-    const Floats least = select((shared < lines[3]) || (shared != shared), shared, lines[3]);
+    const Floats shared = lines[0];
+    const Floats shared_2 = select((shared < lines[1]) || (shared != shared), shared, lines[1]);
+    const Floats least = select((shared_2 < lines[2]) || (shared_2 != shared_2), shared_2, lines[2]);
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats squares = k.memory * least + k.gain * scaled_grad * scaled_grad;
@@ -918,12 +841,12 @@ struct Sm3MomentumAxes3Stage1 : StageDefaults {
   }
 };
 
-struct Sm3MomentumAxes3Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes3_2_cd8461c5169e";
+struct Sm3MomentumAxes3Stage1 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes3_1_ada6aee036cf";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b101;  // accumulator_0, scratch
+  static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
-  static constexpr int kSlots = 3;
+  static constexpr int kSlots = 2;
 
   struct Coefficients {
   };
@@ -932,15 +855,15 @@ struct Sm3MomentumAxes3Stage2 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats highest = x[2];
+    const Floats highest = x[1];
     const Floats accumulator_0 = x[0];
     const Floats new_accumulator_0 = select((highest < accumulator_0) || (accumulator_0 != accumulator_0), accumulator_0, highest);
     x[0] = new_accumulator_0;
   }
 };
 
-struct Sm3MomentumAxes3Stage3 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes3_3_cd8461c5169e";
+struct Sm3MomentumAxes3Stage2 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes3_2_ada6aee036cf";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -960,8 +883,8 @@ struct Sm3MomentumAxes3Stage3 : StageDefaults {
   }
 };
 
-struct Sm3MomentumAxes3Stage4 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes3_4_cd8461c5169e";
+struct Sm3MomentumAxes3Stage3 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes3_3_ada6aee036cf";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis2
   static constexpr unsigned kReads = 0b11;  // accumulator_2, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_2
@@ -981,36 +904,23 @@ struct Sm3MomentumAxes3Stage4 : StageDefaults {
   }
 };
 
+using Sm3MomentumAxes3Stages = List<
+    Sm3MomentumAxes3Stage0,
+    Sm3MomentumAxes3Stage1,
+    Sm3MomentumAxes3Stage2,
+    Sm3MomentumAxes3Stage3>;
+
 struct Sm3MomentumAxes4Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes4_0_41a8b0a880de";
-  static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b1;  // accumulator_0
-  static constexpr unsigned kWrites = 0b10;  // scratch
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-
-  struct Coefficients {
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars&, Coefficients&) {
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats accumulator_0 = x[0];
-    x[1] = select(accumulator_0 != accumulator_0, splat(float(1.0)), splat(float(0.0)));
-  }
-};
-
-struct Sm3MomentumAxes4Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes4_1_41a8b0a880de";
+  static constexpr const char* kId = "sm3_momentum_axes4_0_6da23df314cc";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
   static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+  static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kTerms = 4;
   static constexpr unsigned kPeaks = 0b1111;
-  static constexpr int kLineInputs = 5;
-  static constexpr unsigned kRowOperands = 0b100101;
+  static constexpr int kLineInputs = 4;
+  static constexpr unsigned kRowOperands = 0b10001;
 
   struct Coefficients {
     float memory;
@@ -1047,9 +957,10 @@ struct Sm3MomentumAxes4Stage1 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats* lines, Floats* terms) {
-    const Floats shared = select((lines[0] < lines[1]) || (lines[2] != float(0.0)), lines[0], lines[1]);
-    const Floats shared_2 = select((shared < lines[3]) || (shared != shared), shared, lines[3]);
-    const Floats least = select((shared_2 < lines[4]) || (shared_2 != shared_2), shared_2, lines[4]);
+    const Floats shared = lines[0];
+    const Floats shared_2 = select((shared < lines[1]) || (shared != shared), shared, lines[1]);
+    const Floats shared_3 = select((shared_2 < lines[2]) || (shared_2 != shared_2), shared_2, lines[2]);
+    const Floats least = select((shared_3 < lines[3]) || (shared_3 != shared_3), shared_3, lines[3]);
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats squares = k.memory * least + k.gain * scaled_grad * scaled_grad;
@@ -1067,12 +978,12 @@ struct Sm3MomentumAxes4Stage1 : StageDefaults {
   }
 };
 
-struct Sm3MomentumAxes4Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes4_2_41a8b0a880de";
+struct Sm3MomentumAxes4Stage1 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes4_1_6da23df314cc";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b101;  // accumulator_0, scratch
+  static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
-  static constexpr int kSlots = 3;
+  static constexpr int kSlots = 2;
 
   struct Coefficients {
   };
@@ -1081,15 +992,15 @@ struct Sm3MomentumAxes4Stage2 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats highest = x[2];
+    const Floats highest = x[1];
     const Floats accumulator_0 = x[0];
     const Floats new_accumulator_0 = select((highest < accumulator_0) || (accumulator_0 != accumulator_0), accumulator_0, highest);
     x[0] = new_accumulator_0;
   }
 };
 
-struct Sm3MomentumAxes4Stage3 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes4_3_41a8b0a880de";
+struct Sm3MomentumAxes4Stage2 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes4_2_6da23df314cc";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -1109,8 +1020,8 @@ struct Sm3MomentumAxes4Stage3 : StageDefaults {
   }
 };
 
-struct Sm3MomentumAxes4Stage4 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes4_4_41a8b0a880de";
+struct Sm3MomentumAxes4Stage3 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes4_3_6da23df314cc";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis2
   static constexpr unsigned kReads = 0b11;  // accumulator_2, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_2
@@ -1130,8 +1041,8 @@ struct Sm3MomentumAxes4Stage4 : StageDefaults {
   }
 };
 
-struct Sm3MomentumAxes4Stage5 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes4_5_41a8b0a880de";
+struct Sm3MomentumAxes4Stage4 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes4_4_6da23df314cc";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis3
   static constexpr unsigned kReads = 0b11;  // accumulator_3, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_3
@@ -1151,36 +1062,24 @@ struct Sm3MomentumAxes4Stage5 : StageDefaults {
   }
 };
 
+using Sm3MomentumAxes4Stages = List<
+    Sm3MomentumAxes4Stage0,
+    Sm3MomentumAxes4Stage1,
+    Sm3MomentumAxes4Stage2,
+    Sm3MomentumAxes4Stage3,
+    Sm3MomentumAxes4Stage4>;
+
 struct Sm3MomentumAxes5Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_0_a33a1f6bc447";
-  static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b1;  // accumulator_0
-  static constexpr unsigned kWrites = 0b10;  // scratch
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-
-  struct Coefficients {
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars&, Coefficients&) {
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats accumulator_0 = x[0];
-    x[1] = select(accumulator_0 != accumulator_0, splat(float(1.0)), splat(float(0.0)));
-  }
-};
-
-struct Sm3MomentumAxes5Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_1_a33a1f6bc447";
+  static constexpr const char* kId = "sm3_momentum_axes5_0_bba8d139f56f";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
   static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+  static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kTerms = 5;
   static constexpr unsigned kPeaks = 0b11111;
-  static constexpr int kLineInputs = 6;
-  static constexpr unsigned kRowOperands = 0b1000101;
+  static constexpr int kLineInputs = 5;
+  static constexpr unsigned kRowOperands = 0b100001;
 
   struct Coefficients {
     float memory;
@@ -1217,10 +1116,11 @@ struct Sm3MomentumAxes5Stage1 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats* lines, Floats* terms) {
-    const Floats shared = select((lines[0] < lines[1]) || (lines[2] != float(0.0)), lines[0], lines[1]);
-    const Floats shared_2 = select((shared < lines[3]) || (shared != shared), shared, lines[3]);
-    const Floats shared_3 = select((shared_2 < lines[4]) || (shared_2 != shared_2), shared_2, lines[4]);
-    const Floats least = select((shared_3 < lines[5]) || (shared_3 != shared_3), shared_3, lines[5]);
+    const Floats shared = lines[0];
+    const Floats shared_2 = select((shared < lines[1]) || (shared != shared), shared, lines[1]);
+    const Floats shared_3 = select((shared_2 < lines[2]) || (shared_2 != shared_2), shared_2, lines[2]);
+    const Floats shared_4 = select((shared_3 < lines[3]) || (shared_3 != shared_3), shared_3, lines[3]);
+    const Floats least = select((shared_4 < lines[4]) || (shared_4 != shared_4), shared_4, lines[4]);
     const Floats grad = x[1];
     const Floats scaled_grad = grad * k.grad_factor;
     const Floats squares = k.memory * least + k.gain * scaled_grad * scaled_grad;
@@ -1239,12 +1139,12 @@ struct Sm3MomentumAxes5Stage1 : StageDefaults {
   }
 };
 
-struct Sm3MomentumAxes5Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_2_a33a1f6bc447";
+struct Sm3MomentumAxes5Stage1 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes5_1_bba8d139f56f";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
-  static constexpr unsigned kReads = 0b101;  // accumulator_0, scratch
+  static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
-  static constexpr int kSlots = 3;
+  static constexpr int kSlots = 2;
 
   struct Coefficients {
   };
@@ -1253,15 +1153,15 @@ struct Sm3MomentumAxes5Stage2 : StageDefaults {
   }
 
   static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats*) {
-    const Floats highest = x[2];
+    const Floats highest = x[1];
     const Floats accumulator_0 = x[0];
     const Floats new_accumulator_0 = select((highest < accumulator_0) || (accumulator_0 != accumulator_0), accumulator_0, highest);
     x[0] = new_accumulator_0;
   }
 };
 
-struct Sm3MomentumAxes5Stage3 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_3_a33a1f6bc447";
+struct Sm3MomentumAxes5Stage2 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes5_2_bba8d139f56f";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -1281,8 +1181,8 @@ struct Sm3MomentumAxes5Stage3 : StageDefaults {
   }
 };
 
-struct Sm3MomentumAxes5Stage4 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_4_a33a1f6bc447";
+struct Sm3MomentumAxes5Stage3 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes5_3_bba8d139f56f";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis2
   static constexpr unsigned kReads = 0b11;  // accumulator_2, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_2
@@ -1302,8 +1202,8 @@ struct Sm3MomentumAxes5Stage4 : StageDefaults {
   }
 };
 
-struct Sm3MomentumAxes5Stage5 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_5_a33a1f6bc447";
+struct Sm3MomentumAxes5Stage4 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes5_4_bba8d139f56f";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis3
   static constexpr unsigned kReads = 0b11;  // accumulator_3, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_3
@@ -1323,8 +1223,8 @@ struct Sm3MomentumAxes5Stage5 : StageDefaults {
   }
 };
 
-struct Sm3MomentumAxes5Stage6 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_6_a33a1f6bc447";
+struct Sm3MomentumAxes5Stage5 : StageDefaults {
+  static constexpr const char* kId = "sm3_momentum_axes5_5_bba8d139f56f";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis4
   static constexpr unsigned kReads = 0b11;  // accumulator_4, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_4
@@ -1343,5 +1243,13 @@ struct Sm3MomentumAxes5Stage6 : StageDefaults {
     x[0] = new_accumulator_4;
   }
 };
+
+using Sm3MomentumAxes5Stages = List<
+    Sm3MomentumAxes5Stage0,
+    Sm3MomentumAxes5Stage1,
+    Sm3MomentumAxes5Stage2,
+    Sm3MomentumAxes5Stage3,
+    Sm3MomentumAxes5Stage4,
+    Sm3MomentumAxes5Stage5>;
 
 }  // namespace fusedopt

@@ -1,7 +1,6 @@
 // Generated from the list of rules by `make generate`. Do not edit.
 #pragma once
 
-#include "core/engine.h"
 #include "generated/adabelief.h"
 #include "generated/adabound.h"
 #include "generated/adadelta.h"
@@ -33,7 +32,7 @@
 
 namespace fusedopt {
 
-using Stages = StageList<
+using Stages = List<
     AdabeliefStage0,
     AdabeliefAmsgradStage0,
     AdaboundStage0,
@@ -106,50 +105,56 @@ using Stages = StageList<
     Sm3Axes2Stage0,
     Sm3Axes2Stage1,
     Sm3Axes2Stage2,
-    Sm3Axes2Stage3,
     Sm3Axes3Stage0,
     Sm3Axes3Stage1,
     Sm3Axes3Stage2,
     Sm3Axes3Stage3,
-    Sm3Axes3Stage4,
     Sm3Axes4Stage0,
     Sm3Axes4Stage1,
     Sm3Axes4Stage2,
     Sm3Axes4Stage3,
     Sm3Axes4Stage4,
-    Sm3Axes4Stage5,
     Sm3Axes5Stage0,
     Sm3Axes5Stage1,
     Sm3Axes5Stage2,
     Sm3Axes5Stage3,
     Sm3Axes5Stage4,
     Sm3Axes5Stage5,
-    Sm3Axes5Stage6,
     Sm3MomentumStage0,
     Sm3MomentumAxes2Stage0,
     Sm3MomentumAxes2Stage1,
     Sm3MomentumAxes2Stage2,
-    Sm3MomentumAxes2Stage3,
     Sm3MomentumAxes3Stage0,
     Sm3MomentumAxes3Stage1,
     Sm3MomentumAxes3Stage2,
     Sm3MomentumAxes3Stage3,
-    Sm3MomentumAxes3Stage4,
     Sm3MomentumAxes4Stage0,
     Sm3MomentumAxes4Stage1,
     Sm3MomentumAxes4Stage2,
     Sm3MomentumAxes4Stage3,
     Sm3MomentumAxes4Stage4,
-    Sm3MomentumAxes4Stage5,
     Sm3MomentumAxes5Stage0,
     Sm3MomentumAxes5Stage1,
     Sm3MomentumAxes5Stage2,
     Sm3MomentumAxes5Stage3,
     Sm3MomentumAxes5Stage4,
     Sm3MomentumAxes5Stage5,
-    Sm3MomentumAxes5Stage6,
     SophiaStage0,
     SophiaHessianStage0,
     YogiStage0>;
+
+using TiledPrograms = List<
+    AdafactorFactoredStages,
+    AdafactorMomentumFactoredStages,
+    AdampProjectsStages,
+    SgdpProjectsStages,
+    Sm3Axes2Stages,
+    Sm3Axes3Stages,
+    Sm3Axes4Stages,
+    Sm3Axes5Stages,
+    Sm3MomentumAxes2Stages,
+    Sm3MomentumAxes3Stages,
+    Sm3MomentumAxes4Stages,
+    Sm3MomentumAxes5Stages>;
 
 }  // namespace fusedopt

@@ -28,7 +28,8 @@ def guard(device: torch.device) -> contextlib.AbstractContextManager[object]:
 
 
 def current_stream(device: torch.device) -> int:
-    return raw_stream(device.index or 0)
+    """The handle of the stream on which kernels would run now. The CPU has only stream 0."""
+    return raw_stream(device.index or 0) if _type_of(device) == "cuda" else 0
 
 
 def is_capturing(device: torch.device) -> bool:

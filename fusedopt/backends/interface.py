@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedopt.backends.slabs import Slabbing
 from fusedopt.distributed.dtensors import Shard, Sharding
 from fusedopt.lang import Rule
 from fusedopt.lang.program import Program
@@ -37,6 +38,8 @@ class Kind:
     program: Program
     storage: Storage
     sharding: Sharding | None
+    #: None unless the rule works with lines, and the matrices are too small or thin for tiles.
+    slabbing: Slabbing | None
 
 
 class Entry(NamedTuple):
@@ -64,6 +67,8 @@ class Buffers(NamedTuple):
     address: int
     #: The host's copy of the tables, which `Upload` sends to offset 0.
     words: array[int]
+    #: If the workspace is the last step's, the words that it still holds.
+    previous_words: array[int] | None
     #: The gradient status as two float32 numbers, or None if the plan computes no status.
     status: Any
 
@@ -83,11 +88,16 @@ class Step:
     #: What an operation leaves for a later one. A staging copy has the key (slot name, index).
     carried: dict[object, Any]
 
-    def addresses(self, device: torch.device) -> tuple[int, int, int, int]:
-        """Where the workspace, the host's words, the status and the scaler's flag are, or 0."""
-        _, _, workspace, words, status = self.buffers[device]
-        flag = 0 if self.found_inf is None else self.found_inf.data_ptr()
-        return workspace, words.buffer_info()[0], 0 if status is None else status.data_ptr(), flag
+    def addresses(self, device: torch.device) -> tuple[int, int, int, int, int]:
+        """The addresses of the `Buffers` and of the scaler's flag, or 0 for an absent one."""
+        _, _, workspace, words, previous, status = self.buffers[device]
+        return (
+            workspace,
+            words.buffer_info()[0],
+            0 if previous is None else previous.buffer_info()[0],
+            0 if status is None else status.data_ptr(),
+            0 if self.found_inf is None else self.found_inf.data_ptr(),
+        )
 
 
 class Region(NamedTuple):

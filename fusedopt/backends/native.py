@@ -62,7 +62,18 @@ class NativeBackend(Backend):
                 traced = program.stages[stage]
                 launches.fold(frame, traced.first_sum, traced.sums, traced.peaks)
             case ops.FoldLines(frame=frame, column=column, slot=slot):
-                launches.fold_lines(frame, column, slot, kernel.longest_chunk, kernel.is_peak)
+                launches.fold_lines(frame, column, slot, kernel.is_peak)
+            case ops.SlabPass(program=program, code=code, frame=frame):
+                first_stage = self._stages[program.stage_ids[0]]
+                place = (
+                    (kernel.offset - frame.table) // 8,
+                    len(code.body),
+                    len(code.tail),
+                    code.buffers,
+                )
+                launches.slab_pass(
+                    frame, first_stage, *place, kernel.shape_column, code.summed_lines
+                )
             case ops.GradStatus(statistics=sums):
                 launches.grad_status(sums.offset, sums.shape[1], kernel.skip_nonfinite)
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from fusedopt.backends.interface import Backend, Region, Step
-from fusedopt.backends.table import FrameOffsets
+from fusedopt.backends.passes import Pass
+from fusedopt.backends.table import Column, FrameOffsets, SlabInstruction
+from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.program import Program
 
 
@@ -42,7 +44,8 @@ class StageKernel(Kernel):
     def __str__(self) -> str:
         title = f"{self.batch}: {self.program.rule.variant_name}, stage {self.stage}"
         stage = self.program.stages[self.stage]
-        return f"{title}, over {'tiles' if stage.operands else stage.extent.name}"
+        in_tiles = isinstance(self, Sweep) and stage.operands
+        return f"{title}, over {'tiles' if in_tiles else stage.extent.name}"
 
 
 class Prologue(StageKernel):
@@ -63,8 +66,28 @@ class FoldLines(StageKernel):
 
     column: int
     slot: int
-    longest_chunk: int
     is_peak: bool
+
+
+@dataclass
+class SlabPass(Kernel):
+    """For each slab, runs several stages, and the sums over local lines between them."""
+
+    batch: str
+    program: Program
+    code: Pass
+    frame: FrameOffsets
+    #: The instructions of `code` as engines read them, and their byte offset in the workspace.
+    instructions: list[SlabInstruction]
+    offset: int
+
+    @property
+    def shape_column(self) -> int:
+        return Column.PARAM + len(self.program.slots[ELEMENTS])
+
+    def __str__(self) -> str:
+        stages = ", ".join(map(str, self.code.stages))
+        return f"{self.batch}: {self.program.rule.variant_name}, stages {stages}, over slabs"
 
 
 @dataclass

@@ -8,6 +8,8 @@ follows the slots depends on the table:
     elements  the addresses of the rule's scalars, then the lengths that the rule asks for
     lines     a `Lines` record of partial results for each term
     tiles     the numbers of rows and columns of a matrix, then a `Lines` record for each operand
+    slabs     the three numbers of a `slabs.Slabs`, then the address of each array that a pass
+              loads or stores, or a `Lines` record where it gathers
 """
 
 from __future__ import annotations
@@ -25,13 +27,16 @@ from fusedopt.state.codecs import Encoding
 from fusedopt.state.layout import bytes_available
 from fusedopt.state.slots import Master, Storage
 
-# These five fix the order of every sum (docs/numerics.md), so changing one changes results.
+# These six fix the order of every sum (docs/numerics.md), so changing one changes results.
 CHUNK = 8192
 LANES = 1024
 FOLD_LANES = 128
 TILE_ROWS = 64
 TILE_COLUMNS = 256
+SLAB = 1024
 
+#: The arrays of `SLAB` floats that a pass can keep on the chip. Ten fit CUDA's 48 KB for a block.
+SLAB_BUFFERS = 10
 #: The words of a `Lines` record: an address, then the three numbers of a `tiles.Spacing`.
 LINES_WORDS = 4
 #: A gradient status is the norm as a float32, followed at this byte by the flag to skip the step.
@@ -64,6 +69,7 @@ class FrameOffsets(NamedTuple):
     rows: int
     width: int
     chunks: int
+    longest_chunk: int
     # These four are the result of `format_of`.
     param: int
     grad: int
@@ -76,6 +82,49 @@ class FrameOffsets(NamedTuple):
     positions: int
     #: Whether the kernel obeys the step's gradient status. If not, it reads the zeros at offset 0.
     may_skip: bool
+
+
+class Opcode(IntEnum):
+    """What an instruction of a pass does with the buffers of a slab."""
+
+    #: Runs a stage.
+    RUN = 0
+    #: These copy between a buffer and the slab's part of an array in memory.
+    LOAD = 1
+    STORE = 2
+    #: These give each element the value of its line: from memory, or from a buffer.
+    GATHER = 3
+    SPREAD = 4
+    #: Combines the values in a buffer, in place, until one is left for each `Per`.
+    REDUCE = 5
+    #: Adds the values of the slab's lines to their lanes in the sum over a chunk of lines.
+    ACCUMULATE = 6
+
+
+class Per(IntEnum):
+    """What a buffer has one value for. Each tile of a slab has columns of its own."""
+
+    ELEMENT = 0
+    ROW = 1
+    COLUMN = 2
+    TILE = 3
+    SLAB = 4
+    CHUNK = 5
+
+
+class SlabInstruction(NamedTuple):
+    """An instruction of passes.py, as the native engines find it in the workspace."""
+
+    opcode: int
+    per: int
+    #: Lists of buffers, with four bits for each and the first one lowest.
+    sources: int
+    targets: int
+    #: The stage to run, or the column that describes the array in memory.
+    operand: int
+    is_peak: int
+    #: The bytes from the frame's coefficients to those of the stage.
+    coefficients: int
 
 
 def format_of(storage: Storage) -> tuple[int, int, int, int]:
@@ -110,9 +159,12 @@ def skip_flag_of(status: Tensor) -> Tensor:
     return status.view(torch.bool)[SKIP_BYTE]
 
 
-_CONSTANTS = "CHUNK LANES FOLD_LANES TILE_ROWS TILE_COLUMNS LINES_WORDS SKIP_BYTE"
+_CONSTANTS = "CHUNK LANES FOLD_LANES TILE_ROWS TILE_COLUMNS SLAB SLAB_BUFFERS LINES_WORDS SKIP_BYTE"
 _DEFINITIONS = cpp.layout_definitions(
-    {name: globals()[name] for name in _CONSTANTS.split()}, Column, [Encoding, Master], FrameOffsets
+    {name: globals()[name] for name in _CONSTANTS.split()},
+    Column,
+    [Encoding, Master, Opcode, Per],
+    [FrameOffsets, SlabInstruction],
 )
 #: Each native module carries the digest that it was built with, and is refused if that differs.
 DIGEST = hashlib.sha256(repr(_DEFINITIONS).encode()).hexdigest()[:12]

@@ -55,20 +55,26 @@ class _CppPrinter(Printer):
 
 def headers(rules: Sequence[Rule]) -> dict[str, str]:
     """The headers of these rules for csrc/generated, by file name."""
-    files, stages = {}, []
+    files, stages, tiled = {}, [], []
     for rule in rules:
         body = []
         for program in map(trace, rule.variants()):
             for index in range(len(program.stages)):
                 stages.append(_struct_name(program, index))
                 body += [*_stage(program, index), ""]
+            if program.lines:
+                tiled.append(f"{_title(program)}Stages")
+                body += _type_list(tiled[-1], stages[-len(program.stages) :])
         source = f"{rule.__module__}.{type(rule).__name__}"
         files[f"{rule.name}.h"] = header(source, ['"core/stage.h"'], body)
-    listing = ["using Stages = StageList<", *indent(",\n".join(stages).split("\n"), 4)]
-    listing[-1] += ">;"
-    includes = ['"core/engine.h"', *(f'"generated/{name}"' for name in files)]
-    files["stages.h"] = header("the list of rules", includes, [*listing, ""])
+    listing = [*_type_list("Stages", stages), *_type_list("TiledPrograms", tiled)]
+    includes = [f'"generated/{name}"' for name in files]
+    files["stages.h"] = header("the list of rules", includes, listing)
     return files
+
+
+def _type_list(name: str, members: Sequence[str]) -> list[str]:
+    return [f"using {name} = List<", *indent((",\n".join(members) + ">;").split("\n"), 4), ""]
 
 
 def header(source: str, includes: Sequence[str], body: Sequence[str]) -> str:
@@ -90,7 +96,7 @@ def layout_definitions(
     constants: Mapping[str, int],
     columns: type[IntEnum],
     enums: Sequence[type[IntEnum]],
-    record: type[NamedTuple],
+    records: Sequence[type[NamedTuple]],
 ) -> list[str]:
     """Python's description of the tables, as C++. `columns` becomes an enum that indexes a row."""
 
@@ -101,12 +107,18 @@ def layout_definitions(
     for enum in (columns, *enums):
         title = enum.__name__ if enum is columns else f"class {enum.__name__} : int"
         lines += [f"enum {title} {{", *(f"  {named(m.name, m)}," for m in enum), "};", ""]
-    fields = (f"  int64_t {name};" for name in record._fields)
-    return [*lines, f"struct {record.__name__} {{", *fields, "};", ""]
+    for record in records:
+        fields = (f"  int64_t {name};" for name in record._fields)
+        lines += [f"struct {record.__name__} {{", *fields, "};", ""]
+    return lines
+
+
+def _title(program: Program) -> str:
+    return program.rule.variant_name.title().replace("_", "")
 
 
 def _struct_name(program: Program, index: int) -> str:
-    return f"{program.rule.variant_name.title().replace('_', '')}Stage{index}"
+    return f"{_title(program)}Stage{index}"
 
 
 def _stage(program: Program, index: int) -> list[str]:

@@ -42,12 +42,19 @@ def where(test: Value, if_true: Operand, if_false: Operand) -> Value:
 
 def minimum(a: Value, b: Operand) -> Value:
     """The smaller value; NaN if either is NaN; `b` if they compare equal, as +0 and -0 do."""
+    a = _beside(a, b)
     return where((a < b) | (a != a), a, b)
 
 
 def maximum(a: Value, b: Operand) -> Value:
     """The larger value; NaN if either is NaN; `b` if they compare equal, as +0 and -0 do."""
+    a = _beside(a, b)
     return where((a > b) | (a != a), a, b)
+
+
+def _beside(a: Value, b: Operand) -> Value:
+    """Left on its lines, `a` would be tested for NaN in a stage of its own."""
+    return spread(a.machine, a, extent_of(a, b)) if extent_of(a).is_lines else a
 
 
 def sign(value: Value) -> Value:

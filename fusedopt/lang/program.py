@@ -45,6 +45,13 @@ def crossings(roots: Iterable[Node], extent: Extent) -> list[Node]:
     return list({arg: None for arg in args if arg.kind.extent != extent})
 
 
+class Slot(NamedTuple):
+    """An array that a program loads or stores: `Program.slots[extent][number]`."""
+
+    extent: Extent
+    number: int
+
+
 class Term(NamedTuple):
     node: Node
     per: Extent
@@ -99,12 +106,33 @@ class Stage:
         """The lines of each line input, then of each line term."""
         return [*(node.kind.extent for node in self.line_inputs), *(t.per for t in self.line_terms)]
 
+    @functools.cached_property
+    def slots_read(self) -> frozenset[Slot]:
+        loads = (n for n in ancestors(self.roots, self.line_inputs) if n.op == "slot")
+        own = (Slot(self.extent, n.slot) for n in loads if n.kind.extent == self.extent)
+        return frozenset([*own, *self.line_slots])
+
+    @functools.cached_property
+    def slots_written(self) -> frozenset[Slot]:
+        results = (Slot(term.per, term.slot) for term in self.line_terms)
+        return frozenset([*(Slot(self.extent, number) for number in self.stores), *results])
+
+    @functools.cached_property
+    def line_slots(self) -> list[Slot]:
+        """The slot of each line input."""
+        return [Slot(node.kind.extent, number) for node, number in self.line_inputs.items()]
+
+    @functools.cached_property
+    def sums_read(self) -> frozenset[int]:
+        """The sums of earlier stages that the prologue needs."""
+        nodes = ancestors([*self.coefficients, *self.scalar_stores.values()])
+        return frozenset(node.slot for node in nodes if node.op == "sum")
+
     # Each of these has a bit for each slot, term or operand.
 
     @functools.cached_property
     def reads(self) -> int:
-        loads = (node for node in ancestors(self.roots) if node.op == "slot")
-        return sum(1 << node.slot for node in loads if node.kind.extent == self.extent)
+        return sum(1 << slot.number for slot in self.slots_read if slot.extent == self.extent)
 
     @functools.cached_property
     def writes(self) -> int:
@@ -148,6 +176,10 @@ class Program:
     @functools.cached_property
     def lines(self) -> list[Extent]:
         return [extent for extent in self.slots if extent != ELEMENTS]
+
+    def is_state(self, slot: Slot) -> bool:
+        """False for scratch, whose values live for one step and are written once."""
+        return self.slots[slot.extent][slot.number] is not None
 
     @functools.cached_property
     def writes_param(self) -> bool:

@@ -135,6 +135,8 @@ class _Tracer:
             lines = node.kind.extent
             if node.op == "slot" and node.slot not in stores.get(lines, ()):
                 slots[node] = node.slot
+            elif stored := [slot for slot, value in stores.get(lines, {}).items() if value is node]:
+                slots[node] = stored[0]
             elif lines.is_lines:
                 slots[node] = self._scratch(lines)
                 stores[lines][slots[node]] = node

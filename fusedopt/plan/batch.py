@@ -13,11 +13,13 @@ from fusedopt._torch import local
 from fusedopt.backends import operations as ops
 from fusedopt.backends.interface import Entry, Region, Step
 from fusedopt.backends.reference.engine import EagerRun
-from fusedopt.backends.table import CHUNK, Column, FrameOffsets, address_of, format_of
+from fusedopt.backends.table import address_of
 from fusedopt.distributed.dtensors import Peers
-from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
-from fusedopt.lang.program import Program, Stage, Term
-from fusedopt.plan.tables import TILES, Tables, WorkspaceLayout
+from fusedopt.lang.extents import TENSOR
+from fusedopt.lang.program import Program, Term
+from fusedopt.plan.kernels import Kernels
+from fusedopt.plan.slab_tables import SlabTables
+from fusedopt.plan.tables import Tables, WorkspaceLayout
 
 #: A function that finds a tensor, the processes to reduce it over, and whether it is a peak.
 Part = tuple[Callable[[Step], Tensor], Sequence[Peers], bool]
@@ -37,7 +39,7 @@ class Batch:
         groups: int,
     ) -> None:
         self.name, self.entries, self.indices, self.kind = name, entries, indices, entries[0].kind
-        self.tables = Tables(entries, layout, groups)
+        self.tables = (SlabTables if self.kind.slabbing else Tables)(entries, layout, groups)
         #: The rows whose parameter or gradient needs a staging copy.
         self.staged = [row for row, entry in enumerate(entries) if entry.staged]
 
@@ -76,15 +78,15 @@ class Batch:
     ) -> Iterator[Round]:
         """The operations that run `program`. If sharded, each `yield` of the rule ends a round."""
         sharding, sweeps, first = self.kind.sharding, program.sweeps, 0
-        results = {term: self._results(term, sums) for sweep in sweeps for term in sweep.terms}
         if self.kind.backend.uses_tables:
-            operations = partial(self._kernels, program, self._frames(program, sums, may_skip))
+            operations = Kernels(self.name, self.tables, program, sums, may_skip).of_sweeps
         else:
+            results = {term: self._results(term, sums) for sweep in sweeps for term in sweep.terms}
             eager = EagerRun(program, self.entries, self.indices, results, may_skip, statistics)
             operations = partial(self._eager_call, eager)
         for end, sweep in enumerate(sweeps, 1):
             parts: list[Part] = [
-                (results[term].view, holders, term.is_peak)
+                (self._results(term, sums).view, holders, term.is_peak)
                 for term in sweep.terms
                 if sharding and (holders := sharding.holders(term))
             ]
@@ -92,49 +94,12 @@ class Batch:
                 yield list(operations(range(first, end))), parts
                 first = end
 
-    def _kernels(
-        self, program: Program, frames: dict[Extent, FrameOffsets], sweeps: range
-    ) -> Iterator[ops.Operation]:
-        for index in (index for sweep in sweeps for index in program.sweeps[sweep].stages):
-            stage, frame = program.stages[index], frames[_walked(program.stages[index])]
-            common = self.kind.backend, self.kind.device, self.name, program, index
-            if stage.advances_step or stage.coefficients or stage.scalar_stores:
-                yield ops.Prologue(*common, frames[ELEMENTS])
-            # CUDA refuses a launch with no blocks.
-            if frame.chunks and stage.roots:
-                yield ops.Sweep(*common, frame)
-            if stage.sums:
-                yield ops.Fold(*common, frame)
-            for term in (term for term in stage.line_terms if frames[term.per].chunks):
-                place = self.tables.partials_column(stage, term), term.slot
-                longest = min(CHUNK, max(self.tables.column(term.per, Column.NUMEL)))
-                yield ops.FoldLines(*common, frames[term.per], *place, longest, term.is_peak)
-
     def _eager_call(self, run: EagerRun, sweeps: range) -> Iterator[ops.Operation]:
         what = f"{self.name}: {run.program.rule.variant_name} in plain PyTorch"
         yield ops.Call(what, partial(run.advance, sweeps))
-
-    def _frames(self, program: Program, sums: Region, may_skip: bool) -> dict[Extent, FrameOffsets]:
-        """A frame for each table. Stages run in turn, so they can share their scratch memory."""
-        tables, reserve = self.tables.by_key, self.tables.workspace.reserve
-        coefficients = max(len(stage.coefficients) for stage in program.stages) * len(self.entries)
-        partials = max(stage.sums * tables[_walked(stage)].chunks for stage in program.stages)
-        scratch = reserve(4 * coefficients), reserve(4 * partials)
-        rest = 8 * self.tables.options.start, *scratch, sums.offset, sums.shape[1]
-        # The values of lines have `Encoding.FP32` and `Master.NONE`, which are both 0.
-        formats = dict.fromkeys((ELEMENTS, TILES), format_of(self.kind.storage))
-        return {
-            key: FrameOffsets._make((8 * start, *size, *formats.get(key, [0] * 4), *rest, may_skip))
-            for key, (start, *size) in tables.items()
-        }
 
     def _results(self, term: Term, sums: Region) -> Region:
         if term.per != TENSOR:
             return self.tables.line_results(term)
         offset = sums.offset + 8 * term.slot * sums.shape[1]
         return Region(sums.device, offset, sums.dtype, sums.shape[1:])
-
-
-def _walked(stage: Stage) -> Extent:
-    """The key of the table that a stage's sweep walks."""
-    return TILES if stage.operands else stage.extent

@@ -6,7 +6,6 @@ import itertools
 import math
 import struct
 from array import array
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,8 +17,8 @@ from fusedopt.backends.tiles import Matrices, spacing
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Stage, Term
 
-#: The key of the table of tiles. The other tables have the key of the extent that they walk.
-TILES = Extent("tiles")
+#: The keys of the tables of tiles and slabs. The others have the key of the extent that they walk.
+TILES, SLABS = Extent("tiles"), Extent("slabs")
 
 
 class WorkspaceLayout:
@@ -50,12 +49,13 @@ class Table(NamedTuple):
     rows: int
     width: int
     chunks: int
+    longest_chunk: int
 
     def column(self, index: int) -> slice:
         return slice(self.start + index, self.start + self.rows * self.width, self.width)
 
 
-class _ScratchOffsets(list[int]):
+class ScratchOffsets(list[int]):
     """A column of offsets into the workspace, which each step turns into addresses."""
 
 
@@ -65,7 +65,7 @@ class Tables:
     def __init__(self, entries: Sequence[Entry], workspace: WorkspaceLayout, groups: int) -> None:
         self.entries, self.workspace, self.kind = entries, workspace, entries[0].kind
         self.by_key: dict[Extent, Table] = {}
-        self._regions: dict[object, _ScratchOffsets] = {}
+        self._regions: dict[object, ScratchOffsets] = {}
         #: The words that each step fills in: the options, the addresses of the slots that move,
         #: and the addresses of scratch memory.
         self.options = slice(0)
@@ -81,10 +81,8 @@ class Tables:
             self.slot_columns["step"] = [table.column(Column.STEP)]
             for index, name in enumerate((*program.rule.state, *program.rule.scalars)):
                 self.slot_columns[name] = [table.column(Column.STATE + index)]
-            for lines in program.lines:
-                self._add_columns(lines, self._line_columns(lines))
             if program.lines:
-                self._add_columns(TILES, self._tile_columns())
+                self._add_tables_for_lines()
             start = workspace.append(bytes(8 * groups * len(program.options)))
             self.options = slice(start, len(workspace.words))
 
@@ -94,7 +92,7 @@ class Tables:
     def partials_column(self, stage: Stage, term: Term) -> int:
         """The column at which the table of a term's lines describes its partial results."""
         slots = len(self.kind.program.slots[term.per])
-        return Column.PARAM + slots + LINES_WORDS * _number_on_its_lines(stage, term)
+        return Column.PARAM + slots + LINES_WORDS * self._partials_number(stage, term)
 
     def line_results(self, term: Term) -> Region:
         """The results of a term over lines, for one entry after another."""
@@ -106,14 +104,20 @@ class Tables:
     def _line_dtype(self) -> torch.dtype:
         return torch.promote_types(self.kind.storage.slots["param"].codec.dtype, torch.float32)
 
+    def _add_tables_for_lines(self) -> None:
+        for lines in self.kind.program.lines:
+            self._add_columns(lines, self._line_columns(lines))
+        self._add_columns(TILES, self._tile_columns())
+
     def _add_table(self, key: Extent, rows: bytes) -> Table:
         """Each row arrives with its own number of chunks in `FIRST_CHUNK`."""
         words, count = self.workspace.words, len(self.entries)
-        table = Table(self.workspace.append(rows), count, len(rows) // 8 // count, 0)
+        table = Table(self.workspace.append(rows), count, len(rows) // 8 // count, 0, 0)
         column = table.column(Column.FIRST_CHUNK)
         totals = array("q", itertools.accumulate(words[column], initial=0))
-        words[column], self.by_key[key] = totals[:-1], table._replace(chunks=totals[-1])
-        if key in (ELEMENTS, TILES):
+        words[column], longest = totals[:-1], min(CHUNK, max(words[table.column(Column.NUMEL)]))
+        self.by_key[key] = table._replace(chunks=totals[-1], longest_chunk=longest)
+        if key in (ELEMENTS, TILES, SLABS) and table.width > Column.GRAD:
             self.slot_columns["param"].append(table.column(Column.PARAM))
             self.slot_columns["grad"].append(table.column(Column.GRAD))
         return table
@@ -122,34 +126,47 @@ class Tables:
         words = array("q", itertools.chain.from_iterable(zip(*columns, strict=True)))
         table = self._add_table(key, words.tobytes())
         for index, column in enumerate(columns):
-            if isinstance(column, _ScratchOffsets):
+            if isinstance(column, ScratchOffsets):
                 self.scratch_columns.append(table.column(index))
 
-    def _line_columns(self, lines: Extent) -> list[Sequence[int]]:
-        program = self.kind.program
+    def _line_header(self, lines: Extent) -> list[Sequence[int]]:
         numels = [lines.numel(entry.shard.shape) for entry in self.entries]
         columns: list[Sequence[int]] = [numels, [-(-numel // CHUNK) for numel in numels]]
-        columns += [self.column(ELEMENTS, i) for i in range(Column.OPTIONS, Column.PARAM)]
+        return columns + [self.column(ELEMENTS, i) for i in range(Column.OPTIONS, Column.PARAM)]
+
+    def _line_columns(self, lines: Extent) -> list[Sequence[int]]:
+        program, columns = self.kind.program, self._line_header(lines)
         columns += [self._values(lines, slot) for slot in range(len(program.slots[lines]))]
-        for number in range(max(Counter(t.per for t in s.terms)[lines] for s in program.stages)):
+        terms = ((s, term) for s in program.stages for term in s.terms if term.per == lines)
+        for number in sorted({self._partials_number(*each) for each in terms}):
             columns += self._lines_record(self._partials(lines, number), lines)
         return columns
 
-    def _tile_columns(self) -> list[Sequence[int]]:
-        program = self.kind.program
-        matrices = [Matrices.of(entry.shard.shape, program.lines[0]) for entry in self.entries]
-        end = Column.PARAM + len(program.slots[ELEMENTS])
+    def _element_columns(self, counts: Sequence[int]) -> list[Sequence[int]]:
+        """The table of elements up to its last slot, with `counts` in place of its chunks."""
+        end = Column.PARAM + len(self.kind.program.slots[ELEMENTS])
         columns = [self.column(ELEMENTS, index) for index in range(end)]
-        columns[Column.FIRST_CHUNK] = [each.tiles for each in matrices]
+        columns[Column.FIRST_CHUNK] = counts
+        return columns
+
+    def _matrices(self) -> list[Matrices]:
+        return [Matrices.of(e.shard.shape, self.kind.program.lines[0]) for e in self.entries]
+
+    def _tile_columns(self) -> list[Sequence[int]]:
+        matrices = self._matrices()
+        columns = self._element_columns([each.tiles for each in matrices])
         columns += [[each.rows for each in matrices], [each.columns for each in matrices]]
-        for stage in program.stages:
-            for node, slot in stage.line_inputs.items():
-                lines = node.kind.extent
+        for stage in self.kind.program.stages:
+            for lines, slot in stage.line_slots:
                 columns += self._lines_record(self._values(lines, slot), lines)
             for term in stage.line_terms:
-                partials = self._partials(term.per, _number_on_its_lines(stage, term))
+                partials = self._partials(term.per, self._partials_number(stage, term))
                 columns += self._lines_record(partials, term.per)
         return columns
+
+    def _partials_number(self, stage: Stage, term: Term) -> int:
+        """The nth term over some lines uses the same memory for partial results in every stage."""
+        return [other for other in stage.terms if other.per == term.per].index(term)
 
     def _lines_record(self, addresses: Sequence[int], lines: Extent) -> list[Sequence[int]]:
         spacings = (spacing(entry.shard.shape, lines) for entry in self.entries)
@@ -166,18 +183,13 @@ class Tables:
         sizes = [Matrices.of(s, lines).stacked * math.prod(spacing(s, lines)) for s in shapes]
         return self._region((lines, "partials", number), sizes)
 
-    def _region(self, key: object, sizes: list[int]) -> _ScratchOffsets:
+    def _region(self, key: object, sizes: list[int]) -> ScratchOffsets:
         """Reserve, once for each key, scratch memory with a piece for each entry in turn."""
         if key not in self._regions:
             sizes = [size * self._line_dtype.itemsize for size in sizes]
             start = self.workspace.reserve(sum(sizes))
-            self._regions[key] = _ScratchOffsets(itertools.accumulate(sizes[:-1], initial=start))
+            self._regions[key] = ScratchOffsets(itertools.accumulate(sizes[:-1], initial=start))
         return self._regions[key]
-
-
-def _number_on_its_lines(stage: Stage, term: Term) -> int:
-    """The nth term over some lines uses the same memory for partial results in every stage."""
-    return [other for other in stage.terms if other.per == term.per].index(term)
 
 
 def element_row(entry: Entry, addresses: Mapping[str, int]) -> bytes:

@@ -23,6 +23,7 @@ from fusedopt.lang.tracer import trace
 from fusedopt.plan import overlap, tables
 from fusedopt.plan.batch import Batch
 from fusedopt.plan.options import OptionTable
+from fusedopt.plan.schedule import choose_slabbing
 from fusedopt.plan.snapshot import Snapshot, storages_of
 from fusedopt.state import layout
 from fusedopt.state.codecs import ENCODINGS
@@ -220,7 +221,9 @@ def examine(
     spec = StateSpec.of(param, grad.dtype, program.rule, options.settings)
     if spec.storage.stochastic:
         dtensors.check_numbering(param, name)
-    key = (group.rule, program, spec.storage, dtensors.sharding_of(param, program.slots))
+    shard, sharding = dtensors.Shard.of(param), dtensors.sharding_of(param, program.slots)
+    slabbing = choose_slabbing(program, shard.whole_shape, sharding)
+    key = (group.rule, program, spec.storage, sharding, slabbing)
     if (kind := kinds.get(key)) is None:
         device = local(param).device
         backend = selection.select(options.settings.backend, device, program, spec.storage)
@@ -233,7 +236,7 @@ def examine(
         elif kind.backend.uses_tables:
             # Later snapshots supply the gradient's address, but only under this signature.
             address_of(tensor, kind.device, f"{slot!r} of {name}", tensor.nbytes)
-    shard, seed = dtensors.Shard.of(param), group.values["rounding_seed"]
+    seed = group.values["rounding_seed"]
     return Candidate(name, spec, Entry(kind, shard, *place, seed, staged, {}, b""))
 
 

@@ -28,11 +28,9 @@ from fusedopt.step import agreement
 from fusedopt.step.counts import GroupCounts
 from fusedopt.step.graphs import Captures
 from fusedopt.step.guard import Guard
+from fusedopt.step.kept_buffers import KeptBuffers
 
 _STATISTICS = trace(GradStatistics())
-# Allocating a workspace takes a tenth of a small model's step, so one of up to this many bytes is
-# kept. A GPU's never is, because the next step may run on another stream.
-_KEPT_WORKSPACE_BYTES = 1 << 16
 
 #: Something that Python changes in a step, such as giving a parameter its first state.
 Change = Callable[[], None]
@@ -50,8 +48,7 @@ class Stepper:
         self.status: Any = None
         self._signatures: list[Any] = []
         self._votes: agreement.Votes = ()
-        #: A plan, and the buffers that its next step can use again.
-        self._kept: tuple[StepPlan, dict[torch.device, Buffers] | None] | None = None
+        self._kept = KeptBuffers()
         self._guard, self._agreement = guard, agreement.Agreement()
         self._reader, self._known = Reader(), KnownEntries()
         starting_count = counts.starting_count if counts else None
@@ -90,11 +87,14 @@ class Stepper:
                 votes = agreement.votes_on(plan, plan.meshes, groups)
             if snapshot.may_alias:
                 validation.check_gradients_apart(snapshot, plan.batches, groups)
+            kept = None
             if any(map(devices.is_capturing, plan.workspaces)):
                 self.captures.record(plan, groups, options.settings)
-            elif self.captures.options:
-                self.captures.warn_of_changes(groups)
-            kept = self._kept[1] if self._kept and self._kept[0] is plan else None
+                self._kept.drop()
+            else:
+                if self.captures.options:
+                    self.captures.warn_of_changes(groups)
+                kept = self._kept.take(plan)
             step = prepare(plan, snapshot, options, found_inf, self.captures, kept)
         except Exception:
             if needs_peers and (meshes := _meshes_of(groups)):
@@ -143,8 +143,7 @@ class Stepper:
     def _remember(
         self, plan: StepPlan, snapshot: Snapshot, votes: agreement.Votes, step: Step
     ) -> None:
-        if plan is not self.plan:
-            self._kept = plan, step.buffers if _is_small_and_native(plan) else None
+        self._kept.keep(step.buffers)
         self.plan, self._signatures, self._votes = plan, snapshot.signatures, votes
         self.status = step.buffers[plan.status_device].status if plan.status_device else None
 
@@ -232,30 +231,21 @@ def write(plan: StepPlan, step: Step) -> None:
         action(step)
 
 
-def _is_small_and_native(plan: StepPlan) -> bool:
-    """Whether the whole step is one call of the CPU engine, with a workspace that may be kept."""
-    return (plan.writes_at_once and not plan.reads) and all(
-        devices.is_host(device)
-        and each.scratch_bytes + 8 * len(each.words) <= _KEPT_WORKSPACE_BYTES
-        for device, each in plan.workspaces.items()
-    )
-
-
 def _allocate(
     plan: StepPlan, captures: Captures, kept: dict[torch.device, Buffers] | None = None
 ) -> dict[torch.device, Buffers]:
     buffers = {}
     for device, layout in plan.workspaces.items():
-        origin = layout.scratch_bytes
+        origin, previous = layout.scratch_bytes, None
         if kept:
-            workspace, address = kept[device].workspace, kept[device].address
+            workspace, _, address, previous, _, _ = kept[device]
         else:
             workspace = torch.empty(
                 origin // 8 + len(layout.words), dtype=torch.int64, device=device
             )
             address = address_of(workspace, device, "the step's workspace") + origin
         status = captures.new_status(device) if plan.status_device else None
-        buffers[device] = Buffers(workspace, origin, address, layout.words[:], status)
+        buffers[device] = Buffers(workspace, origin, address, layout.words[:], previous, status)
     return buffers
 
 

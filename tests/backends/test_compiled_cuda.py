@@ -14,7 +14,8 @@ from tests.support import machine_code
 from tests.support.environment import ROOT, require
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
-STAGES = [s for rule in COMPILED_RULES for v in rule.variants() for s in trace(v).stages]
+PROGRAMS = [trace(variant) for rule in COMPILED_RULES for variant in rule.variants()]
+STAGES = [stage for program in PROGRAMS for stage in program.stages]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +70,8 @@ def test_machine_code(module, architecture):
     built = re.findall(r"sm_\d+", machine_code.cuobjdump("-lelf", module))
     require(architecture in built, f"the module was not built for {architecture}")
     kernels = machine_code.assert_clean_machine_code(module, "-arch", architecture)
-    assert kernels == 2 * len(STAGES) + 4
+    slab_kernels = sum(bool(program.lines) for program in PROGRAMS)
+    assert kernels == 2 * len(STAGES) + slab_kernels + 5
 
 
 @pytest.mark.parametrize("name", ["_cpu", "_cuda"])

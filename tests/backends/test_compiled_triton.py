@@ -18,7 +18,7 @@ def compile_for(target, directory, *flags):
     subprocess.run(command, check=True, cwd=ROOT, env=environment_without_interpreter())
     kernels = {path.name.split("-")[0] for path in directory.iterdir()}
     assert kernels >= {"prologue", "sweep"} | (
-        set() if flags else {"fold", "grad_status", "tile_sweep", "fold_lines"}
+        set() if flags else {"fold", "grad_status", "tile_sweep", "fold_lines", "slab_pass"}
     )
 
 

@@ -64,17 +64,47 @@ def test_flushing_denormals_elsewhere_changes_nothing():
 
 
 FEW, LARGE, MANY = [(1,)] * 3, [(3 * CHUNK + 1,), (CHUNK,), (7,)], [(2,)] * 30
-#: Name, options, kernels in a step. CUDA has one more, which uploads the table.
+#: Name, options, kernels in a step. CUDA has one more if it must upload the table.
 LAUNCHES = [("AdamW", {}, 2), ("AdamW", {"max_grad_norm": 1.0}, 6), ("Lamb", {}, 5)]
 
 
 @pytest.mark.parametrize(("name", "options", "expected"), LAUNCHES)
 @pytest.mark.parametrize("shapes", [FEW, LARGE, MANY], ids=["few", "large", "many"])
 def test_cuda_launches_do_not_follow_the_tensors(shimmed, shapes, name, options, expected):
-    run, controls = typical(shimmed, name, shapes, **options).train([1]), shim.load().controls
-    before = controls.launches
-    run.train([2])
-    assert controls.launches - before == expected + 1
+    run = typical(shimmed, name, shapes, **options)
+    assert launches_of(lambda: run.train([1])) == expected + 1
+    assert launches_of(run.optimizer.step) == expected
+
+
+def launches_of(action):
+    before = shim.load().controls.launches
+    action()
+    return shim.load().controls.launches - before
+
+
+@pytest.mark.parametrize(("tensors", "uploads_of_new_gradients"), [(512, 1), (700, 3)])
+def test_cuda_uploads_only_what_changed(shimmed, tensors, uploads_of_new_gradients):
+    """A patch holds 640 words. For 700 new addresses, the whole table goes in three launches."""
+    run, expected = (typical(t, "AdamW", [(2,)] * tensors).train([1]) for t in (shimmed, CPU))
+    assert launches_of(run.optimizer.step) == 2
+    expected.optimizer.step()
+
+    for each in (run, expected):
+        each.optimizer.param_groups[0]["lr"] = 0.5
+    assert launches_of(run.optimizer.step) == 3
+    expected.optimizer.step()
+
+    old_grads = [param.grad for param in run.params]
+    assert launches_of(lambda: run.train([2])) == 2 + uploads_of_new_gradients
+    assert not {grad.data_ptr() for grad in old_grads} & {p.grad.data_ptr() for p in run.params}
+    assert_same_contents(run.optimizer, expected.train([2]).optimizer)
+
+
+def test_a_workspace_is_not_kept_for_another_stream(shimmed, monkeypatch):
+    """The last step may still be reading it, since nothing orders two streams."""
+    run = typical(shimmed, "AdamW").train([1])
+    monkeypatch.setattr("fusedopt.backends.devices.current_stream", lambda device: 77)
+    assert [launches_of(run.optimizer.step) for _ in range(2)] == [3, 2]
 
 
 @pytest.mark.parametrize(("name", "options", "expected"), LAUNCHES)

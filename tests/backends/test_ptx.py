@@ -23,6 +23,11 @@ def test_nvcc_is_exact(machine, case):
     checks.assert_exact(checks.register(backends.NvccPtxBackend(machine)), *case)
 
 
+@pytest.mark.parametrize("case", checks.SLAB_CASES, ids="-".join)
+def test_nvcc_is_exact_on_slabs(machine, case):
+    checks.assert_exact_on_slabs(checks.register(backends.NvccPtxBackend(machine)), *case)
+
+
 @pytest.mark.parametrize("case", checks.LEAST_TRAFFIC, ids=lambda c: "-".join([*c[:2], *c[2]]))
 def test_nvcc_moves_the_fewest_bytes_sixteen_at_a_time(machine, case):
     checks.assert_least_traffic(machine, checks.register(backends.NvccPtxBackend(machine)), case)

@@ -24,9 +24,10 @@ def run_sanitized(*arguments):
 def test_parity_table():
     # The sanitizers slow the shim many times over, so each kind of kernel gets one optimizer.
     kinds = "offsets or sizes and Lamb-misaligned or test_storage and Adafactor"
-    kinds += " or tiles and SM3-aligned"
+    kinds += " or tiles and SM3-aligned or test_slabs and test_edges"
     selection = f"shim and not reversed and ({kinds})"
-    result = run_sanitized("-m", "pytest", "-qsx", "tests/backends/test_parity.py", "-k", selection)
+    files = ["tests/backends/test_parity.py", "tests/backends/test_slabs.py"]
+    result = run_sanitized("-m", "pytest", "-qsx", *files, "-k", selection)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     assert re.search(r"\b\d{2,} passed", result.stdout)
 
@@ -38,7 +39,7 @@ module, destination = shim.load().module, torch.empty(8, dtype=torch.int64)
 source = torch.empty(9, dtype=torch.int64)
 launches = module.Launches(module.engine)
 launches.upload(9)
-launches.run(destination.data_ptr(), source.data_ptr(), 0, 0, module.Target(0, 0))
+launches.run(destination.data_ptr(), source.data_ptr(), 0, 0, 0, module.Target(0, 0))
 """
 
 

@@ -46,7 +46,7 @@ def has_a_bad_option(model):
 #: What goes wrong on rank 1, what that rank says, and what the others say.
 MISHAPS = [
     (lacks_one_gradient, "Rank 1 has no gradient for parameter 1 of", "different parameters"),
-    (lacks_every_gradient, "Rank 1 has no gradient for .* and 9 more", "different parameters"),
+    (lacks_every_gradient, "Rank 1 has no gradient for .* and 11 more", "different parameters"),
     (has_a_freed_gradient, "freed or shrunk", "another rank met an error"),
     (has_a_bad_option, "lr must be finite", "another rank met an error"),
 ]

@@ -32,6 +32,9 @@ TENSORS = [
     ((5, 4, 3), [Shard(0)], [Shard(2), Shard(0)]),
     ((2, 5, 3), [Shard(1)], [Shard(1), Shard(1)]),
     ((2, 3, 7), [Shard(2)], [R, Shard(2)]),
+    # Walked in slabs, unless the shards cut through the short lines.
+    ((1030, 2), [Shard(0)], [Shard(0), Shard(1)]),
+    ((1, 1100), [Shard(1)], [Shard(0), Shard(1)]),
     ((9,), [Shard(0)], [R, Shard(0)]),
     ((6, 4), [R], [R, R]),
     ((3, 4), None, None),

@@ -178,3 +178,37 @@ def test_power_has_thirteen_digits(target, monkeypatch):
     ).train([1])
     results = [run.optimizer.state[param]["result"].item() for param in run.params]
     assert results == pytest.approx([base**exponent for base, exponent in cases], rel=1e-13, abs=0)
+
+
+@dataclass(frozen=True)
+class Recomputing(fusedopt.lang.Rule):
+    """It has a sum over rows, a sweep that meets no line, and lines from an earlier pass."""
+
+    state = ("last",)
+
+    def update(self, x, o):
+        rows, columns = yield total(x.grad * x.grad, ROWS), peak(x.grad, COLUMNS)
+        weight = yield total(rows)
+        x.last = x.grad / weight
+        largest = yield peak(x.last)
+        x.param -= o.lr * x.last * rows / columns / largest
+
+
+@dataclass(frozen=True)
+class Overwriting(fusedopt.lang.Rule):
+    """Its rows come from weights that it then changes, so no later pass can compute them again."""
+
+    def update(self, x, o):
+        rows = yield total(x.param * x.param, ROWS)
+        x.param -= o.lr * x.grad * rows
+        weight = yield total(x.param * x.param * rows)
+        x.param -= o.lr * x.grad * rows / weight
+
+
+@pytest.mark.parametrize(("rule", "in_slabs"), [(Recomputing(), True), (Overwriting(), False)])
+def test_small_and_thin_matrices(triton, rule, in_slabs):
+    shapes = [(130, 3, 3), (1030, 1), (1, 1030)] if in_slabs else [(2, 3, 3)]
+    values, gradients = normal(shapes, 0), [normal(shapes, 1)]
+    run = assert_parity(triton, "RuleOptimizer", values, gradients, rule=rule, lr=0.1)
+    assert_moved(run, values)
+    assert bool(run.optimizer.step_plan.batches[0].kind.slabbing) == in_slabs

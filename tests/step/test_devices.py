@@ -53,7 +53,7 @@ def test_launches_name_their_device_and_are_all_guarded(shimmed, name, monkeypat
         type(backend).run(backend, launches, gpu, step)
 
     monkeypatch.setattr(devices, "guard", guard)
-    monkeypatch.setattr(devices, "current_stream", lambda device: 100 + device.index)
+    monkeypatch.setattr(devices, "current_stream", lambda device: 100 + (device.index or 0))
     monkeypatch.setattr(backend, "run", run_as_on_another_gpu)
     before = controls.launches
     run.train([2])

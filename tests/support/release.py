@@ -19,10 +19,15 @@ import torch
 from torch.distributed import checkpoint
 
 import fusedopt
-from tests.support.cases import MAIN_STORAGE, OPTIONS, STORAGE, TYPICAL, required
+from tests.support.cases import MAIN_STORAGE, OPTIONS, STORAGE, TILED, TYPICAL, required
 
 #: More than one chunk, more than one tile, a stack of large matrices, and the smallest tensors.
 SHAPES = [(8192 + 1100,), (70, 300), (2, 65, 258), (3,), (), (0,)]
+#: Tall and flat matrices, with more than one chunk of lines; and stacks of small matrices.
+THIN_SHAPES = {
+    "single": [(8192 + 1100, 1), (8192 + 9, 3), (1100, 16), (1, 8192 + 1100), (520 * 64, 2)],
+    "stacked": [(1100, 1, 1), (130, 2, 3, 3), (1100, 2, 2)],
+}
 SAVED_SHAPES = [(5, 7), (3,)]
 #: Also saved by torch.distributed.checkpoint, which takes over a kilobyte for each option.
 DISTRIBUTED = ["AdamW", "FusedAdam", "Lamb", "Adafactor", "AdamWScheduleFree"]
@@ -115,6 +120,18 @@ def _record_bits():
     return [[*case, digest(train(build(*case, SHAPES), case[1], [1, 2, 3]))] for case in cases]
 
 
+def thin_digest(name, shapes, backend):
+    optimizer = build(name, "fp32", TYPICAL[name], THIN_SHAPES[shapes], backend=backend)
+    return digest(train(optimizer, "fp32", [1, 2, 3]))
+
+
+def _record_thin_bits(folder):
+    rows = [
+        [n, shapes, thin_digest(n, shapes, "reference")] for n in TILED for shapes in THIN_SHAPES
+    ]
+    (folder / "thin-bits.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 def _record_checkpoints(folder):
     cases = [(name, "bf16-master") for name in TYPICAL]
     cases += [("AdamW", storage) for storage in MAIN_STORAGE if storage != "bf16-master"]
@@ -139,6 +156,7 @@ def record(folder):
     lines = [json.dumps([m, n, a]) for m, found in names.items() for n, a in sorted(found.items())]
     (folder / "names.jsonl").write_text("\n".join(lines) + "\n")
     (folder / "bits.jsonl").write_text("".join(json.dumps(row) + "\n" for row in _record_bits()))
+    _record_thin_bits(folder)
     _record_checkpoints(folder)
     print(f"recorded from {fusedopt.__file__}")
 

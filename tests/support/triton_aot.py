@@ -13,8 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from fusedopt.backends import selection
+from fusedopt.backends.table import LANES
 from fusedopt.backends.triton.launcher import TritonBackend
-from tests.support.cases import KERNELS, MAIN_STORAGE, TYPICAL
+from tests.support.cases import KERNELS, MAIN_STORAGE, TILED, TYPICAL
 from tests.support.runs import Run, normal
 from tests.support.targets import Target
 
@@ -75,7 +76,10 @@ def main(target_name, directory, contract=False):
         cases += [(name, "fp32", TYPICAL[name]) for name in KERNELS]
     for name, storage, options in cases[:1] if contract else cases:
         label = f"{name}-{storage}"
-        run = Run(Target("aot", "triton"), name, normal([(2, 3)], 0), storage, **options)
+        shapes = [(2, 3)]
+        if name in TILED:
+            shapes += [(2, 3, 3), (LANES, 1), (1, LANES)] if target_name == "sm_90" else [(2, 3, 3)]
+        run = Run(Target("aot", "triton"), name, normal(shapes, 0), storage, **options)
         run.optimizer.found_inf = torch.zeros(()) if name == "Adan" else None
         run.train([1])
 

@@ -39,7 +39,7 @@ class ReferenceBackend(Backend):
 
 
 def _launch(device: torch.device, kernels: Sequence[ops.Kernel], step: Step) -> None:
-    workspace, origin, _, words, status = step.buffers[device]
+    workspace, origin, _, words, _, status = step.buffers[device]
     for kernel in kernels:
         if isinstance(kernel, ops.GradStatus):
             squares, nonfinite = map(fold, kernel.statistics.view(step)[:2])

@@ -12,6 +12,7 @@ from fusedopt._torch import local
 from fusedopt.backends.interface import Entry
 from fusedopt.backends.reference import reductions
 from fusedopt.backends.reference.arithmetic import ON_SCALARS, ON_TENSORS
+from fusedopt.backends.slabs import Slabbing
 from fusedopt.lang.extents import ELEMENTS, TENSOR
 from fusedopt.lang.program import Program
 from fusedopt.lang.values import Kind, Request
@@ -81,6 +82,9 @@ class EagerMachine:
         combine = torch.maximum if request.is_peak else torch.add
         if request.per != TENSOR:
             return reductions.over_lines(terms, request.per, combine)
+        meets_lines = tiled or request.over != ELEMENTS
+        if meets_lines and self._entry.kind.slabbing is Slabbing.STACK:
+            return reductions.over_stack(terms, self._shape, request.over, combine)
         if tiled and request.over == ELEMENTS:
             return reductions.over_tiles(terms, self._program.lines[0], combine)
         return reductions.over_chunks(terms, combine)

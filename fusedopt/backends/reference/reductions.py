@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fusedopt.backends.table import CHUNK, FOLD_LANES, LANES, TILE_COLUMNS, TILE_ROWS
+from fusedopt.backends.slabs import Slabbing
+from fusedopt.backends.table import CHUNK, FOLD_LANES, LANES, SLAB, TILE_COLUMNS, TILE_ROWS
 from fusedopt.backends.tiles import Matrices, spacing
-from fusedopt.lang.extents import Extent
+from fusedopt.lang.extents import ROWS, Extent
 
 #: `torch.add` or `torch.maximum`. Zero changes neither a sum nor a peak of magnitudes.
 Combine = Callable[[Tensor, Tensor], Tensor]
@@ -31,6 +32,15 @@ def over_tiles(terms: Tensor, lines: Extent, combine: Combine) -> float:
         _cut(terms.reshape(Matrices.of(terms.shape, lines)), 1, TILE_ROWS), 2, combine
     )
     return fold(_in_pairs(_cut(columns, 2, TILE_COLUMNS), combine).flatten(), combine)
+
+
+def over_stack(terms: Tensor, shape: Sequence[int], extent: Extent, combine: Combine) -> float:
+    """For a stack of small matrices. `terms` has a value for each element, row or column."""
+    height, width, tiles = Slabbing.STACK.cut(shape, ROWS)
+    in_slab = tiles * extent.numel((height, width))
+    slabs = torch.nn.functional.pad(terms.flatten(), (0, -terms.numel() % in_slab))
+    slabs = _cut(slabs.view(-1, in_slab), 1, SLAB)
+    return fold(_in_pairs(slabs, combine).flatten(), combine)
 
 
 def over_lines(terms: Tensor, lines: Extent, combine: Combine) -> Tensor:

@@ -68,6 +68,8 @@ def sweep(
     chunks: tl.int32,
     coefficients_offset: tl.int64,
     partials_offset: tl.int64,
+    slices: tl.int32,
+    SLICE: tl.constexpr,
     SWEEP: tl.constexpr,
     READS: tl.constexpr,
     WRITES: tl.constexpr,
@@ -77,13 +79,15 @@ def sweep(
     ENCODINGS: tl.constexpr,
     MASTER_KIND: tl.constexpr,
 ):
-    """One program for each chunk of each tensor. ENCODINGS has an entry for each slot."""
+    """`slices` programs for each chunk, of SLICE elements. ENCODINGS has one for each slot."""
     if tl.load(skip_flag(status)) != 0:
         return
     table = pointer(workspace + table_offset, tl.int64)
     coefficients = pointer(workspace + coefficients_offset, tl.float32)
     partials = pointer(workspace + partials_offset, tl.float32)
-    chunk = tl.program_id(0).to(tl.int64)
+    if SLICE == CHUNK:
+        slices = 1  # As a constant, this saves a division and a register.
+    chunk = (tl.program_id(0) // slices).to(tl.int64)
     row_number = row_of_chunk(table, rows, width, chunk)
     row = table + row_number * width
     own_coefficients = coefficients + row_number * COEFFICIENTS
@@ -94,8 +98,8 @@ def sweep(
     totals = ()
     for _ in tl.static_range(SUMS):
         totals = totals + (tl.full((LANES,), 0, tl.float32),)
-    start = (chunk - tl.load(row + FIRST_CHUNK)) * CHUNK
-    end = tl.minimum(start + CHUNK, tl.load(row + NUMEL))
+    start = (chunk - tl.load(row + FIRST_CHUNK)) * CHUNK + tl.program_id(0) % slices * SLICE
+    end = tl.minimum(start + SLICE, tl.load(row + NUMEL))
     # With a single input, one block at a time would keep too few bytes in flight.
     BLOCKS: tl.constexpr = 2 if READS & (READS - 1) == 0 else 1
     while (start + BLOCKS * LANES <= end) & aligned:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import linecache
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from fusedopt.backends import devices, operations as ops
 from fusedopt.backends.interface import Backend, Buffers, Step
-from fusedopt.backends.table import LANES, TILE_COLUMNS
-from fusedopt.backends.triton import kernels, tiles
+from fusedopt.backends.table import CHUNK, LANES, TILE_COLUMNS, FrameOffsets
+from fusedopt.backends.triton import kernels, passes, slabs, tiles
 from fusedopt.codegen.triton import stage_source
+from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Program
 from fusedopt.state.codecs import Encoding
 
@@ -24,6 +26,9 @@ from fusedopt.state.codecs import Encoding
 _SWEEP_THREADS = LANES // 4
 _TILE_THREADS = TILE_COLUMNS // 4
 _SMALL_THREADS = kernels.THREADS.value
+# csrc/cuda/tuning.cuh gives the reasons for these two.
+_SLICE_ELEMENTS = 2048
+_LONG_LINE_PROGRAMS = 16
 
 
 def launcher(
@@ -46,7 +51,7 @@ def _compiled(kernel: Any, device: torch.device, threads: int, constants: tuple[
     if triton.knobs.runtime.interpret:
         return kernel
     options = {"num_warps": threads // (64 if torch.version.hip else 32)}
-    if kernel in (kernels.prologue, tiles.tile_sweep) and not torch.version.hip:
+    if kernel in (kernels.prologue, tiles.tile_sweep, slabs.slab_pass) and not torch.version.hip:
         # Left to choose, ptxas spills a value or two in these kernels to save a few registers.
         options["maxnreg"] = 128
     zeros = [0] * (len(kernel.arg_names) - len(constants))
@@ -66,7 +71,7 @@ class TritonBackend(Backend):
         uploads = len(launches) < len(listed)
 
         def launch(step: Step) -> None:
-            workspace, _, status, found_inf = step.addresses(device)
+            workspace, _, _, status, found_inf = step.addresses(device)
             with devices.guard(device):
                 if uploads:
                     self._upload(step.buffers[device], device)
@@ -95,6 +100,21 @@ def _bind(op: Any) -> Callable[[int, int, int], None]:
         known = dict(statistics_offset=op.statistics.offset, positions=op.statistics.shape[1])
         known.update(SKIP_NONFINITE=op.skip_nonfinite, READS_FOUND_INF=op.reads_found_inf)
         return launcher(kernels.grad_status, op.device, [1], _SMALL_THREADS, **known)
+    frame = op.frame
+    known = frame._asdict() | {f"{name}_offset": value for name, value in frame._asdict().items()}
+    launch = (_bind_pass if isinstance(op, ops.SlabPass) else _bind_stage)(op, known)
+    return lambda workspace, status, _: launch(workspace, status if frame.may_skip else workspace)
+
+
+def _bind_pass(op: ops.SlabPass, known: dict[str, Any]) -> Callable[..., None]:
+    known["BODY"], known["TAIL"] = _pass_functions(op.program, passes.pass_source(op))
+    known.update(SHAPE_COLUMN=op.shape_column, MASTER_KIND=op.frame.master)
+    known.update(LINE_SUMS=len(passes.line_sums(op)), SUMMED_LINES=op.code.summed_lines.value)
+    known.update(ENCODINGS=_encodings(op.program, ELEMENTS, op.frame))
+    return launcher(slabs.slab_pass, op.device, [op.frame.chunks], _SWEEP_THREADS, **known)
+
+
+def _bind_stage(op: ops.StageKernel, known: dict[str, Any]) -> Callable[..., None]:
     program, stage, frame = op.program, op.program.stages[op.stage], op.frame
     if isinstance(op, ops.Prologue):
         blocks = triton.cdiv(frame.rows, _SMALL_THREADS)
@@ -102,20 +122,18 @@ def _bind(op: Any) -> Callable[[int, int, int], None]:
     elif isinstance(op, ops.Fold):
         kernel, grid, threads = kernels.fold, [frame.rows, stage.sums], _SMALL_THREADS
     elif isinstance(op, ops.FoldLines):
-        blocks = triton.cdiv(op.longest_chunk, _SMALL_THREADS)
+        blocks = triton.cdiv(frame.longest_chunk, _SMALL_THREADS)
+        blocks = max(blocks, min(frame.longest_chunk, _LONG_LINE_PROGRAMS))
+        known.update(column=op.column, slot=op.slot, IS_PEAK=op.is_peak)
         kernel, grid, threads = tiles.fold_lines, [frame.chunks, blocks], _SMALL_THREADS
     elif stage.operands:
         kernel, grid, threads = tiles.tile_sweep, [frame.chunks], _TILE_THREADS
     else:
-        kernel, grid, threads = kernels.sweep, [frame.chunks], _SWEEP_THREADS
-    known = frame._asdict() | {f"{name}_offset": value for name, value in frame._asdict().items()}
-    if isinstance(op, ops.FoldLines):
-        known.update(column=op.column, slot=op.slot, IS_PEAK=op.is_peak)
+        length = CHUNK if stage.sums else _SLICE_ELEMENTS
+        known.update(SLICE=length, slices=triton.cdiv(frame.longest_chunk, length))
+        kernel, grid, threads = kernels.sweep, [frame.chunks * known["slices"]], _SWEEP_THREADS
     known["PROLOGUE"], known["SWEEP"] = _stage_functions(program, op.stage)
-    slots = len(program.slots[stage.extent])
-    fp32 = Encoding.FP32.value
-    state = (fp32 if program.weight_copies >> i & 1 else frame.state for i in range(2, slots))
-    known.update(ENCODINGS=(frame.param, frame.grad, *state)[:slots])
+    known.update(ENCODINGS=_encodings(program, stage.extent, frame))
     known.update(MASTER_KIND=frame.master, READS=stage.reads, WRITES=stage.writes)
     known.update(SUMS=stage.sums, TERMS=len(stage.terms), PEAKS=stage.peaks)
     known.update(first_sum=stage.first_sum, EARLIER_SUMS=stage.first_sum)
@@ -126,8 +144,13 @@ def _bind(op: Any) -> Callable[[int, int, int], None]:
     known.update(
         SCALAR_WRITES=sum(1 << i for i in stage.scalar_stores), LENGTHS=len(program.lengths)
     )
-    launch = launcher(kernel, op.device, grid, threads, **known)
-    return lambda workspace, status, _: launch(workspace, status if frame.may_skip else workspace)
+    return launcher(kernel, op.device, grid, threads, **known)
+
+
+def _encodings(program: Program, extent: Extent, frame: FrameOffsets) -> tuple[int, ...]:
+    slots, fp32 = len(program.slots[extent]), Encoding.FP32.value
+    state = (fp32 if program.weight_copies >> i & 1 else frame.state for i in range(2, slots))
+    return (frame.param, frame.grad, *state)[:slots]
 
 
 def pinned_words(count: int) -> Tensor:
@@ -163,10 +186,24 @@ class PinnedArena:
 
 @functools.cache
 def _stage_functions(program: Program, stage: int) -> tuple[Any, Any]:
-    stage_id, source = program.stage_ids[stage], stage_source(program, stage)
-    # Triton compiles a function from its source, which `inspect` finds in this cache.
-    filename = f"<fusedopt {stage_id}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope = {"triton": triton, "tl": tl, "powi": kernels.powi, "__name__": __name__}
-    exec(compile(source, filename, "exec"), scope)
+    stage_id = program.stage_ids[stage]
+    scope = _define(stage_source(program, stage), powi=kernels.powi)
     return scope[f"prologue_{stage_id}"], scope[f"sweep_{stage_id}"]
+
+
+@functools.cache
+def _pass_functions(program: Program, source: str) -> tuple[Any, Any]:
+    ids = enumerate(program.stage_ids)
+    sweeps = {f"sweep_{name}": _stage_functions(program, stage)[1] for stage, name in ids}
+    scope = _define(source, slabs=slabs, **sweeps)
+    return scope["body"], scope["tail"]
+
+
+def _define(source: str, **names: Any) -> dict[str, Any]:
+    """Run generated source that may use `names`, and return all that it defines."""
+    # Triton compiles a function from its source, which `inspect` finds in this cache.
+    filename = f"<fusedopt {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    scope = {"triton": triton, "tl": tl, "__name__": __name__, **names}
+    exec(compile(source, filename, "exec"), scope)
+    return scope

@@ -6,6 +6,7 @@ import triton.language as tl
 from fusedopt.backends import table
 
 FOLD_LANES = tl.constexpr(table.FOLD_LANES)
+LOADS_AT_ONCE = tl.constexpr(8)
 TREE_DEPTH = tl.constexpr(table.LANES.bit_length() - 1)
 
 
@@ -31,13 +32,23 @@ def across(IS_PEAK: tl.constexpr, lanes):
 
 
 @triton.jit
+def add_loaded(IS_PEAK: tl.constexpr, totals, values, stride, index, STEP: tl.constexpr, end):
+    """Add the next LOADS_AT_ONCE values in sequence. All their loads start before the first sum."""
+    loaded = ()
+    for i in tl.static_range(LOADS_AT_ONCE):
+        own = index + i * STEP
+        loaded = loaded + (tl.load(values + own * stride, own < end, other=0),)
+    for i in tl.static_range(LOADS_AT_ONCE):
+        totals = combine(IS_PEAK, totals, loaded[i].to(tl.float64))
+    return totals
+
+
+@triton.jit
 def folded(IS_PEAK: tl.constexpr, values, count):
     lanes = tl.full((FOLD_LANES,), 0, tl.float64)
     start = tl.full((), 0, tl.int64)
     while start < count:
         index = start + tl.arange(0, FOLD_LANES)
-        lanes = combine(
-            IS_PEAK, lanes, tl.load(values + index, index < count, other=0).to(tl.float64)
-        )
-        start += FOLD_LANES
+        lanes = add_loaded(IS_PEAK, lanes, values, 1, index, FOLD_LANES, count)
+        start += LOADS_AT_ONCE * FOLD_LANES
     return across(IS_PEAK, lanes)

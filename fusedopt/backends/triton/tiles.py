@@ -16,11 +16,15 @@ from fusedopt.backends.triton.apply import (
     visit,
 )
 from fusedopt.backends.triton.kernels import CHUNK, THREADS, kernel
-from fusedopt.backends.triton.reduce import across, combine
+from fusedopt.backends.triton.reduce import LOADS_AT_ONCE, across, add_loaded, combine
 
 TILE_ROWS = tl.constexpr(layout.TILE_ROWS)
 TILE_COLUMNS = tl.constexpr(layout.TILE_COLUMNS)
 LINES_WORDS = tl.constexpr(layout.LINES_WORDS)
+# csrc/cuda/tuning.cuh gives the reason for these two.
+LONG_LINE, FEW_LINES = tl.constexpr(512), tl.constexpr(64)
+#: The partial results of one long line that a program loads at once.
+LONG_LINE_BLOCK = tl.constexpr(2048)
 
 
 @triton.jit
@@ -163,6 +167,48 @@ def tile_sweep(
             )
 
 
+@triton.jit
+def first_partial(lines, line):
+    values, size, inner, outer = lines
+    return values + (line // size * outer * size + line % size) * inner
+
+
+@triton.jit
+def in_sequence(IS_PEAK: tl.constexpr, lines, line):
+    """The results of these lines, in the contract's order."""
+    _, size, inner, outer = lines
+    first = first_partial(lines, line)
+    result = tl.full(line.shape, 0, tl.float64)
+    for run in range(inner):
+        for start in range(0, outer, LOADS_AT_ONCE):
+            index = tl.full(line.shape, 0, tl.int64) + start
+            result = add_loaded(IS_PEAK, result, first + run, size * inner, index, 1, outer)
+    return result.to(tl.float32)
+
+
+@triton.jit
+def folded_long_line(IS_PEAK: tl.constexpr, lines, line):
+    """The same bits by a whole program. csrc/cuda/reduce.cuh explains the margin."""
+    _, size, inner, outer = lines
+    first = first_partial(lines, line)
+    totals = tl.full((LONG_LINE_BLOCK,), 0, tl.float64)
+    magnitudes = totals
+    for run in range(inner):
+        for start in range(0, outer, LONG_LINE_BLOCK):
+            index = start + tl.arange(0, LONG_LINE_BLOCK)
+            partials = tl.load(first + run + index * size * inner, index < outer, other=0)
+            totals = combine(IS_PEAK, totals, partials.to(tl.float64))
+            magnitudes += tl.abs(partials.to(tl.float64))
+    if IS_PEAK:
+        result = across(True, totals).to(tl.float32)
+    else:
+        total, margin = tl.sum(totals), tl.sum(magnitudes) * (inner * outer).to(tl.float64) * 2**-51
+        result = (total + margin).to(tl.float32)
+        if not (total - margin).to(tl.float32) == result:  # noqa: SIM201
+            result = in_sequence(False, lines, line)
+    return result
+
+
 @kernel
 def fold_lines(
     workspace: tl.int64,
@@ -174,28 +220,22 @@ def fold_lines(
     slot: tl.int32,
     IS_PEAK: tl.constexpr,
 ):
-    """One lane for each line; so several programs (axis 1) for each chunk of lines (axis 0)."""
+    """Several programs (axis 1) for each chunk of lines (axis 0). Most lines have one lane each."""
+    if tl.load(skip_flag(status)) != 0:
+        return
     table = pointer(workspace + table_offset, tl.int64)
     chunk = tl.program_id(0).to(tl.int64)
     row = table + row_of_chunk(table, rows, width, chunk) * width
-    numel = tl.load(row + NUMEL)
+    numel, results = tl.load(row + NUMEL), floats_at(row, PARAM + slot)
+    inner, outer = tl.load(row + column + 2), tl.load(row + column + 3)
+    lines = (floats_at(row, column), tl.load(row + column + 1), inner, outer)
     start = (chunk - tl.load(row + FIRST_CHUNK)) * CHUNK + tl.program_id(1) * THREADS
-    if (start >= numel) | (tl.load(skip_flag(status)) != 0):
-        return
-    line = start + tl.arange(0, THREADS)
-    size, inner, outer = (
-        tl.load(row + column + 1),
-        tl.load(row + column + 2),
-        tl.load(row + column + 3),
-    )
-    first = floats_at(row, column) + (line // size * outer * size + line % size) * inner
-    result = tl.full((THREADS,), 0, tl.float64)
-    i = tl.full((), 0, tl.int64)
-    while i < inner:
-        o = tl.full((), 0, tl.int64)
-        while o < outer:
-            partial = tl.load(first + o * size * inner + i, line < numel)
-            result = combine(IS_PEAK, result, partial.to(tl.float64))
-            o += 1
-        i += 1
-    tl.store(floats_at(row, PARAM + slot) + line, result.to(tl.float32), line < numel)
+    if (numel <= FEW_LINES) & (inner * outer >= LONG_LINE):
+        long_line = tl.program_id(1).to(tl.int64)
+        while long_line < numel:
+            tl.store(results + long_line, folded_long_line(IS_PEAK, lines, long_line))
+            long_line += tl.num_programs(1)
+    elif start < numel:
+        line = start + tl.arange(0, THREADS)
+        result = in_sequence(IS_PEAK, lines, tl.minimum(line, numel - 1))
+        tl.store(results + line, result, line < numel)

@@ -15,7 +15,8 @@
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __shared__ static  // blocks run one after another
+// Blocks run one after another on one real thread. Unlike `static`, this may follow `extern`.
+#define __shared__ thread_local
 #define __builtin_assume(condition)
 
 struct dim3 {
@@ -28,7 +29,7 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
 
-extern dim3 threadIdx, blockIdx;
+extern dim3 threadIdx, blockIdx, gridDim;
 
 enum cudaError_t {
   cudaSuccess = 0,
@@ -51,7 +52,8 @@ To bit_cast(From from) {
 }
 
 uint64_t shuffle_xor(unsigned mask, uint64_t value, int distance);
-cudaError_t launch(std::function<void()> thread, dim3 grid, dim3 block, cudaStream_t stream);
+cudaError_t launch(std::function<void()> thread, dim3 grid, dim3 block, size_t shared_bytes,
+                   cudaStream_t stream);
 
 template <class... Args, size_t... kIndex>
 auto copy_arguments(void** arguments, std::index_sequence<kIndex...>) {
@@ -91,8 +93,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
 
 // As on a GPU, the arguments are copied at the launch.
 template <class Kernel>
-cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t,
-                             cudaStream_t stream) {
+cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
   const auto copies = shim::copy_arguments(kernel, arguments);
-  return shim::launch([=] { std::apply(kernel, *copies); }, grid, block, stream);
+  return shim::launch([=] { std::apply(kernel, *copies); }, grid, block, shared_bytes, stream);
 }

@@ -9,6 +9,7 @@ namespace {
 struct Launch {
   std::function<void()> thread;
   dim3 grid, block;
+  size_t shared_bytes;
 };
 
 std::vector<Launch> captured;
@@ -26,7 +27,8 @@ struct Controls {
 
 void shim_replay(int64_t index) {
   const Launch& launch = captured.at(index);
-  shim::run_grid(launch.thread, launch.grid, launch.block, shim_controls.reversed);
+  shim::run_grid(launch.thread, launch.grid, launch.block, launch.shared_bytes,
+                 shim_controls.reversed);
 }
 
 #pragma GCC visibility pop
@@ -52,18 +54,20 @@ cudaError_t cudaDriverGetVersion(int* version) {
   return cudaSuccess;
 }
 
-cudaError_t shim::launch(std::function<void()> thread, dim3 grid, dim3 block, cudaStream_t stream) {
-  if (grid.x == 0 || grid.x > INT32_MAX || grid.y == 0 || grid.y > 65535 || block.x > 1024) {
+cudaError_t shim::launch(std::function<void()> thread, dim3 grid, dim3 block, size_t shared_bytes,
+                         cudaStream_t stream) {
+  if (grid.x == 0 || grid.x > INT32_MAX || grid.y == 0 || grid.y > 65535 || block.x > 1024 ||
+      shared_bytes > kMostSharedBytes) {
     return cudaErrorInvalidConfiguration;
   }
   shim_controls.launches += 1;
   shim_controls.device = shim_controls.current_device;
   shim_controls.stream = reinterpret_cast<int64_t>(stream);
   if (shim_controls.capturing) {
-    captured.push_back({thread, grid, block});
+    captured.push_back({thread, grid, block, shared_bytes});
     shim_controls.captured = int64_t(captured.size());
   } else {
-    run_grid(thread, grid, block, shim_controls.reversed);
+    run_grid(thread, grid, block, shared_bytes, shim_controls.reversed);
   }
   return cudaSuccess;
 }

@@ -16,7 +16,11 @@
 #define __sanitizer_finish_switch_fiber(...)
 #endif
 
-dim3 threadIdx, blockIdx;
+dim3 threadIdx, blockIdx, gridDim;
+
+namespace fusedopt {
+thread_local float dynamic_shared_memory[shim::kMostSharedBytes / sizeof(float)];
+}
 
 namespace shim {
 namespace {
@@ -126,14 +130,24 @@ uint64_t shuffle_xor(unsigned mask, uint64_t value, int distance) {
   return fiber.received;
 }
 
-void run_grid(const std::function<void()>& thread, dim3 grid, dim3 block, bool reversed) {
+void run_grid(const std::function<void()>& thread, dim3 grid, dim3 block, size_t shared_bytes,
+              bool reversed) {
   if (block.x % kWarp != 0 || block.y * block.z * grid.z != 1) fail("an unsupported shape");
   kernel = &thread;
+  gridDim = grid;
   const uint64_t blocks = uint64_t(grid.x) * grid.y;
+  // Shared memory starts as NaNs. What the launch did not ask for must stay that way.
+  auto* const shared = reinterpret_cast<unsigned char*>(fusedopt::dynamic_shared_memory);
+  std::memset(shared, 0xFF, kMostSharedBytes);
   for (uint64_t i = 0; i < blocks; ++i) {
+    std::memset(shared, 0xFF, shared_bytes);
     const uint64_t index = reversed ? blocks - 1 - i : i;
     blockIdx = dim3(unsigned(index % grid.x), unsigned(index / grid.x), 0);
     run_block(block.x, reversed);
+  }
+  if (std::memcmp(shared + shared_bytes, shared + shared_bytes + 1,
+                  kMostSharedBytes - shared_bytes - 1)) {
+    fail("a write beyond the dynamic shared memory");
   }
 }
 

@@ -4,10 +4,20 @@ import ctypes
 import struct
 
 from fusedopt.backends.native import NativeBackend, import_native
+from fusedopt.lang.tracer import trace
+from fusedopt.optim import COMPILED_RULES
 from tests.support.machine_code import cuobjdump
 from tests.support.ptx.parser import parse
 
-_THREADS = 128
+# As in csrc/cuda/tuning.cuh.
+_THREADS, _SLICE_ELEMENTS, _LONG_LINE_BLOCKS, _PATCH_WORDS = 128, 2048, 16, 640
+
+_STAGES = {
+    stage_id: stage
+    for rule in COMPILED_RULES
+    for program in map(trace, rule.variants())
+    for stage_id, stage in zip(program.stage_ids, program.stages, strict=True)
+}
 
 
 class _NvccModule:
@@ -36,23 +46,34 @@ class _Launches:
     """Stands in for `Launches` of csrc/core/bindings.h, and for csrc/cuda/launcher.cu."""
 
     def __init__(self, module):
-        self._module, self._launches = module, []
+        self._module, self._launches, self._table_words = module, [], 0
 
     def _append(self, name, grid, frame, *more, stage=None):
-        def arguments(workspace, words, status, found_inf):
+        def arguments(workspace, words, previous, status, found_inf):
             f = frame
             addresses = (workspace + offset for offset in (f.coefficients, f.partials, f.sums))
             status = status if f.may_skip else workspace
-            fields = workspace + f.table, *f[1:8], *addresses, f.positions, status
-            return struct.pack("Q3q4i3QqQQ", *fields, workspace + f.options), *more
+            fields = workspace + f.table, *f[1:9], *addresses, f.positions, status
+            return struct.pack("Q4q4i3QqQQ", *fields, workspace + f.options), *more
 
         self._launches.append((name, stage, grid, arguments))
 
     def upload(self, count):
-        def arguments(workspace, words, status, found_inf):
-            return [struct.pack("Qq", workspace, count) + ctypes.string_at(words, 8 * count)]
+        self._table_words = count
 
-        self._launches.append(("upload_kernel", None, [-(-count // _THREADS)], arguments))
+    def _upload(self, workspace, address, previous_address):
+        count = self._table_words
+        words = (ctypes.c_int64 * count).from_address(address)
+        if not previous_address:
+            piece = struct.pack("Qq", workspace, count) + bytes(words)
+            self._module.launch("upload_kernel", None, [-(-count // _THREADS)], [piece])
+            return
+        previous = (ctypes.c_int64 * count).from_address(previous_address)
+        if changed := [i for i in range(count) if words[i] != previous[i]]:
+            indices = changed + [0] * (_PATCH_WORDS - len(changed))
+            fields = workspace, len(changed), *indices, *(words[i] for i in indices)
+            patch = struct.pack(f"Qi{_PATCH_WORDS}i{_PATCH_WORDS}q", *fields)
+            self._module.launch("patch_kernel", None, [-(-len(changed) // _THREADS)], [patch])
 
     def prologue(self, frame, stage):
         self._append("prologue_kernel", [-(-frame.rows // _THREADS)], frame, stage=stage)
@@ -61,27 +82,38 @@ class _Launches:
         if self._module.find("tile_kernel", stage):
             self._append("tile_kernel", [-(-frame.chunks * 32 // _THREADS)], frame, stage=stage)
         else:
-            self._append("sweep_kernel", [frame.chunks], frame, stage=stage)
+            sums = _STAGES[self._module.stage_ids[stage]].sums
+            slices = 1 if sums else -(-frame.longest_chunk // _SLICE_ELEMENTS)
+            count = struct.pack("I", slices)
+            self._append("sweep_kernel", [frame.chunks * slices], frame, count, stage=stage)
+
+    def slab_pass(self, frame, first_stage, *fields):
+        code = struct.pack("q5i4x", *fields)
+        self._append("slab_kernel", [frame.chunks], frame, code, stage=first_stage)
 
     def fold(self, frame, first_sum, count, peaks):
         fold = struct.pack("iiI", first_sum, count, peaks)
         self._append("fold_kernel", [frame.rows, count], frame, fold)
 
-    def fold_lines(self, frame, column, slot, longest_chunk, is_peak):
-        fold = struct.pack("3i?3x", column, slot, longest_chunk, is_peak)
-        grid = [frame.chunks, -(-longest_chunk // _THREADS)]
-        self._append("fold_lines_kernel", grid, frame, fold)
+    def fold_lines(self, frame, column, slot, is_peak):
+        fold = struct.pack("2i?3x", column, slot, is_peak)
+        blocks = max(
+            -(-frame.longest_chunk // _THREADS), min(frame.longest_chunk, _LONG_LINE_BLOCKS)
+        )
+        self._append("fold_lines_kernel", [frame.chunks, blocks], frame, fold)
 
     def grad_status(self, statistics, positions, skip_nonfinite):
-        def arguments(workspace, words, status, found_inf):
+        def arguments(workspace, words, previous, status, found_inf):
             fields = workspace + statistics, positions, found_inf, skip_nonfinite, status
             return [struct.pack("QqQ?Q", *fields)]
 
         self._launches.append(("grad_status_kernel", None, [1], arguments))
 
-    def run(self, workspace, words, status, found_inf):
+    def run(self, workspace, words, previous, status, found_inf):
+        if self._table_words:
+            self._upload(workspace, words, previous)
         for *kernel, arguments in self._launches:
-            self._module.launch(*kernel, arguments(workspace, words, status, found_inf))
+            self._module.launch(*kernel, arguments(workspace, words, previous, status, found_inf))
 
 
 class NvccPtxBackend(NativeBackend):

@@ -16,6 +16,7 @@ from tests.support.targets import Target
 CASES = [(name, "bf16-master") for name in ("Adam", "Lamb", "Adan", "LARS")]
 CASES += [("AdamW", storage) for storage in MAIN_STORAGE]
 CASES += [("AdamP", "fp32"), ("Adafactor", "fp32"), ("MADGRAD", "fp32"), ("SM3", "bf16-stochastic")]
+SLAB_CASES = [("Adafactor", "fp32"), ("SM3", "bf16-stochastic"), ("AdamP", "bf16-master")]
 
 #: Name, storage and options; then the fewest bytes an element that must be read, and written.
 LEAST_TRAFFIC = [
@@ -60,6 +61,12 @@ def assert_exact(target, name, storage):
     )
 
 
+def assert_exact_on_slabs(target, name, storage):
+    shapes = [(120, 3, 3), (LANES + 9, 2), (1, LANES + 300)]
+    values, options = normal(shapes, 0), dict(TYPICAL[name], storage=storage)
+    assert_moved(assert_parity(target, name, values, [normal(shapes, 1)], **options), values)
+
+
 def measure(machine, target, name, storage, options):
     """Bytes by direction and width, for each element of a whole chunk."""
     run = typical(target, name, [(CHUNK // 512, 512)], storage, **options).train([1])
@@ -89,6 +96,8 @@ def main(architecture):
     target = register(triton_ptx_backend(machine, architecture))
     for case in CASES:
         assert_exact(target, *case)
+    for case in SLAB_CASES:
+        assert_exact_on_slabs(target, *case)
     for case in LEAST_TRAFFIC:
         # Triton moves four elements at a time, which is 8 bytes of a 16-bit tensor.
         assert_least_traffic(machine, target, case, (16,) if case[1] == "fp32" else (8, 16))

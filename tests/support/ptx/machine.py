@@ -9,7 +9,7 @@ import numpy as np
 from tests.support.ptx.arithmetic import TYPES, compute, from_bits, to_bits
 
 _TOGETHER = {"bar", "shfl", "redux", "ldmatrix"}
-_SHARED_BYTES = 16384
+_SHARED_BYTES = 49152
 
 
 class Machine:
@@ -28,7 +28,8 @@ class Machine:
         symbols |= {name: i * _SHARED_BYTES for i, name in enumerate(kernel.shared)}
         with np.errstate(all="ignore"):
             for x, y in np.ndindex(*(*grid, 1)[:2]):
-                _Block(self, kernel, threads, {**symbols, "%ctaid.x": x, "%ctaid.y": y}).run()
+                place = {"%ctaid.x": x, "%ctaid.y": y, "%nctaid.y": (*grid, 1)[1]}
+                _Block(self, kernel, threads, symbols | place).run()
 
 
 class _Block:
@@ -94,6 +95,10 @@ class _Block:
                 bits[0][np.arange(len(lanes)) ^ bits[1].astype(int)],
                 np.ones(len(lanes), bool),
             ]
+        elif (operation, *modifiers[:2]) == ("shfl", "sync", "idx"):
+            assert (bits[2] == 31).all()
+            own_warp = np.arange(len(lanes)) // 32 * 32
+            results = [bits[0][own_warp + bits[1].astype(int) % 32], np.ones(len(lanes), bool)]
         elif (operation, *modifiers[:2]) == ("redux", "sync", "max"):
             results = [from_bits(bits[0], modifiers[-1]).reshape(-1, 32).max(1).repeat(32)]
         else:

@@ -1,0 +1,36 @@
+// The common formats get loops of their own, with every choice of format compiled away.
+// Each such loop lengthens the build, so the partial pack at an edge always takes the general code.
+#pragma once
+
+#include "core/stage.h"
+
+namespace fusedopt {
+
+constexpr Format kAllFp32{};
+constexpr Format kBf16WithMaster{Encoding::kBf16, Encoding::kBf16, Encoding::kFp32, Master::kCopy};
+constexpr Format kAllStochastic{Encoding::kBf16Stochastic, Encoding::kBf16,
+                                Encoding::kBf16Stochastic};
+
+FUSEDOPT_INLINE bool operator==(Format a, Format b) {
+  return a.param == b.param && a.grad == b.grad && a.state == b.state && a.master == b.master;
+}
+
+// The values of lines are always fp32.
+template <class Stage>
+FUSEDOPT_INLINE Format format_of(const Frame& frame) {
+  return Stage::kWalk == Walk::kLines ? kAllFp32 : frame.format;
+}
+
+// Calls `visit(format)`, which must be inlined so that it sees a common format as a constant.
+template <class Stage, class Visit>
+FUSEDOPT_INLINE void specialised(Format format, Visit visit) {
+  if (Stage::kWalk == Walk::kLines || format == kAllFp32) return visit(kAllFp32);
+  if (format == kBf16WithMaster) return visit(kBf16WithMaster);
+  // Only a stage that stores draws random bits, and so only such a stage gains much.
+  if constexpr (Stage::kWalk == Walk::kElements && Stage::kWrites != 0) {
+    if (format == kAllStochastic) return visit(kAllStochastic);
+  }
+  visit(format);
+}
+
+}  // namespace fusedopt

@@ -1,0 +1,247 @@
+// A slab's buffers on one thread's stack, and how that thread moves values between them.
+#pragma once
+
+#include <type_traits>
+
+#include "core/slab.h"
+#include "cpu/formats.h"
+#include "cpu/reduce.h"
+
+namespace fusedopt {
+
+// The unnamed namespace gives each instruction set its own copy of what is not inlined.
+namespace {
+
+// The sides of convolution kernels get loops of their own, which the compiler unrolls.
+template <class Visit>
+FUSEDOPT_INLINE void with_constant(int side, Visit visit) {
+  if (side == 1) return visit(std::integral_constant<int, 1>{});
+  if (side == 2) return visit(std::integral_constant<int, 2>{});
+  if (side == 3) return visit(std::integral_constant<int, 3>{});
+  visit(side);
+}
+
+// A pass takes turns at loading and at computing, so by itself it would leave memory idle half the
+// time. Each load notes what the next slab will need, and each loop over packs asks for a little.
+class Lookahead {
+ public:
+  FUSEDOPT_INLINE void expect(const void* start, int bytes) {
+    const char* first = static_cast<const char*>(start);
+    ranges_[added_++ % kRanges] = {first, first + bytes};
+    if (added_ - taken_ > kRanges) ++taken_;
+  }
+
+  FUSEDOPT_INLINE void prefetch_some() {
+    if (current_.first >= current_.end) {
+      if (taken_ == added_) return;
+      current_ = ranges_[taken_++ % kRanges];
+    }
+    // Into the second-level cache, since the buffers fill the first.
+    __builtin_prefetch(current_.first, 0, 2);
+    current_.first += kCacheLine;
+  }
+
+ private:
+  static constexpr unsigned kRanges = 4, kCacheLine = 64;
+  struct Range {
+    const char *first, *end;
+  } current_, ranges_[kRanges];
+  unsigned added_, taken_;
+};
+
+thread_local Lookahead own_lookahead;
+
+class Buffers {
+ public:
+  FUSEDOPT_INLINE Buffers() : spare_(memory_[kSlabBuffers]) {
+    for (int buffer = 0; buffer < kSlabBuffers; ++buffer) buffers_[buffer] = memory_[buffer];
+  }
+
+  FUSEDOPT_INLINE float* operator[](int buffer) const { return buffers_[buffer]; }
+  static FUSEDOPT_INLINE void wait() {}
+  FUSEDOPT_INLINE void expect(const void* start, int bytes) { lookahead_.expect(start, bytes); }
+
+  template <class Stage>
+  __attribute__((noinline)) void run(const Frame& frame, int64_t row, const Slab& slab,
+                                     const SlabInstruction& instruction) {
+    // Only fp32 gets a loop of its own here, which keeps the build short.
+    if (format_of<Stage>(frame) == kAllFp32) {
+      run_stage<Stage>(frame, kAllFp32, row, Slab(slab), instruction, *this);
+    } else {
+      run_stage<Stage>(frame, frame.format, row, Slab(slab), instruction, *this);
+    }
+  }
+
+  template <class Visit>
+  FUSEDOPT_INLINE void for_each_pack(int count, Visit visit) {
+    const int rest = count % kWidth, whole = count - rest;
+    for (int offset = 0; offset < whole; offset += kWidth) {
+      lookahead_.prefetch_some();
+      visit(offset, kWidth);
+    }
+    if (rest > 0) visit(whole, rest);
+  }
+
+  static FUSEDOPT_INLINE Floats read(const float* buffer, int offset) {
+    return fusedopt::read<Floats>(buffer + offset, kWidth);
+  }
+
+  static FUSEDOPT_INLINE void write(float* buffer, int offset, Floats values) {
+    fusedopt::write(buffer + offset, kWidth, values);
+  }
+
+  static FUSEDOPT_INLINE void clear_after(float* buffer, int count) {
+    for (int offset = count; offset < kSlab; offset += kWidth) write(buffer, offset, Floats{});
+  }
+
+  void load(int target, const float* array, Span span) {
+    float* to = buffers_[target];
+    expect(array + span.first + span.count, span.count * sizeof(float));
+    for_each_pack(span.count, [&](int offset, int count) FUSEDOPT_INLINE_LAMBDA {
+      write(to, offset, as_floats(load32(array + span.first + offset, count)));
+    });
+  }
+
+  void store(int source, float* array, Span span) {
+    std::memcpy(array + span.first, buffers_[source], span.count * sizeof(float));
+  }
+
+  // The values repeat, so after their first period they are copied in pieces that double.
+  void gather(int target, Lines lines) {
+    float* to = buffers_[target];
+    int filled = 0;
+    for (int line = 0; line < lines.size; ++line) {
+      for (int i = 0; i < lines.inner; ++i) to[filled++] = lines.values[line];
+    }
+    for (; filled < kSlab; filled *= 2) {
+      std::memcpy(to + filled, to, at_most(filled, kSlab - filled) * sizeof(float));
+    }
+  }
+
+  // A row is written in quads. What spills past its end is overwritten by the next row.
+  void spread(int target, int source, const Slab& slab, Per lines) {
+    const float* from = buffers_[source];
+    const int rows = slab.span(Per::kRow).count;
+    float* to = spare_;
+    if ((lines == Per::kRow ? slab.width : slab.height) == 1) {
+      if (target == source) return;
+      std::memcpy(to, from, kSlab * sizeof(float));
+    } else if (lines == Per::kRow) {
+      with_constant(slab.width, [&](auto width) FUSEDOPT_INLINE_LAMBDA {
+        FUSEDOPT_UNROLL
+        for (int row = 0; row < rows; ++row, to += width) {
+          for (int x = 0; x < width; x += kQuad) fusedopt::write(to + x, kQuad, from[row] - Quad{});
+        }
+      });
+    } else {
+      with_sides(slab, [&](auto height, auto width) FUSEDOPT_INLINE_LAMBDA {
+        for (int top = 0; top < rows; top += height, from += width) {
+          for (int y = 0; y < height; ++y, to += width) {
+            for (int x = 0; x < width; x += kQuad) fusedopt::write(to + x, kQuad, quad(from + x));
+          }
+        }
+      });
+    }
+    take_spare(target);
+  }
+
+  void accumulate(bool is_peak, int lanes, int source, Span span) {
+    if (span.first % kChunk == 0) clear_after(buffers_[lanes], 0);
+    float* totals = buffers_[lanes] + span.first % kLanes;
+    const float* from = buffers_[source];
+    for (int offset = 0; offset < span.count; offset += kWidth) {
+      write(totals, offset, combine(is_peak, read(totals, offset), read(from, offset)));
+    }
+  }
+
+  void reduce_columns(bool is_peak, int buffer, const Slab& slab) {
+    if (slab.height == 1) return;
+    (is_peak ? down_columns<true> : down_columns<false>)(buffers_[buffer], spare_, slab);
+    take_spare(buffer);
+  }
+
+  void reduce_rows(bool is_peak, int buffer, int rows, int width) {
+    (is_peak ? along_rows<true> : along_rows<false>)(buffers_[buffer], rows, width);
+  }
+
+  void reduce_all(bool is_peak, int buffer) { reduce_rows(is_peak, buffer, 1, kSlab); }
+
+ private:
+  static FUSEDOPT_INLINE Quad quad(const float* from) { return fusedopt::read<Quad>(from, kQuad); }
+
+  template <class Visit>
+  static FUSEDOPT_INLINE void with_sides(const Slab& slab, Visit visit) {
+    with_constant(slab.height, [&](auto height) FUSEDOPT_INLINE_LAMBDA {
+      with_constant(slab.width, [&](auto width) FUSEDOPT_INLINE_LAMBDA { visit(height, width); });
+    });
+  }
+
+  // An instruction that cannot work in place writes to the spare buffer, and then exchanges it.
+  FUSEDOPT_INLINE void take_spare(int buffer) {
+    float* const old = buffers_[buffer];
+    buffers_[buffer] = spare_, spare_ = old;
+  }
+
+  // A column is one chain of additions. Several tiles go together, so that their chains overlap.
+  template <bool kIsPeak>
+  static void down_columns(const float* from, float* to, const Slab& slab) {
+    constexpr int kTogether = 8;
+    const int tiles = slab.span(Per::kTile).count;
+    with_sides(slab, [&](auto height, auto width) FUSEDOPT_INLINE_LAMBDA {
+      const auto reduce = [&](int first, auto together) FUSEDOPT_INLINE_LAMBDA {
+        constexpr int count = together;
+        // Right to left, so that what spills past a tile's last column is overwritten afterwards.
+        for (int x = (width - 1) / kQuad * kQuad; x >= 0; x -= kQuad) {
+          const float* top = from + first * height * width + x;
+          Quad totals[kTogether];
+          FUSEDOPT_UNROLL
+          for (int i = 0; i < count; ++i) totals[i] = quad(top + i * height * width);
+          for (int y = 1; y < height; ++y) {
+            FUSEDOPT_UNROLL
+            for (int i = 0; i < count; ++i) {
+              totals[i] = combine(kIsPeak, totals[i], quad(top + (i * height + y) * width));
+            }
+          }
+          FUSEDOPT_UNROLL
+          for (int i = 0; i < count; ++i) {
+            fusedopt::write(to + (first + i) * width + x, kQuad, totals[i]);
+          }
+        }
+      };
+      int tile = 0;
+      for (; tile + kTogether <= tiles; tile += kTogether) {
+        reduce(tile, std::integral_constant<int, kTogether>{});
+      }
+      for (; tile < tiles; ++tile) reduce(tile, std::integral_constant<int, 1>{});
+    });
+  }
+
+  // Each round adds neighbours in pairs. If the width is even, no pair straddles two rows.
+  template <bool kIsPeak>
+  static void along_rows(float* values, int rows, int width) {
+    for (; width > 1; width = (width + 1) / 2) {
+      if (width % 2 == 0) {
+        for (int i = 0; i < rows * width / 2; i += kWidth) {
+          write(values, i, paired(kIsPeak, read(values, 2 * i), read(values, 2 * i + kWidth)));
+        }
+        continue;
+      }
+      with_constant(width, [&](auto odd) FUSEDOPT_INLINE_LAMBDA {
+        float* to = values;
+        for (const float* row = values; row < values + rows * odd; row += odd) {
+          for (int x = 0; x + 1 < odd; x += 2) *to++ = combine(kIsPeak, row[x], row[x + 1]);
+          *to++ = row[odd - 1];
+        }
+      });
+    }
+  }
+
+  // Whole packs and quads are read and written, so each buffer has room after its last value.
+  alignas(64) float memory_[kSlabBuffers + 1][kSlab + 32];
+  float* buffers_[kSlabBuffers];
+  float* spare_;
+  Lookahead& lookahead_ = own_lookahead;
+};
+
+}  // namespace
+}  // namespace fusedopt

@@ -38,17 +38,19 @@ BUILDS = ROOT / "build/tuning"
 #: Of csrc/cuda/tuning.cuh, one at a time.
 CUDA_VARIANTS = [
     *(("kLeastBlocksPerMultiprocessor", blocks) for blocks in (3, 5, 6)),
+    *(("kSliceElements", elements) for elements in (1024, 4096, 8192)),
+    *(("kLeastSlabBlocksPerMultiprocessor", blocks) for blocks in (5, 6)),
     *(("kPacksOfOneInput", packs) for packs in (2, 8)),
 ]
 #: Of fusedopt/backends/triton/launcher.py.
-TRITON_VARIANTS = [("_SWEEP_THREADS", 128), ("_SWEEP_THREADS", 512)]
+TRITON_VARIANTS = [("_SWEEP_THREADS", 128), ("_SLICE_ELEMENTS", 1024), ("_SLICE_ELEMENTS", 8192)]
 
 CASES = [Case("AdamW", "gpt2", condition) for condition in ("fp32", "mixed", "stochastic")]
 CASES += [Case("AdamW", "resnet50"), *(Case(name, "gpt2") for name in ("Lamb", "Adan", "LARS"))]
+CASES += [Case("AdamW", "lora"), Case("Adafactor", "resnet50")]
 # The others would take ten times as long to compile.
-_RULES = [
-    r for r in COMPILED_RULES if r.name in ("grad_statistics", "adam", "lamb", "adan", "lars")
-]
+_RULE_NAMES = ("grad_statistics", "adam", "lamb", "adan", "lars", "adafactor")
+_RULES = [rule for rule in COMPILED_RULES if rule.name in _RULE_NAMES]
 
 
 def build_cuda_variant(architecture: str, constant: str, value: int) -> None:
@@ -59,7 +61,7 @@ def build_cuda_variant(architecture: str, constant: str, value: int) -> None:
     shutil.copy(ROOT / "CMakeLists.txt", tree)
     header = tree / "csrc/cuda/tuning.cuh"
     text, count = re.subn(rf"(?<= {constant} = )\d+", str(value), header.read_text())
-    assert count == 1, constant
+    assert count, constant
     header.write_text(text)
     for name, source in headers(_RULES).items():
         (tree / "csrc/generated" / name).write_text(source)

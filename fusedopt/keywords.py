@@ -3,11 +3,10 @@
 They come in pieces, because an upstream's signature may already have placed some of them.
 """
 
-import torch
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from fusedopt.state.types import MasterWeights
+from fusedopt.state.types import MasterWeights, StateDtype
 
 #: A learning rate or a beta. A tensor has one element.
 Rate = float | Tensor
@@ -15,7 +14,7 @@ Rate = float | Tensor
 
 class CoreKeywords(TypedDict, total=False):
     backend: str
-    state_dtype: torch.dtype
+    state_dtype: StateDtype
     stochastic_rounding: bool
     rounding_seed: int
     skip_nonfinite: bool

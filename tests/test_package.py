@@ -34,7 +34,8 @@ NOT_TORCHS = {
     "_signal",
     "_run_module_as_main",
 }
-NOT_TORCHS |= {"_cpu", "_cuda", "_snapshot", "_length"}
+NOT_TORCHS |= {"_cpu", "_cuda", "_snapshot", "_length", "_codes", "_exponents"}
+NOT_TORCHS |= {"_DROPPED", "_OCTAVES", "_HEADROOM"}
 NOT_TORCHS |= {"_inner_training_loop", "_run_epoch", "_clip_grad_norm", "_get_grad_norm"}
 
 

@@ -2,6 +2,7 @@
 // and the reductions.
 #pragma once
 
+#include "core/codes.h"
 #include "core/stage.h"
 #include "core/storage.h"
 
@@ -24,7 +25,10 @@ struct Chunk {
 
 // One tensor's addresses and coefficients. They are copied out of the table, because the compiler
 // would otherwise read them again after every store.
-template <class Stage>
+//
+// With `kEightBit`, the state that can take eight bits has them. A block spans several packs, so
+// each engine has a class `Blocks` that finds the exponents, and stores them with the codes.
+template <class Stage, bool kEightBit = false>
 class Tensor {
  public:
   static constexpr int kSlots = Stage::kSlots;
@@ -38,7 +42,11 @@ class Tensor {
     const Row row = frame.row(row_number);
     master_ = row.address(kMaster);
     FUSEDOPT_UNROLL
-    for (int slot = 0; slot < kSlots; ++slot) tensors_[slot] = row.address(kParam + slot);
+    for (int slot = 0; slot < kSlots; ++slot) {
+      tensors_[slot] = row.address(kParam + slot);
+      if (has_codes(slot)) exponents_[slot] = row.address(int(frame.width) - kSlots + slot);
+      if (kEightBit && writes(slot)) dithers_[slot] = Dither(noise_, slot, is_divisor(slot));
+    }
   }
 
   // Calls `visit(address, bytes)` for the part of each input that `span` covers.
@@ -49,7 +57,11 @@ class Tensor {
     };
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      if (reads(slot)) in(tensors_[slot], is_fp32(format, slot));
+      if (reads_codes(slot)) {
+        visit(code(slot, span.first), span.count);
+      } else if (reads(slot)) {
+        in(tensors_[slot], is_fp32(format, slot));
+      }
     }
     if (reads(0) && format.master != Master::kNone) in(master_, format.master == Master::kCopy);
   }
@@ -59,7 +71,11 @@ class Tensor {
     Fetched fetched = {};
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      if (reads(slot)) fetched.slots[slot] = fetch(tensors_[slot], span, is_fp32(format, slot));
+      if (reads_codes(slot)) {
+        fetched.slots[slot] = load8(code(slot, span.first), span.count);
+      } else if (reads(slot)) {
+        fetched.slots[slot] = fetch(tensors_[slot], span, is_fp32(format, slot));
+      }
     }
     if (reads(0) && format.master != Master::kNone) {
       fetched.master = fetch(master_, span, format.master == Master::kCopy);
@@ -76,23 +92,85 @@ class Tensor {
     save(format, span, x);
   }
 
+  // The same for a tensor that may have 8-bit state.
+  template <class Blocks>
+  FUSEDOPT_INLINE void update(Format format, Span span, const Fetched& fetched, const Floats* lines,
+                              Floats* terms, Blocks& blocks) const {
+    Floats x[kSlots] = {};
+    decode_inputs(format, fetched, x);
+    FUSEDOPT_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (!reads_codes(slot)) continue;
+      x[slot] = codec(slot).decode(unpack8(fetched.slots[slot]), blocks.base(slot, span));
+    }
+    compute(span.count, x, lines, terms);
+    save(format, span, x);
+    FUSEDOPT_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (!writes_codes(slot)) continue;
+      // What was computed past the span must not raise the block's exponent.
+      if (span.count < kWidth) x[slot] = within(span.count, x[slot]);
+      blocks.put(*this, slot, span, x[slot]);
+    }
+  }
+
   // The same for `count` values of each slot that are in registers, and stay there.
   FUSEDOPT_INLINE void compute(int count, Floats* x, const Floats* lines, Floats* terms) const {
     Stage::sweep(k_, x, lines, terms);
     FUSEDOPT_UNROLL
-    for (int i = 0; i < Stage::kTerms; ++i) {
-      terms[i] = select(lane_numbers() < uint32_t(count), terms[i], splat(0.0f));
+    for (int i = 0; i < Stage::kTerms; ++i) terms[i] = within(count, terms[i]);
+  }
+
+  // These serve `Blocks`. `element` counts from the start of the tensor.
+
+  static FUSEDOPT_INLINE bool reads_codes(int slot) { return has_codes(slot) && reads(slot); }
+  static FUSEDOPT_INLINE bool writes_codes(int slot) { return has_codes(slot) && writes(slot); }
+  static FUSEDOPT_INLINE Codec codec(int slot) {
+    if (Stage::kHoldsSigned >> slot & 1) return Codec(Encoding::kSigned);
+    return Codec(Stage::kHoldsSquares >> slot & 1 ? Encoding::kSquares : Encoding::kMagnitudes);
+  }
+  FUSEDOPT_INLINE uint8_t* code(int slot, int64_t element) const {
+    return static_cast<uint8_t*>(tensors_[slot]) + element;
+  }
+  FUSEDOPT_INLINE uint8_t* exponent(int slot, int64_t element) const {
+    return static_cast<uint8_t*>(exponents_[slot]) + uint64_t(element) / kBlock;
+  }
+
+  // Encodes `kCount` consecutive packs of one block.
+  template <int kCount>
+  FUSEDOPT_INLINE void encode(int slot, int64_t element, const Floats* values, uint32_t base,
+                              Words* codes) const {
+    const Dither dither = dithers_[slot];
+    const uint32_t index = Dither::index(noise_, element);
+    Words noise = is_divisor(slot) ? splat(dither.for_block(index)) : dither.for_elements(index);
+    FUSEDOPT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      codes[i] = codec(slot).encode(values[i], base, noise);
+      if (!is_divisor(slot)) noise = dither.for_next_pack(noise);
     }
+    // The codes of a NaN would depend on its bits, which differ between devices.
+    if (base != kNanBase) return;
+    FUSEDOPT_UNROLL
+    for (int i = 0; i < kCount; ++i) codes[i] = splat(0u);
   }
 
  private:
+  static FUSEDOPT_INLINE Floats within(int count, Floats x) {
+    return select(lane_numbers() < uint32_t(count), x, splat(0.0f));
+  }
+  static FUSEDOPT_INLINE bool has_codes(int slot) {
+    return kEightBit && kNarrowable<Stage> >> slot & 1;
+  }
+  static FUSEDOPT_INLINE bool is_divisor(int slot) {
+    return has_codes(slot) && !(Stage::kHoldsSigned >> slot & 1);
+  }
   static FUSEDOPT_INLINE bool reads(int slot) { return Stage::kReads >> slot & 1; }
   static FUSEDOPT_INLINE bool writes(int slot) { return Stage::kWrites >> slot & 1; }
   static FUSEDOPT_INLINE Encoding encoding(Format format, int slot) {
     if (slot < 2) return slot == 0 ? format.param : format.grad;
-    if (Stage::kWeightCopies >> slot & 1) return Encoding::kFp32;
-    // State has only two encodings. Spelling them out lets the compiler drop the code for others.
-    return format.state == Encoding::kFp32 ? Encoding::kFp32 : Encoding::kBf16Stochastic;
+    if (kEightBit || Stage::kWeightCopies >> slot & 1) return Encoding::kFp32;
+    // State without codes has two encodings. Spelling them out drops the code for the others.
+    return format.state == Encoding::kBf16Stochastic ? Encoding::kBf16Stochastic : Encoding::kFp32;
   }
   static FUSEDOPT_INLINE bool is_fp32(Format format, int slot) {
     return encoding(format, slot) == Encoding::kFp32;
@@ -101,7 +179,8 @@ class Tensor {
   static FUSEDOPT_INLINE void decode_inputs(Format format, const Fetched& fetched, Floats* x) {
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      if (reads(slot)) x[slot] = decode(fetched.slots[slot], encoding(format, slot));
+      if (!reads(slot) || has_codes(slot)) continue;
+      x[slot] = decode(fetched.slots[slot], encoding(format, slot));
     }
     if (!reads(0)) return;
     if (format.master == Master::kCopy) {
@@ -113,17 +192,19 @@ class Tensor {
   FUSEDOPT_INLINE void save(Format format, Span span, const Floats* x) const {
     constexpr Encoding kStochastic = Encoding::kBf16Stochastic;
     const bool draws = format.param == kStochastic || format.state == kStochastic;
-    const Words identities = draws ? noise_.identify(span) : splat(0u);
+    const Words identities = draws && !kEightBit ? noise_.identify(span) : splat(0u);
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      if (!writes(slot)) continue;
+      if (!writes(slot) || has_codes(slot)) continue;
       const Master master = slot == 0 ? format.master : Master::kNone;
       if (master == Master::kCopy) store(master_, span, x[0], Encoding::kFp32);
       if (master == Master::kSplit) {
         store_split(tensors_[0], master_, span, x[0]);
       } else if (encoding(format, slot) == kStochastic) {
-        const Words halves = round_to_bf16(x[slot], noise_.draw(slot, identities));
-        store16(span.in(tensors_[slot], false), span.count, halves);
+        const Words bias =
+            kEightBit ? dithers_[slot].for_elements(Dither::index(noise_, span.first)) >> 16u
+                      : noise_.draw(slot, identities);
+        store16(span.in(tensors_[slot], false), span.count, round_to_bf16(x[slot], bias));
       } else {
         store(tensors_[slot], span, x[slot], encoding(format, slot));
       }
@@ -134,6 +215,8 @@ class Tensor {
   Noise noise_;
   void* master_;
   void* tensors_[kSlots];
+  void* exponents_[kSlots];
+  Dither dithers_[kSlots];
 };
 
 }  // namespace fusedopt

@@ -4,9 +4,9 @@
 // engine defines in its own pack.h, with
 //
 //   Floats, Words, Mask     and their operators, each correctly rounded and none fused
-//   splat, select, root, bit_pattern, from_bit_pattern
+//   splat, select, larger, root, bit_pattern, from_bit_pattern
 //   as_floats, as_words, lane_numbers, from_fp16, to_fp16
-//   load32, load16, unpack16, store32, store16
+//   load32, load16, load8, unpack16, unpack8, store32, store16, store8
 #pragma once
 
 #include <cmath>
@@ -25,10 +25,13 @@ namespace fusedopt {
 
 FUSEDOPT_INLINE double select(bool test, double a, double b) { return test ? a : b; }
 FUSEDOPT_INLINE float select(bool test, float a, float b) { return test ? a : b; }
+FUSEDOPT_INLINE uint32_t select(bool test, uint32_t a, uint32_t b) { return test ? a : b; }
 FUSEDOPT_INLINE Floats select(bool test, Floats a, Floats b) { return test ? a : b; }
 FUSEDOPT_INLINE double root(double x) { return sqrt(x); }
 FUSEDOPT_INLINE double magnitude(double x) { return fabs(x); }
 FUSEDOPT_INLINE Floats magnitude(Floats x) { return as_floats(as_words(x) & 0x7FFFFFFFu); }
+
+FUSEDOPT_INLINE uint32_t larger(uint32_t a, uint32_t b) { return a < b ? b : a; }
 
 template <class To, class From>
 FUSEDOPT_INLINE To same_bits(From from) {

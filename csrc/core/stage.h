@@ -25,6 +25,8 @@ struct StageDefaults {
   static constexpr int kSlots = 0;
   // The state that copies the weights. It is fp32 even where the other state is narrower.
   static constexpr unsigned kWeightCopies = 0;
+  // The state that can take eight bits, by what it holds.
+  static constexpr unsigned kHoldsSigned = 0, kHoldsSquares = 0, kHoldsMagnitudes = 0;
 
   // Where the scalars and the lengths start in the table of elements, counted from kState.
   static constexpr int kFirstScalar = 0, kFirstLength = 0;
@@ -38,6 +40,17 @@ struct StageDefaults {
   static constexpr unsigned kRowOperands = 0;
 };
 
+template <class Stage>
+constexpr unsigned kNarrowable =
+    Stage::kHoldsSigned | Stage::kHoldsSquares | Stage::kHoldsMagnitudes;
+
+// Whether the stage needs kernels of its own for 8-bit state. That includes a stage that only
+// stores the weight, which then draws other random bits.
+template <class Stage>
+constexpr bool kHasEightBitKernel =
+    kNarrowable<Stage> != 0 &&
+    ((Stage::kReads & kNarrowable<Stage>) | (Stage::kWrites & (kNarrowable<Stage> | 1))) != 0;
+
 // C++ has no empty arrays.
 template <int kCount>
 using Packs = Floats[kCount > 0 ? kCount : 1];
@@ -50,8 +63,7 @@ FUSEDOPT_INLINE T combine(bool is_peak, T a, T b) {
 
 // A peak's terms are magnitudes. As integers they keep their order, and a NaN is the largest.
 FUSEDOPT_INLINE Floats combine(bool is_peak, Floats a, Floats b) {
-  const Words x = as_words(a), y = as_words(b);
-  return is_peak ? as_floats(select(x < y, y, x)) : a + b;
+  return is_peak ? as_floats(larger(as_words(a), as_words(b))) : a + b;
 }
 
 // Calls `visit(values[i * stride])` for i = start, start + step and so on, below `end`, and then

@@ -38,8 +38,9 @@ FUSEDOPT_INLINE uint32_t mix(uint32_t x) { return fold_halves(scramble(fold_halv
 class Noise {
  public:
   FUSEDOPT_INLINE explicit Noise(Row row) : numbering_(row.numbering()) {
-    const uint32_t placed = mix(mix(numbering_.seed + 1u) + uint32_t(row[kPosition]));
-    key_ = mix(placed + uint32_t(int64_t(row.scalar(kStep))));
+    placed_ = mix(mix(numbering_.seed + 1u) + uint32_t(row[kPosition]));
+    step_ = uint32_t(int64_t(row.scalar(kStep)));
+    key_ = mix(placed_ + step_);
   }
 
   // Hashes each element's index in the whole tensor. All slots share the result.
@@ -59,8 +60,48 @@ class Noise {
   }
 
  private:
+  friend class Dither;
   Numbering numbering_;
-  uint32_t key_;
+  uint32_t placed_, step_, key_;
+};
+
+// The random bits of one slot in a step with 8-bit state. Such a step moves so few bytes that a
+// hash for each element would take longer than the memory does.
+class Dither {
+ public:
+  Dither() = default;
+  FUSEDOPT_INLINE Dither(const Noise& noise, int slot, bool is_divisor) {
+    offset_ = is_divisor ? mix(noise.placed_ + uint32_t(slot)) + noise.step_ * kStepStride
+                         : mix(noise.key_ + uint32_t(slot));
+    factor_ = is_divisor ? kBlockStride : mix(offset_);
+  }
+
+  // The index, in the whole tensor, of a shard's element. A shard has whole blocks, so the indices
+  // of the rest of the element's block follow it.
+  static FUSEDOPT_INLINE uint32_t index(const Noise& noise, int64_t element) {
+    const auto [seed, first, run, skip] = noise.numbering_;
+    return first + uint32_t(element) + (skip == 0 ? 0u : uint32_t(element / run) * skip);
+  }
+
+  // Each step draws a random line through the indices. That makes the bits of any two elements
+  // independent, and those of any two steps too.
+  FUSEDOPT_INLINE Words for_elements(uint32_t index) const {
+    return lane_numbers() * factor_ + (index * factor_ + offset_);
+  }
+  FUSEDOPT_INLINE Words for_next_pack(Words bits) const { return bits + factor_ * kWidth; }
+
+  // A divisor's block shares one number, which advances by the golden ratio on each step. A slow
+  // decay then lowers a code at regular times, and rounding errors pile up less than at random.
+  //
+  // The errors that remain would make the reciprocal too large on average. The second term cancels
+  // that, by rounding up a little more often.
+  FUSEDOPT_INLINE uint32_t for_block(uint32_t index) const {
+    const uint32_t even = index / kBlock * factor_ + offset_;
+    return even + ((even >> 31u ? ~even : even) >> kUpwardShift);
+  }
+
+ private:
+  uint32_t factor_, offset_;
 };
 
 // Each rounding to bf16 adds its own bias to the low half of the magnitude, and drops that half.

@@ -50,13 +50,16 @@ void for_each_chunk(const Frame& frame, Threads threads, Visit visit) {
   }
 }
 
-template <class Stage>
+template <class Stage, bool kEightBit = false>
 void sweep(const Frame& frame, Threads threads) {
+  if constexpr (kHasEightBitKernel<Stage> && !kEightBit) {
+    if (frame.format.state == Encoding::kEightBit) return sweep<Stage, true>(frame, threads);
+  }
   for_each_chunk(frame, threads, [&](int64_t row, int64_t number) {
     if constexpr (Stage::kWalk == Walk::kTiles) {
-      walk_strip<Stage>(frame, row, number);
+      walk_strip<Stage, kEightBit>(frame, row, number);
     } else {
-      walk_chunk<Stage>(frame, row, number);
+      walk_chunk<Stage, kEightBit>(frame, row, number);
     }
   });
 }

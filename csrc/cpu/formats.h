@@ -10,6 +10,10 @@ constexpr Format kAllFp32{};
 constexpr Format kBf16WithMaster{Encoding::kBf16, Encoding::kBf16, Encoding::kFp32, Master::kCopy};
 constexpr Format kAllStochastic{Encoding::kBf16Stochastic, Encoding::kBf16,
                                 Encoding::kBf16Stochastic};
+// These three have 8-bit state.
+constexpr Format kFp32Over8{Encoding::kFp32, Encoding::kFp32, Encoding::kEightBit};
+constexpr Format kMasterOver8{Encoding::kBf16, Encoding::kBf16, Encoding::kEightBit, Master::kCopy};
+constexpr Format kStochasticOver8{Encoding::kBf16Stochastic, Encoding::kBf16, Encoding::kEightBit};
 
 FUSEDOPT_INLINE bool operator==(Format a, Format b) {
   return a.param == b.param && a.grad == b.grad && a.state == b.state && a.master == b.master;
@@ -22,13 +26,19 @@ FUSEDOPT_INLINE Format format_of(const Frame& frame) {
 }
 
 // Calls `visit(format)`, which must be inlined so that it sees a common format as a constant.
-template <class Stage, class Visit>
+template <class Stage, bool kEightBit = false, class Visit>
 FUSEDOPT_INLINE void specialised(Format format, Visit visit) {
-  if (Stage::kWalk == Walk::kLines || format == kAllFp32) return visit(kAllFp32);
-  if (format == kBf16WithMaster) return visit(kBf16WithMaster);
-  // Only a stage that stores draws random bits, and so only such a stage gains much.
-  if constexpr (Stage::kWalk == Walk::kElements && Stage::kWrites != 0) {
-    if (format == kAllStochastic) return visit(kAllStochastic);
+  if constexpr (!kEightBit) {
+    if (Stage::kWalk == Walk::kLines || format == kAllFp32) return visit(kAllFp32);
+    if (format == kBf16WithMaster) return visit(kBf16WithMaster);
+    // Only a stage that stores draws random bits, and so only such a stage gains much.
+    if constexpr (Stage::kWalk == Walk::kElements && Stage::kWrites != 0) {
+      if (format == kAllStochastic) return visit(kAllStochastic);
+    }
+  } else if constexpr (Stage::kWalk == Walk::kElements) {
+    if (format == kFp32Over8) return visit(kFp32Over8);
+    if (format == kMasterOver8) return visit(kMasterOver8);
+    if (format == kStochasticOver8) return visit(kStochasticOver8);
   }
   visit(format);
 }

@@ -24,6 +24,7 @@ using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
 using Mask = int32_t __attribute__((vector_size(4 * kWidth)));
 using Halves = uint16_t __attribute__((vector_size(2 * kWidth)));
+using Bytes = uint8_t __attribute__((vector_size(kWidth)));
 
 FUSEDOPT_INLINE Floats as_floats(Words x) { return Floats(x); }
 FUSEDOPT_INLINE Words as_words(Floats x) { return Words(x); }
@@ -31,6 +32,8 @@ FUSEDOPT_INLINE Words splat(uint32_t x) { return x - Words{}; }
 FUSEDOPT_INLINE Floats splat(float x) { return x - Floats{}; }  // adding would lose a -0
 FUSEDOPT_INLINE Floats select(Mask test, Floats a, Floats b) { return test ? a : b; }
 FUSEDOPT_INLINE Words select(Mask test, Words a, Words b) { return test ? a : b; }
+
+FUSEDOPT_INLINE Words larger(Words a, Words b) { return a < b ? b : a; }
 
 FUSEDOPT_INLINE Floats bit_pattern(Floats x) { return __builtin_convertvector(Mask(x), Floats); }
 FUSEDOPT_INLINE Floats from_bit_pattern(Floats x) {
@@ -78,6 +81,21 @@ FUSEDOPT_INLINE Words extend(Halves x) {
 FUSEDOPT_INLINE Halves narrow(Words x) {
   return Halves(_mm512_maskz_cvtepi32_epi16(kAll, __m512i(x)));
 }
+FUSEDOPT_INLINE Words extend(Bytes x) {
+  return Words(_mm512_maskz_cvtepu8_epi32(kAll, __m128i(x)));
+}
+FUSEDOPT_INLINE Bytes low_bytes(Words x) {
+  return Bytes(_mm512_maskz_cvtepi32_epi8(kAll, __m512i(x)));
+}
+FUSEDOPT_INLINE void store_block(uint8_t* to, const Words* codes) {
+  const __m512i halves = _mm512_packus_epi32(__m512i(codes[0]), __m512i(codes[1]));
+  // Packing interleaves its operands in groups of four, and the permutation undoes that.
+  const Words order = {0, 4, 8, 12, 1, 5, 9, 13};
+  const __m512i bytes =
+      _mm512_maskz_permutexvar_epi32(kAll, __m512i(order), _mm512_packus_epi16(halves, halves));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_maskz_extracti64x4_epi64(0xF, bytes, 0));
+}
 FUSEDOPT_INLINE Floats from_fp16(Words x) {
   return _mm512_maskz_cvtph_ps(kAll, __m256i(narrow(x)));
 }
@@ -98,6 +116,21 @@ FUSEDOPT_INLINE Halves narrow(Words x) {
   return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)),
                                  _mm256_extracti128_si256(__m256i(x), 1)));
 }
+FUSEDOPT_INLINE Words extend(Bytes x) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(x))));
+}
+FUSEDOPT_INLINE Bytes low_bytes(Words x) {
+  const __m128i halves = __m128i(narrow(x));
+  return Bytes(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+}
+FUSEDOPT_INLINE void store_block(uint8_t* to, const Words* codes) {
+  const __m256i low = _mm256_packus_epi32(__m256i(codes[0]), __m256i(codes[1]));
+  const __m256i high = _mm256_packus_epi32(__m256i(codes[2]), __m256i(codes[3]));
+  // Packing interleaves its operands in groups of four, and the permutation undoes that.
+  const Words order = {0, 4, 1, 5, 2, 6, 3, 7};
+  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), __m256i(order));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), bytes);
+}
 FUSEDOPT_INLINE Floats from_fp16(Words x) { return _mm256_cvtph_ps(__m128i(narrow(x))); }
 FUSEDOPT_INLINE Words to_fp16(Floats x) {
   return extend(Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)));
@@ -115,6 +148,11 @@ FUSEDOPT_INLINE Neighbours neighbours(Floats a, Floats b) {
 }
 FUSEDOPT_INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
 FUSEDOPT_INLINE Halves narrow(Words x) { return __builtin_convertvector(x, Halves); }
+FUSEDOPT_INLINE Words extend(Bytes x) { return __builtin_convertvector(x, Words); }
+FUSEDOPT_INLINE Bytes low_bytes(Words x) { return __builtin_convertvector(x, Bytes); }
+FUSEDOPT_INLINE void store_block(uint8_t* to, const Words* codes) {
+  for (int i = 0; i < kBlock; ++i) to[i] = uint8_t(codes[i / kWidth][i % kWidth]);
+}
 
 // fp16's exponent bias is 112 below fp32's, and its denormals count in units of 2^-24, which is
 // also the spacing of fp32 values above one half.
@@ -158,8 +196,13 @@ FUSEDOPT_INLINE Words load32(const void* from, int count) { return read<Words>(f
 FUSEDOPT_INLINE Words load16(const void* from, int count) {
   return extend(read<Halves>(from, count));
 }
+FUSEDOPT_INLINE Words load8(const void* from, int count) {
+  return extend(read<Bytes>(from, count));
+}
 FUSEDOPT_INLINE Words unpack16(Words loaded) { return loaded; }
+FUSEDOPT_INLINE Words unpack8(Words loaded) { return loaded; }
 FUSEDOPT_INLINE void store32(void* to, int count, Words x) { write(to, count, x); }
 FUSEDOPT_INLINE void store16(void* to, int count, Words x) { write(to, count, narrow(x)); }
+FUSEDOPT_INLINE void store8(void* to, int count, Words x) { write(to, count, low_bytes(x)); }
 
 }  // namespace fusedopt

@@ -27,15 +27,15 @@ FUSEDOPT_INLINE Floats into_one(bool is_peak, const Floats* packs) {
     // AVX2 shuffles cheaply only within each half of a register. So two rounds of pairs stay
     // within the halves, and one exchange of halves serves the third.
     const auto within_halves = [&](Floats a, Floats b) FUSEDOPT_INLINE_LAMBDA {
-      return combine<Floats>(is_peak, _mm256_shuffle_ps(a, b, _MM_SHUFFLE(2, 0, 2, 0)),
-                             _mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1)));
+      return combine(is_peak, Floats(_mm256_shuffle_ps(a, b, _MM_SHUFFLE(2, 0, 2, 0))),
+                     Floats(_mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1))));
     };
     const auto of_four = [&](const Floats* four) FUSEDOPT_INLINE_LAMBDA {
       return within_halves(within_halves(four[0], four[1]), within_halves(four[2], four[3]));
     };
     const Floats a = of_four(packs), b = of_four(packs + 4);
-    return combine<Floats>(is_peak, _mm256_permute2f128_ps(a, b, 0x20),
-                           _mm256_permute2f128_ps(a, b, 0x31));
+    return combine(is_peak, Floats(_mm256_permute2f128_ps(a, b, 0x20)),
+                   Floats(_mm256_permute2f128_ps(a, b, 0x31)));
 #endif
   } else {
     return paired(is_peak, into_one<kCount / 2>(is_peak, packs),

@@ -3,6 +3,7 @@
 
 #include "core/apply.h"
 #include "core/tile.h"
+#include "cpu/blocks.h"
 #include "cpu/formats.h"
 #include "cpu/reduce.h"
 
@@ -10,15 +11,17 @@ namespace fusedopt {
 
 // Arithmetic fills the window in which a core looks for loads. Further ahead than this, prefetches
 // compete with the hardware's own.
-constexpr int kPrefetchElements = 128;
+template <bool kEightBit>
+constexpr int kPrefetchElements = kEightBit ? kRun : 128;
 
 // A thread takes this many tiles side by side, row by row. The row of one tile is a quarter of a
 // page, which is too short a run for the hardware's prefetcher.
 constexpr int kStripTiles = 4;
 
 // Asks the caches for element `index` of each input. It may lie past the tensor's end.
-template <class Stage>
-FUSEDOPT_INLINE void prefetch(const Tensor<Stage>& tensor, Format format, int64_t index) {
+template <class Stage, bool kEightBit>
+FUSEDOPT_INLINE void prefetch(const Tensor<Stage, kEightBit>& tensor, Format format,
+                              int64_t index) {
   tensor.for_each_input(format, {index, 0}, [](const void* address, int) FUSEDOPT_INLINE_LAMBDA {
     __builtin_prefetch(address);
   });
@@ -54,37 +57,46 @@ class Totals {
   Floats lanes_[Stage::kTerms > 0 ? Stage::kTerms : 1][kLaneCount / kWidth];
 };
 
-template <class Stage>
+template <class Stage, bool kEightBit>
 FUSEDOPT_INLINE void walk_chunk(const Frame& frame, int64_t row, int64_t number) {
-  const Tensor<Stage> tensor(frame, row);
+  const Tensor<Stage, kEightBit> tensor(frame, row);
+  Blocks<Stage, kEightBit> blocks;
   const Chunk chunk(frame.row(row), number);
   Totals<Stage, kLanes> totals(chunk.size);
 
   const auto visit = [&](Format format, unsigned pack, int count) FUSEDOPT_INLINE_LAMBDA {
     const Span span{chunk.first + pack * kWidth, count};
     Packs<Stage::kTerms> terms;
-    prefetch(tensor, format, span.first + kPrefetchElements);
-    tensor.update(format, span, tensor.fetch_inputs(format, span), nullptr, terms);
+    prefetch(tensor, format, span.first + kPrefetchElements<kEightBit>);
+    tensor.update(format, span, tensor.fetch_inputs(format, span), nullptr, terms, blocks);
     FUSEDOPT_UNROLL
     for (int i = 0; i < Stage::kSums; ++i) totals.take(i, pack % (kLanes / kWidth), terms[i]);
   };
-  const int whole = chunk.size / kWidth, rest = chunk.size % kWidth;
-  specialised<Stage>(format_of<Stage>(frame), [&](Format format) FUSEDOPT_INLINE_LAMBDA {
-    for (int pack = 0; pack < whole; ++pack) visit(format, pack, kWidth);
-  });
-  if (rest > 0) visit(format_of<Stage>(frame), whole, rest);
+  constexpr int kLength = kEightBit ? kRun : kChunk;
+  for (int start = 0; start < chunk.size; start += kLength) {
+    const int end = at_most(start + kLength, chunk.size), whole = end / kWidth, rest = end % kWidth;
+    blocks.begin(tensor, {chunk.first + start, end - start});
+    specialised<Stage, kEightBit>(format_of<Stage>(frame),
+                                  [&](Format format) FUSEDOPT_INLINE_LAMBDA {
+                                    for (int pack = start / kWidth; pack < whole; ++pack)
+                                      visit(format, pack, kWidth);
+                                  });
+    if (rest > 0) visit(format_of<Stage>(frame), whole, rest);
+    blocks.finish(tensor);
+  }
 
   for (int term = 0; term < Stage::kSums; ++term)
     frame.partials_of(term)[number] = totals.across(term);
 }
 
 // The first tile of a strip does the work of them all.
-template <class Stage>
+template <class Stage, bool kEightBit>
 FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number) {
   constexpr int kStripColumns = kStripTiles * kTileColumns;
   const Tile<Stage, kStripTiles> strip(frame.row(row), number);
   if (!strip.starts_strip()) return;
-  const Tensor<Stage> tensor(frame, row);
+  const Tensor<Stage, kEightBit> tensor(frame, row);
+  Blocks<Stage, kEightBit> blocks;
   const int width = strip.width();
   Totals<Stage, kStripColumns> totals(width);
 
@@ -109,7 +121,7 @@ FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number)
           if (!strip.along_rows(i)) lines[i] = column_inputs[x / kWidth][i];
         }
         prefetch(tensor, format, ahead + x);
-        tensor.update(format, span, tensor.fetch_inputs(format, span), lines, terms);
+        tensor.update(format, span, tensor.fetch_inputs(format, span), lines, terms, blocks);
         FUSEDOPT_UNROLL
         for (int i = 0; i < Stage::kTerms; ++i) {
           if (!strip.is_row_term(i)) {
@@ -122,10 +134,13 @@ FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number)
         }
       };
       int x = left;
-      specialised<Stage>(frame.format, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
+      blocks.begin(tensor, {start + left, end - left});
+      specialised<Stage, kEightBit>(frame.format, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
         for (; x + kWidth <= end; x += kWidth) visit(format, x, kWidth);
       });
-      if (x < end) visit(frame.format, x, end - x);
+      // With 8-bit state, a row has whole blocks, and so whole packs.
+      if (!kEightBit && x < end) visit(frame.format, x, end - x);
+      blocks.finish(tensor);
 
       FUSEDOPT_UNROLL
       for (int i = 0; i < Stage::kTerms; ++i) {

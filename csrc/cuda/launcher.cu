@@ -58,13 +58,17 @@ void prologue(const Frame& frame, Target target) {
   launch(prologue_kernel<Stage>, {blocks_for(frame.rows, kThreads)}, target, frame);
 }
 
-template <class Stage>
+template <class Stage, bool kEightBit = false>
 void sweep(const Frame& frame, Target target) {
+  if constexpr (kHasEightBitKernel<Stage> && !kEightBit) {
+    if (frame.format.state == Encoding::kEightBit) return sweep<Stage, true>(frame, target);
+  }
   if constexpr (Stage::kWalk == Walk::kTiles) {
-    launch(tile_kernel<Stage>, {blocks_for(frame.chunks, kWarps)}, target, frame);
+    launch(tile_kernel<Stage, kEightBit>, {blocks_for(frame.chunks, kWarps)}, target, frame);
   } else {
-    const unsigned slices = blocks_for(frame.longest_chunk, kBlockElements<Stage>);
-    launch(sweep_kernel<Stage>, {blocks_for(frame.chunks * slices)}, target, frame, slices);
+    const unsigned slices = blocks_for(frame.longest_chunk, kBlockElements<Stage, kEightBit>);
+    launch(sweep_kernel<Stage, kEightBit>, {blocks_for(frame.chunks * slices)}, target, frame,
+           slices);
   }
 }
 

@@ -1,6 +1,7 @@
 // Packs to and from global memory.
 //
-// A whole pack at an aligned address moves in 16-byte accesses, and any other element by element.
+// A whole pack at an aligned address moves in 16-byte accesses, or in one of 8 bytes if it holds
+// codes. Any other pack moves element by element.
 // Each tensor decides for itself, so a gradient at an odd offset in a DDP bucket costs its
 // parameter and state nothing.
 #pragma once
@@ -17,8 +18,9 @@ FUSEDOPT_INLINE T* global(const void* address) {
   return static_cast<T*>(const_cast<void*>(address));
 }
 
+template <class Access = uint4>
 FUSEDOPT_INLINE bool is_wide(const void* address, int count) {
-  return count == kWidth && reinterpret_cast<uintptr_t>(address) % sizeof(uint4) == 0;
+  return count == kWidth && reinterpret_cast<uintptr_t>(address) % sizeof(Access) == 0;
 }
 
 FUSEDOPT_INLINE void load_wide(const void* from, uint32_t* to) {
@@ -53,6 +55,18 @@ FUSEDOPT_INLINE Words unpack16(Words x) {
   return each_lane([&](int i) { return i % 2 ? x.lane[i / 2] >> 16 : x.lane[i / 2] & 0xFFFFu; });
 }
 
+// Eight bytes, as they lie in memory, in the first two lanes.
+FUSEDOPT_INLINE Words pack8(Words x) {
+  const auto four = [&](const uint32_t* b) {
+    return b[0] + (b[1] << 8) + (b[2] << 16) + (b[3] << 24);
+  };
+  return each_lane([&](int i) { return i < kWidth / 4 ? four(x.lane + 4 * i) : 0u; });
+}
+
+FUSEDOPT_INLINE Words unpack8(Words x) {
+  return each_lane([&](int i) { return x.lane[i / 4] >> i % 4 * 8 & 0xFFu; });
+}
+
 FUSEDOPT_INLINE Words load32(const void* address, int count) {
   const uint32_t* from = global<uint32_t>(address);
   if (!is_wide(from, count)) return load_narrow(from, count);
@@ -71,6 +85,15 @@ FUSEDOPT_INLINE Words load16(const void* address, int count) {
   return x;
 }
 
+FUSEDOPT_INLINE Words load8(const void* address, int count) {
+  const uint8_t* from = global<uint8_t>(address);
+  if (!is_wide<uint2>(from, count)) return pack8(load_narrow(from, count));
+  const uint2 words = *reinterpret_cast<const uint2*>(from);
+  Words x = 0u;
+  x.lane[0] = words.x, x.lane[1] = words.y;
+  return x;
+}
+
 FUSEDOPT_INLINE void store32(void* address, int count, Words x) {
   uint32_t* to = global<uint32_t>(address);
   if (!is_wide(to, count)) return store_narrow(to, count, x);
@@ -82,6 +105,13 @@ FUSEDOPT_INLINE void store16(void* address, int count, Words x) {
   uint16_t* to = global<uint16_t>(address);
   if (!is_wide(to, count)) return store_narrow(to, count, x);
   store_wide(to, pack16(x).lane);
+}
+
+FUSEDOPT_INLINE void store8(void* address, int count, Words x) {
+  uint8_t* to = global<uint8_t>(address);
+  if (!is_wide<uint2>(to, count)) return store_narrow(to, count, x);
+  const Words packed = pack8(x);
+  *reinterpret_cast<uint2*>(to) = make_uint2(packed.lane[0], packed.lane[1]);
 }
 
 }  // namespace fusedopt

@@ -5,6 +5,7 @@
 
 #include "core/apply.h"
 #include "core/tile.h"
+#include "cuda/blocks.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/slab.cuh"
 
@@ -48,31 +49,36 @@ __global__ void prologue_kernel(const __grid_constant__ Frame frame) {
 }
 
 // `slices` neighbouring blocks for each chunk.
-template <class Stage>
+template <class Stage, bool kEightBit = false>
 __global__ void __launch_bounds__(kThreads, kLeastBlocksPerMultiprocessor)
     sweep_kernel(const __grid_constant__ Frame frame, unsigned slices) {
   if (frame.status->skip) return;
   const unsigned number = blockIdx.x / slices;
   const int64_t row = frame.row_of_chunk(number);
-  const Tensor<Stage> tensor(frame, row);
+  const Tensor<Stage, kEightBit> tensor(frame, row);
   const Chunk chunk =
-      Chunk(frame.row(row), number).slice(blockIdx.x % slices, kBlockElements<Stage>);
+      Chunk(frame.row(row), number).slice(blockIdx.x % slices, kBlockElements<Stage, kEightBit>);
   const Format format = Stage::kWalk == Walk::kLines ? Format{} : frame.format;
 
   Packs<Stage::kSums> totals = {}, terms;
-  constexpr int kPacks = kPacksInFlight<Stage>;
-  for (int first = threadIdx.x * kWidth; first < chunk.size; first += kPacks * kLanes) {
+  constexpr int kPacks = kPacksInFlight<Stage, kEightBit>;
+  // The blocks of 8-bit state need whole warps, so a thread goes on while its warp has elements.
+  const int end = chunk.size + (kEightBit ? threadIdx.x % kWarpSize * kWidth : 0);
+  for (int first = threadIdx.x * kWidth; first < end; first += kPacks * kLanes) {
     const auto span = [&](int pack) {
-      const int offset = first + pack * kLanes;
-      return Span{chunk.first + offset, min(kWidth, chunk.size - offset)};
+      const int offset = first + pack * kLanes, count = min(kWidth, chunk.size - offset);
+      return Span{chunk.first + offset, kEightBit && count < 0 ? 0 : count};
     };
-    typename Tensor<Stage>::Fetched fetched[kPacks];
+    typename Tensor<Stage, kEightBit>::Fetched fetched[kPacks];
+    Blocks<Stage, kEightBit> blocks[kPacks];
     FUSEDOPT_UNROLL
-    for (int pack = 0; pack < kPacks; ++pack)
+    for (int pack = 0; pack < kPacks; ++pack) {
       fetched[pack] = tensor.fetch_inputs(format, span(pack));
+      blocks[pack].fetch(tensor, span(pack));
+    }
     FUSEDOPT_UNROLL
-    for (int pack = 0; pack < kPacks && span(pack).count > 0; ++pack) {
-      tensor.update(format, span(pack), fetched[pack], nullptr, terms);
+    for (int pack = 0; pack < kPacks && first + pack * kLanes < end; ++pack) {
+      tensor.update(format, span(pack), fetched[pack], nullptr, terms, blocks[pack]);
       FUSEDOPT_UNROLL
       for (int i = 0; i < Stage::kSums; ++i)
         totals[i] = combine(is_peak<Stage>(i), totals[i], terms[i]);
@@ -88,13 +94,13 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocksPerMultiprocessor)
 }
 
 // A warp for each tile. Each thread takes its own eight columns from the top down.
-template <class Stage>
+template <class Stage, bool kEightBit = false>
 __global__ void __launch_bounds__(kThreads, kLeastTileBlocksPerMultiprocessor)
     tile_kernel(const __grid_constant__ Frame frame) {
   const int64_t number = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarpSize;
   if (number >= frame.chunks || frame.status->skip) return;
   const int64_t row = frame.row_of_chunk(number);
-  const Tensor<Stage> tensor(frame, row);
+  const Tensor<Stage, kEightBit> tensor(frame, row);
   const Tile<Stage> tile(frame.row(row), number);
   const int x = threadIdx.x % kWarpSize * kWidth;
   const auto across_tile = [](int term, Floats values) {
@@ -106,15 +112,18 @@ __global__ void __launch_bounds__(kThreads, kLeastTileBlocksPerMultiprocessor)
   tile.load_column_inputs(x, lines);
   constexpr int kPacks = kPacksInFlight<Stage>;
   for (int y = 0; y < tile.height(); y += kPacks) {
-    typename Tensor<Stage>::Fetched fetched[kPacks];
+    typename Tensor<Stage, kEightBit>::Fetched fetched[kPacks];
+    Blocks<Stage, kEightBit> blocks[kPacks];
     FUSEDOPT_UNROLL
     for (int pack = 0; pack < kPacks; ++pack) {
       fetched[pack] = tensor.fetch_inputs(frame.format, tile.span(y + pack, x));
+      blocks[pack].fetch(tensor, tile.span(y + pack, x));
     }
     FUSEDOPT_UNROLL
     for (int pack = 0; pack < kPacks && y + pack < tile.height(); ++pack) {
       tile.load_row_inputs(y + pack, lines);
-      tensor.update(frame.format, tile.span(y + pack, x), fetched[pack], lines, terms);
+      tensor.update(frame.format, tile.span(y + pack, x), fetched[pack], lines, terms,
+                    blocks[pack]);
       FUSEDOPT_UNROLL
       for (int i = 0; i < Stage::kTerms; ++i) {
         if (tile.is_row_term(i)) {

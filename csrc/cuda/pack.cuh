@@ -54,6 +54,7 @@ FUSEDOPT_LANEWISE(Words, Words, -)
 FUSEDOPT_LANEWISE(Words, Words, *)
 FUSEDOPT_LANEWISE(Words, Words, /)
 FUSEDOPT_LANEWISE(Words, Words, &)
+FUSEDOPT_LANEWISE(Words, Words, |)
 FUSEDOPT_LANEWISE(Words, Words, ^)
 FUSEDOPT_LANEWISE(Words, Words, <<)
 FUSEDOPT_LANEWISE(Words, Words, >>)
@@ -76,6 +77,8 @@ template <class T>
 FUSEDOPT_INLINE Pack<T> select(Mask test, Pack<T> a, Pack<T> b) {
   return each_lane([&](int i) { return test.lane[i] ? a.lane[i] : b.lane[i]; });
 }
+
+FUSEDOPT_INLINE Words larger(Words a, Words b) { return select(a < b, b, a); }
 
 FUSEDOPT_INLINE Floats root(Floats x) {
   return each_lane([&](int i) { return __fsqrt_rn(x.lane[i]); });

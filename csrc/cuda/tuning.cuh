@@ -29,8 +29,12 @@ constexpr int kLeastSlabBlocksPerMultiprocessor = 4;
 // A chunk's sum needs one block to see all of it. Without sums, shorter blocks keep the GPU's
 // accesses closer together, and leave less of it idle at the end.
 constexpr int kSliceElements = 2048;
-template <class Stage>
-constexpr int kBlockElements = Stage::kSums > 0 ? kChunk : kSliceElements;
+// With 8-bit state a block is short of instructions, and so must spread the cost of its start.
+constexpr int kSliceOfCodes = 8192;
+template <class Stage, bool kEightBit>
+constexpr int kBlockElements = Stage::kSums > 0 ? kChunk
+                               : kEightBit      ? kSliceOfCodes
+                                                : kSliceElements;
 
 // Partial results that a thread of a fold loads before it adds them.
 constexpr int kLoadsAtOnce = 16;
@@ -42,8 +46,17 @@ constexpr int kLongLine = 512, kFewLines = 64, kLongLineBlocks = 16;
 // Packs that a thread loads before it computes. The gradient statistics have a single input, of
 // which one bf16 pack keeps 20 KB in flight. By calculation that barely covers an H100's latency.
 constexpr int kPacksOfOneInput = 4;
-template <class Stage>
-constexpr int kPacksInFlight = (Stage::kReads & (Stage::kReads - 1)) == 0 ? kPacksOfOneInput : 1;
+// Likewise, one pack of AdamW with bf16 weights and 8-bit state keeps only 24 KB in flight. A
+// second would spill beside the totals of a sum, and for some rules on sm_120.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+constexpr int kPacksOfCodes = 1;
+#else
+constexpr int kPacksOfCodes = 2;
+#endif
+template <class Stage, bool kEightBit = false>
+constexpr int kPacksInFlight = (Stage::kReads & (Stage::kReads - 1)) == 0 ? kPacksOfOneInput
+                               : kEightBit && Stage::kSums == 0           ? kPacksOfCodes
+                                                                          : 1;
 
 // Words of the table that one launch carries. Kernel arguments may take 32,764 bytes.
 constexpr int kTablePieceWords = 4088;

@@ -6,9 +6,11 @@
 namespace fusedopt {
 
 struct AdabeliefStage0 : StageDefaults {
-  static constexpr const char* kId = "adabelief_0_ee627289ac90";
+  static constexpr const char* kId = "adabelief_0_d5ea829a65ea";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_var
   static constexpr unsigned kWrites = 0b1101;  // param, exp_avg, exp_avg_var
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_var
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
 
@@ -93,9 +95,10 @@ struct AdabeliefStage0 : StageDefaults {
 };
 
 struct AdabeliefAmsgradStage0 : StageDefaults {
-  static constexpr const char* kId = "adabelief_amsgrad_0_aa983866def8";
+  static constexpr const char* kId = "adabelief_amsgrad_0_a3f9cfeef201";
   static constexpr unsigned kReads = 0b11111;  // param, grad, exp_avg, exp_avg_var, max_exp_avg_var
   static constexpr unsigned kWrites = 0b11101;  // param, exp_avg, exp_avg_var, max_exp_avg_var
+  static constexpr unsigned kHoldsSquares = 0b10000;  // max_exp_avg_var
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 5;
 

@@ -6,9 +6,11 @@
 namespace fusedopt {
 
 struct AdaboundStage0 : StageDefaults {
-  static constexpr const char* kId = "adabound_0_0aa2d6ca1e54";
+  static constexpr const char* kId = "adabound_0_0f17362f1133";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_sq
   static constexpr unsigned kWrites = 0b1101;  // param, exp_avg, exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
 
@@ -81,9 +83,11 @@ struct AdaboundStage0 : StageDefaults {
 };
 
 struct AdaboundAmsboundStage0 : StageDefaults {
-  static constexpr const char* kId = "adabound_amsbound_0_851f64fc5c2f";
+  static constexpr const char* kId = "adabound_amsbound_0_abb78b2c2a58";
   static constexpr unsigned kReads = 0b11111;  // param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq
   static constexpr unsigned kWrites = 0b11101;  // param, exp_avg, exp_avg_sq, max_exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b10000;  // max_exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 5;
 

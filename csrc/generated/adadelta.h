@@ -6,9 +6,10 @@
 namespace fusedopt {
 
 struct AdadeltaStage0 : StageDefaults {
-  static constexpr const char* kId = "adadelta_0_e07073249398";
+  static constexpr const char* kId = "adadelta_0_fefc9da12b50";
   static constexpr unsigned kReads = 0b1111;  // param, grad, square_avg, acc_delta
   static constexpr unsigned kWrites = 0b1101;  // param, square_avg, acc_delta
+  static constexpr unsigned kHoldsSquares = 0b1100;  // square_avg, acc_delta
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
 

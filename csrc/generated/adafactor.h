@@ -550,9 +550,10 @@ using AdafactorFactoredStages = List<
     AdafactorFactoredStage9>;
 
 struct AdafactorMomentumStage0 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_0_252290b39946";
+  static constexpr const char* kId = "adafactor_momentum_0_3e0c439b92e7";
   static constexpr unsigned kReads = 0b1011;  // param, grad, exp_avg_sq
   static constexpr unsigned kWrites = 0b1000;  // exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
   static constexpr int kFirstScalar = 2;
@@ -637,9 +638,10 @@ struct AdafactorMomentumStage0 : StageDefaults {
 };
 
 struct AdafactorMomentumStage1 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_1_252290b39946";
+  static constexpr const char* kId = "adafactor_momentum_1_3e0c439b92e7";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_sq
   static constexpr unsigned kWrites = 0b101;  // param, exp_avg
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
   static constexpr int kSlots = 4;
   static constexpr int kFirstScalar = 2;
   static constexpr int kFirstLength = 3;
@@ -705,9 +707,10 @@ struct AdafactorMomentumStage1 : StageDefaults {
 };
 
 struct AdafactorMomentumFactoredStage0 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_factored_0_cda6a9c5bf15";
+  static constexpr const char* kId = "adafactor_momentum_factored_0_c2b98e2f3d9b";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b10;  // grad
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kFirstScalar = 1;
@@ -743,7 +746,7 @@ struct AdafactorMomentumFactoredStage0 : StageDefaults {
 };
 
 struct AdafactorMomentumFactoredStage1 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_factored_1_cda6a9c5bf15";
+  static constexpr const char* kId = "adafactor_momentum_factored_1_c2b98e2f3d9b";
   static constexpr Walk kWalk = Walk::kLines;  // over the columns
   static constexpr unsigned kReads = 0b11;  // exp_avg_sq_col, scratch
   static constexpr unsigned kWrites = 0b1;  // exp_avg_sq_col
@@ -814,7 +817,7 @@ struct AdafactorMomentumFactoredStage1 : StageDefaults {
 };
 
 struct AdafactorMomentumFactoredStage2 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_factored_2_cda6a9c5bf15";
+  static constexpr const char* kId = "adafactor_momentum_factored_2_c2b98e2f3d9b";
   static constexpr Walk kWalk = Walk::kLines;  // over the rows
   static constexpr unsigned kReads = 0b11;  // exp_avg_sq_row, scratch
   static constexpr unsigned kWrites = 0b1;  // exp_avg_sq_row
@@ -885,8 +888,9 @@ struct AdafactorMomentumFactoredStage2 : StageDefaults {
 };
 
 struct AdafactorMomentumFactoredStage3 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_factored_3_cda6a9c5bf15";
+  static constexpr const char* kId = "adafactor_momentum_factored_3_c2b98e2f3d9b";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
   static constexpr int kSlots = 3;
   static constexpr int kFirstScalar = 1;
   static constexpr int kFirstLength = 2;
@@ -907,7 +911,7 @@ struct AdafactorMomentumFactoredStage3 : StageDefaults {
 };
 
 struct AdafactorMomentumFactoredStage4 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_factored_4_cda6a9c5bf15";
+  static constexpr const char* kId = "adafactor_momentum_factored_4_c2b98e2f3d9b";
   static constexpr Walk kWalk = Walk::kLines;  // over the columns
   static constexpr unsigned kReads = 0b101;  // exp_avg_sq_col, scratch
   static constexpr unsigned kWrites = 0b1000;  // scratch
@@ -933,7 +937,7 @@ struct AdafactorMomentumFactoredStage4 : StageDefaults {
 };
 
 struct AdafactorMomentumFactoredStage5 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_factored_5_cda6a9c5bf15";
+  static constexpr const char* kId = "adafactor_momentum_factored_5_c2b98e2f3d9b";
   static constexpr Walk kWalk = Walk::kLines;  // over the rows
   static constexpr unsigned kReads = 0b1;  // exp_avg_sq_row
   static constexpr unsigned kWrites = 0b100;  // scratch
@@ -954,9 +958,10 @@ struct AdafactorMomentumFactoredStage5 : StageDefaults {
 };
 
 struct AdafactorMomentumFactoredStage6 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_factored_6_cda6a9c5bf15";
+  static constexpr const char* kId = "adafactor_momentum_factored_6_c2b98e2f3d9b";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b11;  // param, grad
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
   static constexpr int kSlots = 3;
   static constexpr int kFirstScalar = 1;
   static constexpr int kFirstLength = 2;
@@ -992,7 +997,7 @@ struct AdafactorMomentumFactoredStage6 : StageDefaults {
 };
 
 struct AdafactorMomentumFactoredStage7 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_factored_7_cda6a9c5bf15";
+  static constexpr const char* kId = "adafactor_momentum_factored_7_c2b98e2f3d9b";
   static constexpr Walk kWalk = Walk::kLines;  // over the columns
   static constexpr unsigned kReads = 0b101;  // exp_avg_sq_col, scratch
   static constexpr unsigned kWrites = 0b10000;  // scratch
@@ -1018,7 +1023,7 @@ struct AdafactorMomentumFactoredStage7 : StageDefaults {
 };
 
 struct AdafactorMomentumFactoredStage8 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_factored_8_cda6a9c5bf15";
+  static constexpr const char* kId = "adafactor_momentum_factored_8_c2b98e2f3d9b";
   static constexpr Walk kWalk = Walk::kLines;  // over the rows
   static constexpr unsigned kReads = 0b1;  // exp_avg_sq_row
   static constexpr unsigned kWrites = 0b1000;  // scratch
@@ -1039,10 +1044,11 @@ struct AdafactorMomentumFactoredStage8 : StageDefaults {
 };
 
 struct AdafactorMomentumFactoredStage9 : StageDefaults {
-  static constexpr const char* kId = "adafactor_momentum_factored_9_cda6a9c5bf15";
+  static constexpr const char* kId = "adafactor_momentum_factored_9_c2b98e2f3d9b";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b111;  // param, grad, exp_avg
   static constexpr unsigned kWrites = 0b101;  // param, exp_avg
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
   static constexpr int kSlots = 3;
   static constexpr int kFirstScalar = 1;
   static constexpr int kFirstLength = 2;

@@ -6,9 +6,10 @@
 namespace fusedopt {
 
 struct AdagradStage0 : StageDefaults {
-  static constexpr const char* kId = "adagrad_0_6fe52eb1ede7";
+  static constexpr const char* kId = "adagrad_0_dfbd62b6b580";
   static constexpr unsigned kReads = 0b111;  // param, grad, sum
   static constexpr unsigned kWrites = 0b101;  // param, sum
+  static constexpr unsigned kHoldsSquares = 0b100;  // sum
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
 

@@ -6,9 +6,11 @@
 namespace fusedopt {
 
 struct AdamStage0 : StageDefaults {
-  static constexpr const char* kId = "adam_0_058667e8b960";
+  static constexpr const char* kId = "adam_0_7f0ca30e7db1";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_sq
   static constexpr unsigned kWrites = 0b1101;  // param, exp_avg, exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
 
@@ -81,9 +83,11 @@ struct AdamStage0 : StageDefaults {
 };
 
 struct AdamAmsgradStage0 : StageDefaults {
-  static constexpr const char* kId = "adam_amsgrad_0_ebe17784857c";
+  static constexpr const char* kId = "adam_amsgrad_0_ffbd7ef2c519";
   static constexpr unsigned kReads = 0b11111;  // param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq
   static constexpr unsigned kWrites = 0b11101;  // param, exp_avg, exp_avg_sq, max_exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b10000;  // max_exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 5;
 

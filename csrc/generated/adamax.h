@@ -6,9 +6,11 @@
 namespace fusedopt {
 
 struct AdamaxStage0 : StageDefaults {
-  static constexpr const char* kId = "adamax_0_b1677220e692";
+  static constexpr const char* kId = "adamax_0_61d033a3bfd1";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_inf
   static constexpr unsigned kWrites = 0b1101;  // param, exp_avg, exp_inf
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsMagnitudes = 0b1000;  // exp_inf
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
 

@@ -6,9 +6,11 @@
 namespace fusedopt {
 
 struct AdampStage0 : StageDefaults {
-  static constexpr const char* kId = "adamp_0_601d40158582";
+  static constexpr const char* kId = "adamp_0_9525231666b8";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_sq
   static constexpr unsigned kWrites = 0b1101;  // param, exp_avg, exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
 
@@ -85,9 +87,11 @@ struct AdampStage0 : StageDefaults {
 };
 
 struct AdampProjectsStage0 : StageDefaults {
-  static constexpr const char* kId = "adamp_projects_0_86c5cd2592f0";
+  static constexpr const char* kId = "adamp_projects_0_644bf2ef2b84";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
   static constexpr int kFirstLength = 2;
@@ -152,7 +156,7 @@ struct AdampProjectsStage0 : StageDefaults {
 };
 
 struct AdampProjectsStage1 : StageDefaults {
-  static constexpr const char* kId = "adamp_projects_1_86c5cd2592f0";
+  static constexpr const char* kId = "adamp_projects_1_644bf2ef2b84";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
   static constexpr unsigned kReads = 0b1111;  // scratch, scratch, scratch, scratch
   static constexpr int kSlots = 5;
@@ -191,7 +195,7 @@ struct AdampProjectsStage1 : StageDefaults {
 };
 
 struct AdampProjectsStage2 : StageDefaults {
-  static constexpr const char* kId = "adamp_projects_2_86c5cd2592f0";
+  static constexpr const char* kId = "adamp_projects_2_644bf2ef2b84";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
   static constexpr unsigned kReads = 0b1100;  // scratch, scratch
   static constexpr unsigned kWrites = 0b10000;  // scratch
@@ -226,10 +230,12 @@ struct AdampProjectsStage2 : StageDefaults {
 };
 
 struct AdampProjectsStage3 : StageDefaults {
-  static constexpr const char* kId = "adamp_projects_3_86c5cd2592f0";
+  static constexpr const char* kId = "adamp_projects_3_644bf2ef2b84";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_sq
   static constexpr unsigned kWrites = 0b1101;  // param, exp_avg, exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr int kSlots = 4;
   static constexpr int kFirstLength = 2;
   static constexpr int kLineInputs = 1;

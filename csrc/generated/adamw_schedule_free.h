@@ -6,10 +6,11 @@
 namespace fusedopt {
 
 struct AdamwScheduleFreeStage0 : StageDefaults {
-  static constexpr const char* kId = "adamw_schedule_free_0_649098c1d978";
+  static constexpr const char* kId = "adamw_schedule_free_0_6c0bc6370509";
   static constexpr unsigned kReads = 0b1111;  // param, grad, z, exp_avg_sq
   static constexpr unsigned kWrites = 0b1101;  // param, z, exp_avg_sq
   static constexpr unsigned kWeightCopies = 0b100;  // z
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
   static constexpr int kFirstScalar = 2;

@@ -6,9 +6,11 @@
 namespace fusedopt {
 
 struct AdanStage0 : StageDefaults {
-  static constexpr const char* kId = "adan_0_1538bb5a4573";
+  static constexpr const char* kId = "adan_0_2d14001e2cb4";
   static constexpr unsigned kReads = 0b111111;  // param, grad, exp_avg, exp_avg_sq, exp_avg_diff, neg_pre_grad
   static constexpr unsigned kWrites = 0b111101;  // param, exp_avg, exp_avg_sq, exp_avg_diff, neg_pre_grad
+  static constexpr unsigned kHoldsSigned = 0b110000;  // exp_avg_diff, neg_pre_grad
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 6;
 

@@ -6,9 +6,11 @@
 namespace fusedopt {
 
 struct LambStage0 : StageDefaults {
-  static constexpr const char* kId = "lamb_0_335ee3fe603f";
+  static constexpr const char* kId = "lamb_0_e720c1075486";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_sq
   static constexpr unsigned kWrites = 0b1100;  // exp_avg, exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
   static constexpr int kFirstScalar = 2;
@@ -89,9 +91,11 @@ struct LambStage0 : StageDefaults {
 };
 
 struct LambStage1 : StageDefaults {
-  static constexpr const char* kId = "lamb_1_335ee3fe603f";
+  static constexpr const char* kId = "lamb_1_e720c1075486";
   static constexpr unsigned kReads = 0b1101;  // param, exp_avg, exp_avg_sq
   static constexpr unsigned kWrites = 0b1;  // param
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr int kSlots = 4;
   static constexpr int kFirstScalar = 2;
 

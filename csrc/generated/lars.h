@@ -92,8 +92,9 @@ struct LarsStage1 : StageDefaults {
 };
 
 struct LarsMomentumStage0 : StageDefaults {
-  static constexpr const char* kId = "lars_momentum_0_92c4cad57a8b";
+  static constexpr const char* kId = "lars_momentum_0_db065ab6d6f2";
   static constexpr unsigned kReads = 0b11;  // param, grad
+  static constexpr unsigned kHoldsSigned = 0b100;  // momentum_buffer
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kSums = 2;
@@ -124,9 +125,10 @@ struct LarsMomentumStage0 : StageDefaults {
 };
 
 struct LarsMomentumStage1 : StageDefaults {
-  static constexpr const char* kId = "lars_momentum_1_92c4cad57a8b";
+  static constexpr const char* kId = "lars_momentum_1_db065ab6d6f2";
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
   static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+  static constexpr unsigned kHoldsSigned = 0b100;  // momentum_buffer
   static constexpr int kSlots = 3;
 
   struct Coefficients {

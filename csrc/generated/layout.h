@@ -5,7 +5,7 @@
 
 namespace fusedopt {
 
-constexpr const char* kLayoutDigest = "496bb0eac3cb";
+constexpr const char* kLayoutDigest = "1e8f66091aed";
 
 constexpr int kChunk = 8192;
 constexpr int kLanes = 1024;
@@ -16,6 +16,19 @@ constexpr int kSlab = 1024;
 constexpr int kSlabBuffers = 10;
 constexpr int kLinesWords = 4;
 constexpr int kSkipByte = 4;
+constexpr int kBlock = 32;
+constexpr int kBlockStride = 1094691241;
+constexpr int kUpwardShift = 6;
+constexpr int kStepStride = 1640531527;
+constexpr int kSignedDropped = 18;
+constexpr int kSquaresDropped = 19;
+constexpr int kMagnitudesDropped = 18;
+constexpr int kSignedOctaves = 3;
+constexpr int kSquaresOctaves = 15;
+constexpr int kMagnitudesOctaves = 7;
+constexpr int kSignedHeadroom = 1310719;
+constexpr int kSquaresHeadroom = 524287;
+constexpr int kMagnitudesHeadroom = 262143;
 
 enum Column {
   kNumel = 0,
@@ -36,6 +49,10 @@ enum class Encoding : int {
   kFp16 = 2,
   kBf16Stochastic = 3,
   kFp64 = 4,
+  kSigned = 5,
+  kSquares = 6,
+  kMagnitudes = 7,
+  kEightBit = 8,
 };
 
 enum class Master : int {

@@ -6,9 +6,11 @@
 namespace fusedopt {
 
 struct NadamStage0 : StageDefaults {
-  static constexpr const char* kId = "nadam_0_43a5f1a7cf0e";
+  static constexpr const char* kId = "nadam_0_73c7e2848b92";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_sq
   static constexpr unsigned kWrites = 0b1101;  // param, exp_avg, exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
   static constexpr int kFirstScalar = 2;

@@ -6,8 +6,9 @@
 namespace fusedopt {
 
 struct NovogradStage0 : StageDefaults {
-  static constexpr const char* kId = "novograd_0_fffab5aa30e3";
+  static constexpr const char* kId = "novograd_0_f93c63ae1edd";
   static constexpr unsigned kReads = 0b10;  // grad
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kFirstScalar = 1;
@@ -37,9 +38,10 @@ struct NovogradStage0 : StageDefaults {
 };
 
 struct NovogradStage1 : StageDefaults {
-  static constexpr const char* kId = "novograd_1_fffab5aa30e3";
+  static constexpr const char* kId = "novograd_1_f93c63ae1edd";
   static constexpr unsigned kReads = 0b111;  // param, grad, exp_avg
   static constexpr unsigned kWrites = 0b101;  // param, exp_avg
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
   static constexpr int kSlots = 3;
   static constexpr int kFirstScalar = 1;
 
@@ -118,8 +120,9 @@ struct NovogradStage1 : StageDefaults {
 };
 
 struct NovogradMaxNormStage0 : StageDefaults {
-  static constexpr const char* kId = "novograd_max_norm_0_f0da6c04383f";
+  static constexpr const char* kId = "novograd_max_norm_0_5b1449810033";
   static constexpr unsigned kReads = 0b10;  // grad
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kFirstScalar = 1;
@@ -150,9 +153,10 @@ struct NovogradMaxNormStage0 : StageDefaults {
 };
 
 struct NovogradMaxNormStage1 : StageDefaults {
-  static constexpr const char* kId = "novograd_max_norm_1_f0da6c04383f";
+  static constexpr const char* kId = "novograd_max_norm_1_5b1449810033";
   static constexpr unsigned kReads = 0b111;  // param, grad, exp_avg
   static constexpr unsigned kWrites = 0b101;  // param, exp_avg
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
   static constexpr int kSlots = 3;
   static constexpr int kFirstScalar = 1;
 

@@ -6,9 +6,11 @@
 namespace fusedopt {
 
 struct RadamStage0 : StageDefaults {
-  static constexpr const char* kId = "radam_0_8b33669ca8f8";
+  static constexpr const char* kId = "radam_0_564a3783af59";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_sq
   static constexpr unsigned kWrites = 0b1101;  // param, exp_avg, exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
 

@@ -53,9 +53,10 @@ struct SgdStage0 : StageDefaults {
 };
 
 struct SgdMomentumStage0 : StageDefaults {
-  static constexpr const char* kId = "sgd_momentum_0_f2602d573c24";
+  static constexpr const char* kId = "sgd_momentum_0_e1dfab844498";
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
   static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+  static constexpr unsigned kHoldsSigned = 0b100;  // momentum_buffer
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
 

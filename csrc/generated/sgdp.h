@@ -6,9 +6,10 @@
 namespace fusedopt {
 
 struct SgdpStage0 : StageDefaults {
-  static constexpr const char* kId = "sgdp_0_8b5a86d1d79f";
+  static constexpr const char* kId = "sgdp_0_c46a7972e14b";
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum
   static constexpr unsigned kWrites = 0b101;  // param, momentum
+  static constexpr unsigned kHoldsSigned = 0b100;  // momentum
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
 
@@ -61,9 +62,10 @@ struct SgdpStage0 : StageDefaults {
 };
 
 struct SgdpProjectsStage0 : StageDefaults {
-  static constexpr const char* kId = "sgdp_projects_0_25ec60c2e12a";
+  static constexpr const char* kId = "sgdp_projects_0_6da0da481fd4";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum
+  static constexpr unsigned kHoldsSigned = 0b100;  // momentum
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kFirstLength = 1;
@@ -108,7 +110,7 @@ struct SgdpProjectsStage0 : StageDefaults {
 };
 
 struct SgdpProjectsStage1 : StageDefaults {
-  static constexpr const char* kId = "sgdp_projects_1_25ec60c2e12a";
+  static constexpr const char* kId = "sgdp_projects_1_6da0da481fd4";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
   static constexpr unsigned kReads = 0b1111;  // scratch, scratch, scratch, scratch
   static constexpr int kSlots = 5;
@@ -147,7 +149,7 @@ struct SgdpProjectsStage1 : StageDefaults {
 };
 
 struct SgdpProjectsStage2 : StageDefaults {
-  static constexpr const char* kId = "sgdp_projects_2_25ec60c2e12a";
+  static constexpr const char* kId = "sgdp_projects_2_6da0da481fd4";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
   static constexpr unsigned kReads = 0b1100;  // scratch, scratch
   static constexpr unsigned kWrites = 0b10000;  // scratch
@@ -182,10 +184,11 @@ struct SgdpProjectsStage2 : StageDefaults {
 };
 
 struct SgdpProjectsStage3 : StageDefaults {
-  static constexpr const char* kId = "sgdp_projects_3_25ec60c2e12a";
+  static constexpr const char* kId = "sgdp_projects_3_6da0da481fd4";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum
   static constexpr unsigned kWrites = 0b101;  // param, momentum
+  static constexpr unsigned kHoldsSigned = 0b100;  // momentum
   static constexpr int kSlots = 3;
   static constexpr int kFirstLength = 1;
   static constexpr int kLineInputs = 1;

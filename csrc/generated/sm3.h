@@ -607,9 +607,10 @@ using Sm3Axes5Stages = List<
     Sm3Axes5Stage5>;
 
 struct Sm3MomentumStage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_0_88167f984cda";
+  static constexpr const char* kId = "sm3_momentum_0_6cc3b7c47189";
   static constexpr unsigned kReads = 0b1111;  // param, grad, momentum_buffer, accumulator_0
   static constexpr unsigned kWrites = 0b1101;  // param, momentum_buffer, accumulator_0
+  static constexpr unsigned kHoldsSigned = 0b100;  // momentum_buffer
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
 
@@ -665,10 +666,11 @@ struct Sm3MomentumStage0 : StageDefaults {
 };
 
 struct Sm3MomentumAxes2Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes2_0_25a63d19d83b";
+  static constexpr const char* kId = "sm3_momentum_axes2_0_94a5a480f674";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
   static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+  static constexpr unsigned kHoldsSigned = 0b100;  // momentum_buffer
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kTerms = 2;
@@ -729,7 +731,7 @@ struct Sm3MomentumAxes2Stage0 : StageDefaults {
 };
 
 struct Sm3MomentumAxes2Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes2_1_25a63d19d83b";
+  static constexpr const char* kId = "sm3_momentum_axes2_1_94a5a480f674";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
   static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
@@ -750,7 +752,7 @@ struct Sm3MomentumAxes2Stage1 : StageDefaults {
 };
 
 struct Sm3MomentumAxes2Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes2_2_25a63d19d83b";
+  static constexpr const char* kId = "sm3_momentum_axes2_2_94a5a480f674";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -776,10 +778,11 @@ using Sm3MomentumAxes2Stages = List<
     Sm3MomentumAxes2Stage2>;
 
 struct Sm3MomentumAxes3Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes3_0_ada6aee036cf";
+  static constexpr const char* kId = "sm3_momentum_axes3_0_d6000c3cc686";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
   static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+  static constexpr unsigned kHoldsSigned = 0b100;  // momentum_buffer
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kTerms = 3;
@@ -842,7 +845,7 @@ struct Sm3MomentumAxes3Stage0 : StageDefaults {
 };
 
 struct Sm3MomentumAxes3Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes3_1_ada6aee036cf";
+  static constexpr const char* kId = "sm3_momentum_axes3_1_d6000c3cc686";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
   static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
@@ -863,7 +866,7 @@ struct Sm3MomentumAxes3Stage1 : StageDefaults {
 };
 
 struct Sm3MomentumAxes3Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes3_2_ada6aee036cf";
+  static constexpr const char* kId = "sm3_momentum_axes3_2_d6000c3cc686";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -884,7 +887,7 @@ struct Sm3MomentumAxes3Stage2 : StageDefaults {
 };
 
 struct Sm3MomentumAxes3Stage3 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes3_3_ada6aee036cf";
+  static constexpr const char* kId = "sm3_momentum_axes3_3_d6000c3cc686";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis2
   static constexpr unsigned kReads = 0b11;  // accumulator_2, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_2
@@ -911,10 +914,11 @@ using Sm3MomentumAxes3Stages = List<
     Sm3MomentumAxes3Stage3>;
 
 struct Sm3MomentumAxes4Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes4_0_6da23df314cc";
+  static constexpr const char* kId = "sm3_momentum_axes4_0_6d3d20c763a0";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
   static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+  static constexpr unsigned kHoldsSigned = 0b100;  // momentum_buffer
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kTerms = 4;
@@ -979,7 +983,7 @@ struct Sm3MomentumAxes4Stage0 : StageDefaults {
 };
 
 struct Sm3MomentumAxes4Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes4_1_6da23df314cc";
+  static constexpr const char* kId = "sm3_momentum_axes4_1_6d3d20c763a0";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
   static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
@@ -1000,7 +1004,7 @@ struct Sm3MomentumAxes4Stage1 : StageDefaults {
 };
 
 struct Sm3MomentumAxes4Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes4_2_6da23df314cc";
+  static constexpr const char* kId = "sm3_momentum_axes4_2_6d3d20c763a0";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -1021,7 +1025,7 @@ struct Sm3MomentumAxes4Stage2 : StageDefaults {
 };
 
 struct Sm3MomentumAxes4Stage3 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes4_3_6da23df314cc";
+  static constexpr const char* kId = "sm3_momentum_axes4_3_6d3d20c763a0";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis2
   static constexpr unsigned kReads = 0b11;  // accumulator_2, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_2
@@ -1042,7 +1046,7 @@ struct Sm3MomentumAxes4Stage3 : StageDefaults {
 };
 
 struct Sm3MomentumAxes4Stage4 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes4_4_6da23df314cc";
+  static constexpr const char* kId = "sm3_momentum_axes4_4_6d3d20c763a0";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis3
   static constexpr unsigned kReads = 0b11;  // accumulator_3, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_3
@@ -1070,10 +1074,11 @@ using Sm3MomentumAxes4Stages = List<
     Sm3MomentumAxes4Stage4>;
 
 struct Sm3MomentumAxes5Stage0 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_0_bba8d139f56f";
+  static constexpr const char* kId = "sm3_momentum_axes5_0_ef0bd0a479a6";
   static constexpr Walk kWalk = Walk::kTiles;  // over the elements
   static constexpr unsigned kReads = 0b111;  // param, grad, momentum_buffer
   static constexpr unsigned kWrites = 0b101;  // param, momentum_buffer
+  static constexpr unsigned kHoldsSigned = 0b100;  // momentum_buffer
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 3;
   static constexpr int kTerms = 5;
@@ -1140,7 +1145,7 @@ struct Sm3MomentumAxes5Stage0 : StageDefaults {
 };
 
 struct Sm3MomentumAxes5Stage1 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_1_bba8d139f56f";
+  static constexpr const char* kId = "sm3_momentum_axes5_1_ef0bd0a479a6";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis0
   static constexpr unsigned kReads = 0b11;  // accumulator_0, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_0
@@ -1161,7 +1166,7 @@ struct Sm3MomentumAxes5Stage1 : StageDefaults {
 };
 
 struct Sm3MomentumAxes5Stage2 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_2_bba8d139f56f";
+  static constexpr const char* kId = "sm3_momentum_axes5_2_ef0bd0a479a6";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis1
   static constexpr unsigned kReads = 0b11;  // accumulator_1, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_1
@@ -1182,7 +1187,7 @@ struct Sm3MomentumAxes5Stage2 : StageDefaults {
 };
 
 struct Sm3MomentumAxes5Stage3 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_3_bba8d139f56f";
+  static constexpr const char* kId = "sm3_momentum_axes5_3_ef0bd0a479a6";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis2
   static constexpr unsigned kReads = 0b11;  // accumulator_2, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_2
@@ -1203,7 +1208,7 @@ struct Sm3MomentumAxes5Stage3 : StageDefaults {
 };
 
 struct Sm3MomentumAxes5Stage4 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_4_bba8d139f56f";
+  static constexpr const char* kId = "sm3_momentum_axes5_4_ef0bd0a479a6";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis3
   static constexpr unsigned kReads = 0b11;  // accumulator_3, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_3
@@ -1224,7 +1229,7 @@ struct Sm3MomentumAxes5Stage4 : StageDefaults {
 };
 
 struct Sm3MomentumAxes5Stage5 : StageDefaults {
-  static constexpr const char* kId = "sm3_momentum_axes5_5_bba8d139f56f";
+  static constexpr const char* kId = "sm3_momentum_axes5_5_ef0bd0a479a6";
   static constexpr Walk kWalk = Walk::kLines;  // over the axis4
   static constexpr unsigned kReads = 0b11;  // accumulator_4, scratch
   static constexpr unsigned kWrites = 0b1;  // accumulator_4

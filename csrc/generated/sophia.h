@@ -6,9 +6,10 @@
 namespace fusedopt {
 
 struct SophiaStage0 : StageDefaults {
-  static constexpr const char* kId = "sophia_0_9794b75ebb57";
+  static constexpr const char* kId = "sophia_0_dd010de7bb33";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, hessian
   static constexpr unsigned kWrites = 0b101;  // param, exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // hessian
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
 

@@ -6,9 +6,10 @@
 namespace fusedopt {
 
 struct SophiaHessianStage0 : StageDefaults {
-  static constexpr const char* kId = "sophia_hessian_0_88d3a836ac3a";
+  static constexpr const char* kId = "sophia_hessian_0_f15ede48b43c";
   static constexpr unsigned kReads = 0b1010;  // grad, hessian
   static constexpr unsigned kWrites = 0b1000;  // hessian
+  static constexpr unsigned kHoldsSquares = 0b1000;  // hessian
   static constexpr int kSlots = 4;
 
   struct Coefficients {

@@ -6,9 +6,11 @@
 namespace fusedopt {
 
 struct YogiStage0 : StageDefaults {
-  static constexpr const char* kId = "yogi_0_1a06e4e69b85";
+  static constexpr const char* kId = "yogi_0_89595a56e299";
   static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg, exp_avg_sq
   static constexpr unsigned kWrites = 0b1101;  // param, exp_avg, exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
   static constexpr bool kAdvancesStep = true;
   static constexpr int kSlots = 4;
 

@@ -10,6 +10,9 @@ follows the slots depends on the table:
     tiles     the numbers of rows and columns of a matrix, then a `Lines` record for each operand
     slabs     the three numbers of a `slabs.Slabs`, then the address of each array that a pass
               loads or stores, or a `Lines` record where it gathers
+
+With 8-bit state, the slots hold the codes. A row of elements or of tiles then ends with one more
+word for each per-element state: the address of its exponents, or 0 if it stays in fp32.
 """
 
 from __future__ import annotations
@@ -22,7 +25,8 @@ import torch
 from torch import Tensor
 
 from fusedopt.codegen import cpp
-from fusedopt.lang.extents import ELEMENTS
+from fusedopt.lang.extents import BLOCK, ELEMENTS
+from fusedopt.state import blocks
 from fusedopt.state.codecs import Encoding
 from fusedopt.state.layout import bytes_available
 from fusedopt.state.slots import Master, Storage
@@ -133,6 +137,7 @@ def format_of(storage: Storage) -> tuple[int, int, int, int]:
     # Kernels take one encoding for the state, and know which slots stay in fp32 regardless.
     narrow = any(codec.stochastic for codec in others)
     state = Encoding.BF16_STOCHASTIC if narrow else Encoding.FP32
+    state = Encoding.EIGHT_BIT if storage.eight_bit else state
     return int(param.encoding), int(grad.encoding), int(state), int(storage.master)
 
 
@@ -160,8 +165,17 @@ def skip_flag_of(status: Tensor) -> Tensor:
 
 
 _CONSTANTS = "CHUNK LANES FOLD_LANES TILE_ROWS TILE_COLUMNS SLAB SLAB_BUFFERS LINES_WORDS SKIP_BYTE"
+_EIGHT_BIT_CONSTANTS = {
+    "BLOCK": BLOCK,
+    "BLOCK_STRIDE": blocks.BLOCK_STRIDE,
+    "UPWARD_SHIFT": blocks.UPWARD_SHIFT,
+    "STEP_STRIDE": blocks.STEP_STRIDE,
+    **{f"{contents.name}_DROPPED": bits for contents, bits in blocks.DROPPED_BITS.items()},
+    **{f"{contents.name}_OCTAVES": count for contents, count in blocks.OCTAVES_BELOW.items()},
+    **{f"{contents.name}_HEADROOM": bits for contents, bits in blocks.HEADROOM.items()},
+}
 _DEFINITIONS = cpp.layout_definitions(
-    {name: globals()[name] for name in _CONSTANTS.split()},
+    {name: globals()[name] for name in _CONSTANTS.split()} | _EIGHT_BIT_CONSTANTS,
     Column,
     [Encoding, Master, Opcode, Per],
     [FrameOffsets, SlabInstruction],

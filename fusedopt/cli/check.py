@@ -21,6 +21,7 @@ _CASES: list[tuple[str, torch.dtype, dict[str, Any]]] = [
     ("AdamW", torch.float32, {}),
     ("AdamW", torch.bfloat16, dict(max_grad_norm=1.0)),
     ("Adam", torch.bfloat16, dict(amsgrad=True, **_STOCHASTIC)),
+    ("AdamW", torch.bfloat16, _STOCHASTIC | dict(state_dtype="8bit")),
     ("Lamb", torch.bfloat16, dict(master_weights="split", bias_correction=True)),
     ("Adan", torch.float16, dict(skip_nonfinite=True)),
     ("LARS", torch.float32, dict(momentum=0.9)),
@@ -28,7 +29,7 @@ _CASES: list[tuple[str, torch.dtype, dict[str, Any]]] = [
     ("Adafactor", torch.bfloat16, dict(relative_step=False)),
     ("SM3", torch.float32, {}),
 ]
-_SIZES = (0, 1, 1000, 10 * CHUNK + 13, (70, 520), (3, 5, 7))
+_SIZES = (0, 1, 1000, 10 * CHUNK + 13, (70, 520), (15, 288), (3, 5, 7))
 _TINY = (0.0, -0.0, 1e-45, -1e-40, 1e-22, 6e-8)
 _STEPS = 4
 

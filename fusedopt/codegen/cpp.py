@@ -9,6 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from fusedopt.codegen.printer import Printer, indent
+from fusedopt.lang.contents import Contents
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.program import Node, Program, Stage
 from fusedopt.lang.rule import Rule
@@ -168,8 +169,11 @@ def _constants(program: Program, stage: Stage) -> Iterator[str]:
     if stage.extent != ELEMENTS or stage.operands:
         walk = "kTiles" if stage.operands else "kLines"
         yield f"Walk kWalk = Walk::{walk};  // over the {stage.extent.name}"
-    copies = program.weight_copies if stage.extent == ELEMENTS else 0
-    for name, bits in dict(kReads=stage.reads, kWrites=stage.writes, kWeightCopies=copies).items():
+    masks = dict(kReads=stage.reads, kWrites=stage.writes)
+    if stage.extent == ELEMENTS:
+        masks["kWeightCopies"] = program.weight_copies
+        masks |= {f"kHolds{each.name.title()}": program.slots_holding(each) for each in Contents}
+    for name, bits in masks.items():
         chosen = ", ".join(slot or "scratch" for i, slot in enumerate(slots) if bits >> i & 1)
         yield from [f"unsigned {name} = {bits:#b};  // {chosen}"] if bits else []
     states, scalars = len(program.rule.state), len(program.rule.scalars)

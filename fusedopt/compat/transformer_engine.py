@@ -61,6 +61,8 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
 
     _group_count = "step"
     _shares_count = True
+    # Megatron reads the dtypes and the masters off the optimizer's attributes.
+    _group_settings = ()
     _step_arguments = ("grad_scaler",)
     #: The plan that `_complete_state` last ran for. It has nothing to do until the plan changes.
     _completed_plan: StepPlan | None = None

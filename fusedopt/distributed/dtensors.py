@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedopt._torch import local, split_factor, with_shard
-from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
+from fusedopt.lang.extents import BLOCK, ELEMENTS, TENSOR, Blocks, Extent
 from fusedopt.lang.program import Term
 
 
@@ -110,6 +110,20 @@ def check_numbering(param: Tensor, name: str) -> None:
         )
 
 
+def check_whole_blocks(param: Any, blocks: Blocks, name: str) -> None:
+    """Raise unless every shard of the 8-bit state has whole blocks, and so its own exponents."""
+    axes = _cut_axes(param)
+    for axis in {axis for axis in axes if axis is not None and axis >= blocks.axis}:
+        ranks = math.prod(param.device_mesh.size(d) for d, cut in enumerate(axes) if cut == axis)
+        is_even = axis == blocks.axis and param.shape[axis] % ranks == 0
+        if ranks > 1 and not (is_even and math.prod(param.shape[axis:]) % (BLOCK * ranks) == 0):
+            raise RuntimeError(
+                f"{name} of shape {list(param.shape)} is {describe(param)}, which cuts through the "
+                f"blocks of {BLOCK} elements that 8-bit state needs; put it in a group with "
+                "state_dtype=torch.float32"
+            )
+
+
 def _offset(param: Any) -> tuple[int, ...]:
     """The index, in the whole tensor, of this process's first element."""
     starts, sizes = [0] * param.ndim, list(param.shape)
@@ -173,6 +187,11 @@ def own_part(state: Tensor, param: Tensor, extent: Extent) -> Tensor:
     if is_dtensor(state) or state_placement(param, extent) is None:
         return local(state)
     state = state.reshape(extent.broadcast_shape(param.shape))
-    for axis in extent.kept_axes(param.ndim):
-        state = state.narrow(axis, _offset(param)[axis], local(param).shape[axis])
+    starts, sizes = list(_offset(param)), extent.broadcast_shape(local(param).shape)
+    if isinstance(extent, Blocks):
+        starts[extent.axis] = (
+            starts[extent.axis] * math.prod(param.shape[extent.axis + 1 :]) // BLOCK
+        )
+    for axis in extent.kept_axes(len(sizes)):
+        state = state.narrow(axis, starts[axis], sizes[axis])
     return state

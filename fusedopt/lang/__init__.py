@@ -1,5 +1,6 @@
 """The language that optimizer rules are written in."""
 
+from fusedopt.lang.contents import MAGNITUDES, SIGNED, SQUARES, Contents
 from fusedopt.lang.elementary import cbrt, power
 from fusedopt.lang.extents import COLUMNS, ROWS, Extent, axis
 from fusedopt.lang.functions import (
@@ -19,7 +20,11 @@ from fusedopt.lang.values import RuleError, Value
 
 __all__ = [
     "COLUMNS",
+    "MAGNITUDES",
     "ROWS",
+    "SIGNED",
+    "SQUARES",
+    "Contents",
     "Extent",
     "Options",
     "Parameter",

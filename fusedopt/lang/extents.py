@@ -51,6 +51,22 @@ class Extent(NamedTuple):
         return tuple(shape[axis] for axis in self.kept_axes(len(shape)))
 
 
+#: The consecutive elements of 8-bit state that share an exponent.
+BLOCK = 32
+
+
+class Blocks(Extent):
+    """The extent of those exponents. It keeps the axes before `axis`, and joins all the others."""
+
+    axis: int
+
+    def kept_axes(self, rank: int) -> Sequence[int]:
+        return range(rank)
+
+    def broadcast_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (*shape[: self.axis], -(-math.prod(shape[self.axis :]) // BLOCK))
+
+
 TENSOR = Extent("tensor")
 ELEMENTS = Extent("elements")
 #: Of each matrix in the last two axes.

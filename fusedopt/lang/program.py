@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fusedopt.lang.contents import Contents
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
 from fusedopt.lang.rule import Rule
 from fusedopt.lang.values import Kind
@@ -190,6 +191,11 @@ class Program:
         """A bit for each slot of the elements that starts as a copy of the parameter."""
         slots = enumerate(self.slots[ELEMENTS])
         return sum(1 << slot for slot, name in slots if name in self.rule.starts_as_param)
+
+    def slots_holding(self, contents: Contents) -> int:
+        """A bit for each slot of the elements that holds `contents`, and so can take eight bits."""
+        held = map(self.rule.narrowable.get, map(str, self.slots[ELEMENTS]))
+        return sum(1 << slot for slot, own in enumerate(held) if own is contents)
 
     @functools.cached_property
     def has_terms(self) -> bool:

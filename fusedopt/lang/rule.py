@@ -10,6 +10,7 @@ import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from fusedopt.lang.contents import Contents
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
 from fusedopt.lang.functions import Reduction, where
 from fusedopt.lang.values import (
@@ -75,6 +76,14 @@ class Rule:
         """
         return ()
 
+    @property
+    def holds(self) -> Mapping[str, Contents]:
+        """What each per-element state holds, if `state_dtype="8bit"` may store it in one byte.
+
+        State that is not named here stays in fp32. Names that this variant lacks are ignored.
+        """
+        return {}
+
     def for_rank(self, rank: int) -> Rule:
         """The variant for a parameter with this many axes."""
         return self
@@ -104,10 +113,23 @@ class Rule:
             raise RuleError('state and scalars are tuples of names: write ("exp_avg",)')
         names = [*self.state, *self.line_state, *self.scalars]
         for name in names:
-            if name in _RESERVED or names.count(name) > 1 or not _is_plain_name(name):
+            # The 8-bit form of another state would have that key.
+            is_taken = any(name in (f"{n}_codes", f"{n}_exponents") for n in self.state)
+            if is_taken or name in _RESERVED or names.count(name) > 1 or not _is_plain_name(name):
                 raise RuleError(f"state cannot be called {name!r}: choose another name")
         by_element = dict.fromkeys(self.state, ELEMENTS)
         return {**by_element, **self.line_state, **dict.fromkeys(self.scalars, TENSOR)}
+
+    @functools.cached_property
+    def narrowable(self) -> dict[str, Contents]:
+        """The state of this variant that can take eight bits."""
+        found = {name: self.holds[name] for name in self.state if name in self.holds}
+        for name, contents in found.items():
+            if not isinstance(contents, Contents):
+                raise RuleError(f"{name!r} holds SIGNED, SQUARES or MAGNITUDES, not {contents!r}")
+            if name in self.starts_as_param:
+                raise RuleError(f"{name!r} copies the weights, so it cannot be listed in holds")
+        return found
 
     @functools.cached_property
     def extents(self) -> dict[str, Extent]:

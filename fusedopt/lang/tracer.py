@@ -58,7 +58,7 @@ class _Tracer:
         self.stages: list[Stage] = []
         self.sweeps: list[Sweep] = []
         self.log: list[object] = [rule.counts_steps, self.names, list(rule.extents.items())]
-        self.log += rule.starts_as_param
+        self.log += [*rule.starts_as_param, *rule.narrowable.items()]
         self.reads_grad_norm, self.scalars_read = False, set[str]()
         self._reads: dict[tuple[str, object, int | None], Node] = {}
 

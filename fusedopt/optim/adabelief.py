@@ -6,6 +6,7 @@ arXiv:2010.07468.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch.optim.optimizer import ParamsT
@@ -13,6 +14,9 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
+    SIGNED,
+    SQUARES,
+    Contents,
     Options,
     Parameter,
     Rule,
@@ -39,6 +43,14 @@ class AdabeliefRule(Rule):
     @property
     def state(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_var", *(["max_exp_avg_var"] if self.amsgrad else []))
+
+    @property
+    def holds(self) -> Mapping[str, Contents]:
+        # As in Adam, the average below a maximum stays in fp32. `rectify` divides by that average,
+        # which then has no floor to hold the first moment's rounding errors in check.
+        if self.amsgrad:
+            return {"max_exp_avg_var": SQUARES}
+        return {"exp_avg": SIGNED, "exp_avg_var": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> None:
         length, rectification = rectifier(o.beta2, x.step)

@@ -5,6 +5,7 @@ Luo et al., "Adaptive Gradient Methods with Dynamic Bound of Learning Rate", arX
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -13,6 +14,9 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
+    SIGNED,
+    SQUARES,
+    Contents,
     Options,
     Parameter,
     Rule,
@@ -38,6 +42,11 @@ class AdaboundRule(Rule):
     @property
     def state(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.amsbound else []))
+
+    @property
+    def holds(self) -> Mapping[str, Contents]:
+        # A running maximum would keep every upward rounding error of the average below it.
+        return {"exp_avg": SIGNED, "max_exp_avg_sq" if self.amsbound else "exp_avg_sq": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> None:
         step_size = o.lr * sqrt(bias(o.beta2, x.step)) / bias(o.beta1, x.step)

@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AfterForeach, Rate
 from fusedopt.lang import (
+    SQUARES,
     Options,
     Parameter,
     Rule,
@@ -26,6 +27,7 @@ from fusedopt.state.types import Group
 
 class AdadeltaRule(Rule):
     state = ("square_avg", "acc_delta")
+    holds = {"square_avg": SQUARES, "acc_delta": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> None:
         g = add_decay(x.grad, x.param, o.weight_decay)

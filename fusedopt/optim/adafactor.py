@@ -18,6 +18,7 @@ from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
     COLUMNS,
     ROWS,
+    SIGNED,
     Extent,
     Options,
     Parameter,
@@ -45,6 +46,7 @@ class AdafactorRule(Rule):
     factored: bool = False
 
     scalars = ("RMS",)
+    holds = {"exp_avg": SIGNED}
 
     def for_rank(self, rank: int) -> Rule:
         return dataclasses.replace(self, factored=rank > 1)

@@ -11,6 +11,7 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AfterForeach, Rate
 from fusedopt.lang import (
+    SQUARES,
     Options,
     Parameter,
     Rule,
@@ -29,6 +30,7 @@ from fusedopt.state.types import Group
 
 class AdagradRule(Rule):
     state = ("sum",)
+    holds = {"sum": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> None:
         step_size = o.lr / (1 + (x.step - 1) * o.lr_decay)
@@ -87,10 +89,16 @@ class Adagrad(AdagradFamily):
 
         Processes share their step counts too, so `lr_decay` counts the steps of them all.
         """
-        for group in self.param_groups:
+        every = [self._settings().of_group(group) for group in self.param_groups]
+        if any(settings.state_dtype == "8bit" for settings in every):
+            raise RuntimeError(
+                "processes cannot share 8-bit state: a race could pair the codes that one wrote "
+                "with the exponent of another"
+            )
+        for group, settings in zip(self.param_groups, every, strict=True):
             for param in group["params"]:
                 state = self.state[param]
-                spec = StateSpec.of(param, param.dtype, AdagradRule(), self._settings())
+                spec = StateSpec.of(param, param.dtype, AdagradRule(), settings)
                 spec.set_weight(spec.fulfil(state, 0))
                 # Processes may race through their first steps, so none must rely on being first.
                 if state["step"] == 0 and not state["sum"].any():

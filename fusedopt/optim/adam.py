@@ -7,7 +7,7 @@ Reddi, Kale and Kumar, "On the Convergence of Adam and Beyond" (AMSGrad), arXiv:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from fusedopt.keywords import OwnKeywords, Rate
-from fusedopt.lang import Options, Parameter, Rule, maximum, where
+from fusedopt.lang import SIGNED, SQUARES, Contents, Options, Parameter, Rule, maximum, where
 from fusedopt.optim import checks
 from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import bias, decayed, moving_average, moving_square, root_mean_square
@@ -29,6 +29,11 @@ class AdamRule(Rule):
     @property
     def state(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.amsgrad else []))
+
+    @property
+    def holds(self) -> Mapping[str, Contents]:
+        # A running maximum would keep every upward rounding error of the average below it.
+        return {"exp_avg": SIGNED, "max_exp_avg_sq" if self.amsgrad else "exp_avg_sq": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> None:
         c1 = where(o.bias_correction, bias(o.beta1, x.step), 1)

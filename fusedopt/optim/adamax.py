@@ -10,6 +10,8 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AfterForeach, Rate
 from fusedopt.lang import (
+    MAGNITUDES,
+    SIGNED,
     Options,
     Parameter,
     Rule,
@@ -27,6 +29,7 @@ from fusedopt.state.types import Group
 
 class AdamaxRule(Rule):
     state = ("exp_avg", "exp_inf")
+    holds = {"exp_avg": SIGNED, "exp_inf": MAGNITUDES}
 
     def update(self, x: Parameter, o: Options) -> None:
         step_size = o.lr / bias(o.beta1, x.step)

@@ -16,6 +16,8 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
+    SIGNED,
+    SQUARES,
     Options,
     Parameter,
     Rule,
@@ -82,6 +84,7 @@ class ProjectingRule(Rule):
 
 class AdampRule(ProjectingRule):
     state = ("exp_avg", "exp_avg_sq")
+    holds = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> Sweeps:
         # Stored in the last sweep only: reading the old moments twice moves no more bytes.
@@ -102,6 +105,7 @@ class AdampRule(ProjectingRule):
 
 class SgdpRule(ProjectingRule):
     state = ("momentum",)
+    holds = {"momentum": SIGNED}
 
     def update(self, x: Parameter, o: Options) -> Sweeps:
         def buffer() -> Value:

@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from fusedopt.keywords import CoreKeywords, Rate
-from fusedopt.lang import Options, Parameter, Rule, Value, minimum, where
+from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, Value, minimum, where
 from fusedopt.optim import checks
 from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import bias, moving_average, moving_square, root_mean_square
@@ -22,6 +22,8 @@ from fusedopt.state.types import Group, MasterWeights, State
 
 class AdanRule(Rule):
     state = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
+    # With a beta of 0.98, `exp_avg` would gather too many rounding errors.
+    holds = {"exp_avg_sq": SQUARES, "exp_avg_diff": SIGNED, "neg_pre_grad": SIGNED}
 
     def clip(self, grad_norm: Value, o: Options) -> Value:
         return minimum(o.max_grad_norm / (grad_norm + o.eps), 1)

@@ -167,8 +167,10 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
         """
         if self._assigned_masters is not None:
             return self._assigned_masters
-        lend = self._lend_master if self.master_weights else lambda _: None
-        return [{"params": list(map(lend, group["params"]))} for group in self.param_groups]
+        return [
+            {"params": [self._lend_master(param, group) for param in group["params"]]}
+            for group in self.param_groups
+        ]
 
     @param_groups_master.setter
     def param_groups_master(self, groups: list[Group]) -> None:
@@ -180,10 +182,12 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
             if master is not None and param.element_size() == 2
         }
 
-    def _lend_master(self, param: Tensor) -> Tensor:
+    def _lend_master(self, param: Tensor, group: Group) -> Tensor | None:
+        if not (master_weights := group.get("master_weights", self.master_weights)):
+            return None
         if param.element_size() != 2:
             return param.detach()
-        if self.master_weights == "split":
+        if master_weights == "split":
             return self.master_param(param)
         master = self._lent_masters.get(param, self.state.get(param, {}).get(_MASTER))
         if master is None:

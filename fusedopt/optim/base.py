@@ -17,6 +17,7 @@ from torch.optim.optimizer import ParamsT
 from fusedopt._torch import (
     ScalerAwareOptimizer,
     disable_dynamo,
+    local,
     run_load_post_hooks,
     run_load_pre_hooks,
 )
@@ -29,14 +30,25 @@ from fusedopt.optim.unpickling import rebuild_from_foreign_pickle
 from fusedopt.plan.options import OptionTable, ReadGroup
 from fusedopt.plan.plan import StepPlan
 from fusedopt.state import checkpoint, loading, plain
-from fusedopt.state.spec import full_precision
-from fusedopt.state.types import Gradients, Group, MasterWeights, Settings, State, States
+from fusedopt.state.spec import full_precision, state_value
+from fusedopt.state.types import (
+    STORAGE_SETTINGS,
+    Gradients,
+    Group,
+    MasterWeights,
+    Settings,
+    State,
+    StateDtype,
+    States,
+)
 from fusedopt.step import graphs
 from fusedopt.step.counts import GroupCounts
 from fusedopt.step.guard import Guard
 from fusedopt.step.stepper import Change, Stepper, refuse_tracing
 
-_settings_of = operator.attrgetter(*Settings._fields[:-1], "_remainders")
+#: Only a class can choose these settings, through an attribute with a leading underscore.
+_PRIVATE_SETTINGS = ("remainders", "least_8bit_numel")
+_settings_of = operator.attrgetter(*("_" * (n in _PRIVATE_SETTINGS) + n for n in Settings._fields))
 _NOT_DIFFERENTIABLE = "differentiable=True is not supported: autograd cannot see a kernel"
 #: torch takes None for False in these, and YAML gives None for an empty value.
 _TORCHS_SWITCHES = {"amsgrad", "maximize", "nesterov", "decoupled_weight_decay"}
@@ -54,7 +66,7 @@ class FusedOptimizer(ScalerAwareOptimizer):
         backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
         master_weights: for 16-bit parameters. True keeps an fp32 copy; "split" keeps the same
             value as a bf16 weight and 16 more bits.
-        state_dtype: float32, or bfloat16 with stochastic rounding.
+        state_dtype: torch.float32, torch.bfloat16 or "8bit". The last two round stochastically.
         stochastic_rounding: for bf16 weights that no master backs.
         rounding_seed: of all stochastic rounding. Replicas of a model need the same one.
         max_grad_norm: clip by the norm of all gradients, inside the step. None or 0 is off.
@@ -64,6 +76,8 @@ class FusedOptimizer(ScalerAwareOptimizer):
         fused: let `torch.amp.GradScaler` leave unscaling and skipping to the step.
         foreach: accepted, as torch's optimizers accept it; it changes nothing.
         differentiable: must be False.
+
+    A group may have its own `master_weights`, `state_dtype` and `stochastic_rounding`.
     """
 
     #: A check for each option of a group.
@@ -82,6 +96,8 @@ class FusedOptimizer(ScalerAwareOptimizer):
     _shares_count: ClassVar[bool] = False
     #: State that the class keeps beside its rule's.
     _other_state: ClassVar[tuple[str, ...]] = ()
+    #: The settings that a group may choose for itself.
+    _group_settings: ClassVar[tuple[str, ...]] = STORAGE_SETTINGS
 
     _options: OptionTable | None
     #: What `using_gradients` was given.
@@ -89,6 +105,7 @@ class FusedOptimizer(ScalerAwareOptimizer):
     _gradient_scale: float | Tensor | None = None
     _began_unflattened = False
     _remainders = False
+    _least_8bit_numel = 0
     #: The list of groups that `state_dict` returned last.
     _saved_groups: list[Group] | None = None
     #: During construction: the parameters and rates of the groups so far, by id.
@@ -101,7 +118,7 @@ class FusedOptimizer(ScalerAwareOptimizer):
         *,
         backend: str = "auto",
         master_weights: MasterWeights = True,
-        state_dtype: torch.dtype = torch.float32,
+        state_dtype: StateDtype = torch.float32,
         stochastic_rounding: bool = False,
         rounding_seed: int = 0,
         max_grad_norm: float | None = None,
@@ -124,12 +141,7 @@ class FusedOptimizer(ScalerAwareOptimizer):
         self.capturable = False if capturable is None else capturable
         self.fused = fused
         checks.settings(self._settings())
-        if stochastic_rounding and master_weights:
-            warnings.warn(
-                "stochastic_rounding has no effect on weights that have masters; "
-                "pass master_weights=False with it",
-                stacklevel=3,
-            )
+        checks.warn_of_idle_rounding(self._settings())
         defaults = dict(
             defaults, max_grad_norm=max_grad_norm, maximize=maximize, rounding_seed=rounding_seed
         )
@@ -316,9 +328,31 @@ class FusedOptimizer(ScalerAwareOptimizer):
 
     def master_param(self, param: Tensor) -> Tensor:
         """A copy of the full-precision value that `param` stands for."""
-        if param not in self.state and not any(p is param for p in self._parameters()):
-            raise ValueError("master_param: this optimizer does not hold that parameter")
+        if param not in self.state:
+            self._group_of(param, "master_param")
         return full_precision(self.state.get(param, {}), param)
+
+    def state_value(self, param: Tensor, name: str) -> Tensor:
+        """An fp32 copy of the state `name` of `param`, such as "exp_avg", however it is stored.
+
+        The copy is float64 or complex if the parameter is, and a DTensor if the state is.
+        """
+        rule = self._rule(self._group_of(param, "state_value"))
+        return state_value(self.state.get(param, {}), name, param, rule)
+
+    def state_bytes(self) -> int:
+        """The bytes of all state that this process holds, with the master weights."""
+        states = (state for state in self.state.values() if isinstance(state, Mapping))
+        values = [value for state in states for value in state.values()]
+        # Megatron's CPU offload lists an fp32 parameter as its own master.
+        own = {id(v): v for v in values if isinstance(v, Tensor) and v not in self.state}
+        return sum(local(tensor).nbytes for tensor in own.values())
+
+    def _group_of(self, param: Tensor, caller: str) -> Group:
+        for group in self.param_groups:
+            if any(own is param for own in group["params"]):
+                return group
+        raise ValueError(f"{caller}: this optimizer does not hold that parameter")
 
     def _unscales_in_step(self) -> bool:
         # This is not the default, because Lightning then refuses to clip, and accelerate stops
@@ -335,7 +369,12 @@ class FusedOptimizer(ScalerAwareOptimizer):
         self._check_keys(param_group)
         if "lr" not in self.defaults and "lr" not in param_group:
             raise ValueError("lr is required, in the constructor or in every group")
-        self._check_new_group({**self.defaults, **param_group})
+        self._check_new_group(options := {**self.defaults, **param_group})
+        settings = self._settings().of_group(param_group)
+        if settings != self._settings():
+            checks.warn_of_idle_rounding(settings)
+        if settings.state_dtype == "8bit":
+            checks.warn_unless_narrowable(self._rule(options), type(self).__name__)
         if self._taken is not None:
             checks.first_rate(param_group)
         # torch compares a new group with every earlier one, which takes quadratic time over
@@ -377,8 +416,11 @@ class FusedOptimizer(ScalerAwareOptimizer):
             checks.or_none(checks.switch)(name, group.get(name))
         if group.get("differentiable"):
             raise ValueError(_NOT_DIFFERENTIABLE)
-        for name in (group.keys() & Settings._fields) - {"capturable", "remainders"}:
-            if group[name] != getattr(self, name):
+        for name in (group.keys() & Settings._fields) - {"capturable", *_PRIVATE_SETTINGS}:
+            if name in self._group_settings:
+                group[name] = plain.of(group[name])
+                checks.settings(self._settings()._replace(**{name: group[name]}))
+            elif group[name] != getattr(self, name):
                 raise ValueError(f"{name} is set for the whole optimizer, not for a group")
         checks.warn_of_misspellings(group, self._checks)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fusedopt.backends import devices
 from fusedopt.backends.selection import LOADERS
+from fusedopt.lang import Rule
 from fusedopt.state import plain
 from fusedopt.state.types import Group, Settings
 
@@ -180,9 +181,29 @@ def settings(given: Settings) -> None:
         raise ValueError(
             f"master_weights must be True, False or 'split', not {given.master_weights!r}"
         )
-    if given.state_dtype not in (torch.float32, torch.bfloat16):
+    if given.state_dtype not in (torch.float32, torch.bfloat16, "8bit"):
         raise ValueError(
-            f"state_dtype must be torch.float32 or torch.bfloat16, not {given.state_dtype!r}"
+            "state_dtype must be torch.float32, torch.bfloat16 or '8bit', "
+            f"not {given.state_dtype!r}"
         )
     for name in ("stochastic_rounding", "skip_nonfinite", "capturable"):
         switch(name, getattr(given, name))
+
+
+def warn_of_idle_rounding(given: Settings) -> None:
+    if given.stochastic_rounding and given.master_weights:
+        warnings.warn(
+            "stochastic_rounding has no effect on weights that have masters; "
+            "pass master_weights=False with it",
+            stacklevel=4,
+        )
+
+
+def warn_unless_narrowable(rule: Rule, optimizer: str) -> None:
+    matrix_rule = rule.for_rank(2)
+    if matrix_rule.state and not matrix_rule.narrowable:
+        warnings.warn(
+            f'state_dtype="8bit" has no effect here: {optimizer} with these options keeps all '
+            f"its state ({', '.join(matrix_rule.state)}) in fp32",
+            stacklevel=3,
+        )

@@ -73,6 +73,10 @@ def _check_rule(rule: Rule) -> None:
             f"the rule has the attribute {loose[0]!r}: pass it as an option and read "
             f"o.{loose[0]}, or make it a field under @dataclass(frozen=True)"
         )
+    # An inherited `holds` may name state that this rule has done away with.
+    for name in rule.holds if "holds" in vars(type(rule)) else ():
+        if not any(name in variant.state for variant in rule.variants()):
+            raise RuleError(f"holds names {name!r}, which is not among the rule's state")
 
 
 def _check_names(rule: Rule, options: Mapping[str, Any]) -> None:

@@ -14,6 +14,8 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
+    SIGNED,
+    SQUARES,
     Options,
     Parameter,
     Rule,
@@ -34,6 +36,7 @@ from fusedopt.state.types import Group
 class LambRule(Rule):
     state = ("exp_avg", "exp_avg_sq")
     scalars = ("weight_norm", "adam_norm", "trust_ratio")
+    holds = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
 
     def clip(self, grad_norm: Value, o: Options) -> Value:
         return 1 / maximum(grad_norm / o.max_grad_norm, 1)

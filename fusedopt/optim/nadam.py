@@ -10,6 +10,8 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
+    SIGNED,
+    SQUARES,
     Options,
     Parameter,
     Rule,
@@ -31,6 +33,7 @@ from fusedopt.state.types import Group
 class NadamRule(Rule):
     state = ("exp_avg", "exp_avg_sq")
     scalars = ("mu_product",)
+    holds = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> None:
         mu, next_mu = (

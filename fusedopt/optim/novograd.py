@@ -16,6 +16,7 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
+    SIGNED,
     Options,
     Parameter,
     Rule,
@@ -44,6 +45,7 @@ class NovogradRule(Rule):
 
     state = ("exp_avg",)
     scalars = ("exp_avg_sq", "max_exp_avg_sq")
+    holds = {"exp_avg": SIGNED}
 
     def update(self, x: Parameter, o: Options) -> Sweeps:
         sample = yield peak(x.grad) if self.max_norm else total(x.grad * x.grad)

@@ -15,6 +15,7 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AfterForeach, Rate
 from fusedopt.lang import (
+    SQUARES,
     Options,
     Parameter,
     Rule,
@@ -57,6 +58,7 @@ class SgdScheduleFreeRule(Rule):
 
 class AdamwScheduleFreeRule(SgdScheduleFreeRule):
     state = ("z", "exp_avg_sq")
+    holds = {"exp_avg_sq": SQUARES}
 
     def direction(self, x: Parameter, o: Options) -> Value:
         x.exp_avg_sq = v = moving_square(x.exp_avg_sq, x.grad, o.beta2)

@@ -13,6 +13,7 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
+    SIGNED,
     Options,
     Parameter,
     Rule,
@@ -34,6 +35,7 @@ class SgdRule(Rule):
 
     # The buffer takes its first gradient whole, and `heavy_ball` tells that by the step count.
     restarts_with_new_state = True
+    holds = {"momentum_buffer": SIGNED}
 
     @property
     def state(self) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
+    SIGNED,
     Extent,
     Options,
     Parameter,
@@ -41,6 +42,7 @@ class Sm3Rule(Rule):
     momentum: bool = False
     #: 0 for a vector or a number, whose one accumulator has a value for each element.
     axes: int = 0
+    holds = {"momentum_buffer": SIGNED}
 
     def for_rank(self, rank: int) -> Rule:
         return dataclasses.replace(self, axes=rank if rank > 1 else 0)

@@ -14,6 +14,7 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
+    SQUARES,
     Options,
     Parameter,
     Rule,
@@ -31,6 +32,8 @@ from fusedopt.state.types import Group
 
 class SophiaRule(Rule):
     state = ("exp_avg", "hessian")
+    # The step divides by the Hessian itself, which would magnify the errors of `exp_avg`.
+    holds = {"hessian": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> None:
         shrink, curvature_gain = 1 - o.lr * o.weight_decay, o.rho * o.bs

@@ -10,6 +10,8 @@ from typing_extensions import Unpack
 
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.lang import (
+    SIGNED,
+    SQUARES,
     Options,
     Parameter,
     Rule,
@@ -29,6 +31,7 @@ from fusedopt.state.types import Group
 
 class YogiRule(Rule):
     state = ("exp_avg", "exp_avg_sq")
+    holds = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> None:
         step_size = o.lr / bias(o.beta1, x.step)

@@ -31,7 +31,8 @@ _tokens = itertools.count()
 class GroupOptions:
     rule: Rule
     values: dict[str, Any]
-    #: Part of each parameter's signature. It changes when the group's rule or rounding seed does.
+    settings: Settings
+    #: Part of each parameter's signature. It changes with the rule, settings or rounding seed.
     token: int
     #: The group's number of keys, a function that fetches its values, and those values as they were
     #: read. None if a value can change in place, as a tensor can; then every step reads the group.
@@ -100,9 +101,10 @@ class OptionTable:
     def set_group(self, index: int, rule: Rule, values: Group, group: Group | None = None) -> None:
         """Store validated options. If their `group` is given, only a change has it read again."""
         values = {name: value for name, value in values.items() if name not in self._unread}
-        new = GroupOptions(rule, values, next(_tokens))
+        new = GroupOptions(rule, values, self.settings.of_group(group or {}), next(_tokens))
         old = self.groups[index] if index < len(self.groups) else None
-        if old and (old.rule, old.values["rounding_seed"]) == (rule, values["rounding_seed"]):
+        is_alike = old and (old.rule, old.settings) == (rule, new.settings)
+        if old and is_alike and old.values["rounding_seed"] == values["rounding_seed"]:
             new.token = old.token
         # Under `capturable`, reading a group also moves its lr to wherever its parameters are now.
         if group and not self.settings.capturable:
@@ -159,4 +161,4 @@ def _is_constant(value: Any) -> bool:
     """Whether `value` cannot change in place."""
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
-    return value is None or isinstance(value, (float, int, str, Number, type))
+    return value is None or isinstance(value, (float, int, str, Number, type, torch.dtype))

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from fusedopt.backends.interface import Entry, Region
+from fusedopt.backends.interface import Entry, Kind, Region
 from fusedopt.backends.table import CHUNK, LINES_WORDS, Column
 from fusedopt.backends.tiles import Matrices, spacing
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Stage, Term
+from fusedopt.state import blocks
 
 #: The keys of the tables of tiles and slabs. The others have the key of the extent that they walk.
 TILES, SLABS = Extent("tiles"), Extent("slabs")
@@ -162,7 +163,8 @@ class Tables:
             for term in stage.line_terms:
                 partials = self._partials(term.per, self._partials_number(stage, term))
                 columns += self._lines_record(partials, term.per)
-        return columns
+        exponents = (_exponent_addresses(entry.kind, entry.addresses) for entry in self.entries)
+        return [*columns, *zip(*exponents, strict=True)]
 
     def _partials_number(self, stage: Stage, term: Term) -> int:
         """The nth term over some lines uses the same memory for partial results in every stage."""
@@ -211,5 +213,14 @@ def element_row(entry: Entry, addresses: Mapping[str, int]) -> bytes:
     words[Column.NUMBERING : Column.NUMBERING + 2] = struct.unpack("2q", numbering)
     words[Column.STEP], words[Column.PARAM] = addresses.get("step", 0), addresses.get("param", 0)
     words[Column.MASTER] = addresses[master_key] if master_key else 0
-    words += [addresses[key] for key in (*program.rule.state, *program.rule.scalars)]
-    return array("q", words + [extent.length(whole) for extent in program.lengths]).tobytes()
+    words += [addresses[entry.kind.storage.key_of(name)] for name in program.rule.state]
+    words += [addresses[name] for name in program.rule.scalars]
+    words += [extent.length(whole) for extent in program.lengths]
+    return array("q", words + _exponent_addresses(entry.kind, addresses)).tobytes()
+
+
+def _exponent_addresses(kind: Kind, addresses: Mapping[str, int]) -> list[int]:
+    """The words with which a row ends."""
+    eight_bit = kind.storage.eight_bit
+    names = kind.program.rule.state if eight_bit else ()
+    return [addresses[blocks.keys_of(name)[1]] if name in eight_bit else 0 for name in names]

@@ -121,7 +121,7 @@ class Validator:
         """The step count for a state that has none."""
         if self._starting_count and (count := self._starting_count(group)) is not None:
             return count
-        if not any(key in state for key in spec.rule.state):
+        if spec.names_in(state).isdisjoint(spec.rule.state):
             return group["initial_step"] if self._has_initial_step else 0
         # The user or a framework has filled in the moments, and may keep the count in the group. A
         # momentum buffer has seen its first gradient, and a count of 0 would overwrite it.
@@ -218,11 +218,14 @@ def examine(
     group = options.groups[place[0]]
     program = trace(group.rule.for_rank(param.ndim))
     _check_lines(param, program, name)
-    spec = StateSpec.of(param, grad.dtype, program.rule, options.settings)
+    spec = StateSpec.of(param, grad.dtype, program.rule, group.settings)
     if spec.storage.stochastic:
         dtensors.check_numbering(param, name)
     shard, sharding = dtensors.Shard.of(param), dtensors.sharding_of(param, program.slots)
-    slabbing = choose_slabbing(program, shard.whole_shape, sharding)
+    spec.check_shards(name)
+    # A slab may start in the middle of a block of 8-bit state, and a tile never does.
+    in_tiles = bool(spec.storage.eight_bit)
+    slabbing = None if in_tiles else choose_slabbing(program, shard.whole_shape, sharding)
     key = (group.rule, program, spec.storage, sharding, slabbing)
     if (kind := kinds.get(key)) is None:
         device = local(param).device

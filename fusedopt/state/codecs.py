@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusedopt.lang.contents import Contents
+
 
 class Encoding(IntEnum):
     """The number by which kernels know a codec."""
@@ -18,6 +20,12 @@ class Encoding(IntEnum):
     BF16_STOCHASTIC = 3
     #: Only the reference computes in float64.
     FP64 = 4
+    #: The 8-bit encodings, for what a rule says that a slot holds.
+    SIGNED = 5
+    SQUARES = 6
+    MAGNITUDES = 7
+    #: For the state as a whole: each slot has one of those three, or else fp32.
+    EIGHT_BIT = 8
 
 
 #: The dtypes that a parameter or a gradient may have. Complex numbers are pairs of reals.
@@ -36,12 +44,18 @@ class Codec(NamedTuple):
 
     dtype: torch.dtype
     stochastic: bool = False
+    #: What the codes of the 8-bit format stand for. None for any other tensor.
+    contents: Contents | None = None
 
     @property
     def encoding(self) -> Encoding:
+        if self.contents:
+            return Encoding[self.contents.name]
         return Encoding.BF16_STOCHASTIC if self.stochastic else ENCODINGS[self.dtype]
 
     def __str__(self) -> str:
+        if self.contents:
+            return f"8-bit {self.contents.value}"
         return "stochastic " * self.stochastic + str(self.dtype).removeprefix("torch.")
 
 

@@ -22,6 +22,7 @@ from fusedopt._torch import local
 from fusedopt.lang import Rule
 from fusedopt.lang.rule import built_in_rules
 from fusedopt.lang.tracer import trace
+from fusedopt.state.blocks import keys_of
 from fusedopt.state.checkpoint import (
     FORMAT_VERSION,
     RULE_KEY,
@@ -32,10 +33,11 @@ from fusedopt.state.checkpoint import (
 )
 from fusedopt.state.slots import MASTER_KEYS
 from fusedopt.state.spec import StateSpec
-from fusedopt.state.types import Group, Settings, State, parameter_name, summary
+from fusedopt.state.types import STORAGE_SETTINGS, Group, Settings, State, parameter_name, summary
 
-#: torch keeps these in its groups. Here they are settings, which no checkpoint changes.
-_TORCHS_SETTINGS = ("fused", "capturable", "differentiable")
+#: The settings that a group can hold, of which the first three are torch's. A checkpoint has them
+#: because it has all of a group's keys, but loading it leaves the optimizer's own in place.
+_SETTINGS = ("fused", "capturable", "differentiable", *STORAGE_SETTINGS)
 #: Every library whose algorithm has one of these options also saves it.
 _ALWAYS_SAVED = {"betas", "momentum", "momentum_decay", "rho", "final_lr", "wd_ratio", "eps"}
 #: A user who switches one of these on for a resumed run expects it to stay on.
@@ -184,7 +186,7 @@ class _GroupReader:
             {key: v for key, v in state.items() if v is not None or key not in _rule_keys()}
             for state in saved_states
         ]
-        for key in ("params", *_TORCHS_SETTINGS):
+        for key in ("params", *_SETTINGS):
             self._group.pop(key, None)
         self._group = copy.deepcopy(self._group)
         if not self._is_ours:
@@ -244,7 +246,7 @@ class _GroupReader:
         """The group to install. An option that the checkpoint lacks keeps its present value."""
         own, saved, expected = self._own, self._group, self._expected
         title = f"group {self._index}"
-        kept = (*expected.options, *_TORCHS_SETTINGS, "param_names", "params")
+        kept = (*expected.options, *_SETTINGS, "param_names", "params")
         group = {key: own[key] for key in kept if key in own} | saved
         try:
             expected.clean(group)
@@ -275,14 +277,18 @@ class _GroupReader:
     def _entry(self, name: str, param: Tensor, state: State, rule: Rule) -> SavedState:
         variants, rule = _variants(rule, param.ndim), rule.for_rank(param.ndim)
         widest = max(variants, key=lambda variant: len(variant.stored))
-        spec = StateSpec.of(param, param.dtype, widest, self._expected.settings)
-        _rename_remainders(state, self._expected.settings)
-        entry = SavedState(name, spec, state)
+        settings = self._expected.settings.of_group(self._own)
+        checked = StateSpec.of(param, param.dtype, widest, settings)
+        # Variants differ in which state takes eight bits, and a needless conversion would round.
+        is_narrow = settings.state_dtype == "8bit"
+        spec = StateSpec.of(param, param.dtype, rule, settings) if is_narrow else checked
+        _rename_remainders(state, settings)
+        entry, present = SavedState(name, spec, state), checked.names_in(state)
         own_keys = {"step", *MASTER_KEYS.values(), *widest.stored, *self._expected.other_state}
-        strangers = set() if self._is_ours else state.keys() - own_keys
+        strangers = set() if self._is_ours else present - own_keys
         # An option such as momentum may have been switched on just before the checkpoint.
         always = set.intersection(*map(_keys_read, variants)) if self._has_begun(entry) else set()
-        for verb, keys in (("has", strangers & _rule_keys()), ("lacks", always - state.keys())):
+        for verb, keys in (("has", strangers & _rule_keys()), ("lacks", always - present)):
             if keys:
                 raise ValueError(
                     f"the saved state of {name} is not that of {rule.name!r}: "
@@ -291,12 +297,13 @@ class _GroupReader:
         masters = state.keys() & MASTER_KEYS.values()
         if len(masters) > 1:
             raise ValueError(f"the saved state of {name} has two masters: {sorted(masters)}")
-        spec.checked_copy(state, name)
+        checked.checked_copy(state, name)
+        spec.check_shards(name)
         for key in sorted(strangers, key=str):
             self._doubt(name, f"the saved state of {{}} has {key!r}, which is kept but not used")
         if not self._has_begun(entry):
             return entry
-        for key in sorted(_keys_read(rule) - state.keys()):
+        for key in sorted(_keys_read(rule) - present):
             self._doubt(name, f"the saved state of {{}} lacks {key!r}, which will start afresh")
         if self._is_ours and spec.storage.master and not masters:
             self._doubt(
@@ -309,7 +316,9 @@ class _GroupReader:
     def _has_begun(self, entry: SavedState) -> bool:
         """False if fusedopt saved a state that holds only a wrapper's keys, before any step."""
         written_by_a_step = _rule_keys().union(["step"], entry.spec.rule.stored)
-        return not (self._is_ours and written_by_a_step.isdisjoint(entry.state))
+        return not (
+            self._is_ours and written_by_a_step.isdisjoint(entry.spec.names_in(entry.state))
+        )
 
     def _fill_counts(self, entries: Sequence[SavedState], of_group: Any) -> None:
         """Give a count to each parameter that has state and none of its own.
@@ -403,7 +412,8 @@ def _keys_read(rule: Rule) -> set[str]:
 def _rule_keys() -> frozenset[str]:
     """The state keys of all built-in rules. They show which algorithm saved a state."""
     variants = (variant for rule in built_in_rules() for variant in rule.variants())
-    return frozenset(MASTER_KEYS.values()).union(*(variant.stored for variant in variants))
+    keys = ([*v.stored, *(key for n in v.narrowable for key in keys_of(n))] for v in variants)
+    return frozenset(MASTER_KEYS.values()).union(*keys)
 
 
 def _rename_remainders(state: State, settings: Settings) -> None:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 
 from fusedopt.lang import Rule
-from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
+from fusedopt.lang.extents import ELEMENTS, TENSOR, Blocks, Extent
+from fusedopt.state.blocks import keys_of
 from fusedopt.state.codecs import ENCODINGS, Codec, Encoding
 from fusedopt.state.types import Settings
 
@@ -45,6 +46,12 @@ class Storage:
     master_key: str | None
     #: Whether the settings ask for stochastic rounding, even if the rule has no slot to round.
     stochastic: bool
+    #: The rule's names for the state that has eight bits. Each has the two slots of `keys_of`.
+    eight_bit: tuple[str, ...]
+
+    def key_of(self, name: str) -> str:
+        """The slot that has a value for each element of the rule's state `name`."""
+        return keys_of(name)[0] if name in self.eight_bit else name
 
     @property
     def state_slots(self) -> list[Slot]:
@@ -58,7 +65,9 @@ def storage_for(
     grad_dtype: torch.dtype,
     device: torch.device,
     settings: Settings,
+    blocks: Blocks | None = None,
 ) -> Storage:
+    """`blocks` is given if the state that can take eight bits is to take them."""
     wide = Codec(torch.promote_types(dtype, torch.float32))
     master = Master.NONE
     if dtype != wide.dtype and settings.master_weights:
@@ -78,6 +87,11 @@ def storage_for(
         ("grad", ELEMENTS, wide if converts else Codec(grad_dtype)),
     ]
     for name, extent in {"step": TENSOR, **rule.stored}.items():
+        if blocks and name in rule.narrowable:
+            codes, exponents = keys_of(name)
+            slots.append((codes, ELEMENTS, Codec(torch.uint8, True, rule.narrowable[name])))
+            slots.append((exponents, blocks, Codec(torch.uint8)))
+            continue
         # A rule pulls the weights towards such a copy, and so towards any rounding error in it.
         copies_weights = name in rule.starts_as_param
         slots.append((name, extent, wide if copies_weights else by_extent.get(extent, wide)))
@@ -86,4 +100,6 @@ def storage_for(
         codec = wide if master is Master.COPY else Codec(torch.int16)
         slots.append((master_key, ELEMENTS, codec))
     by_name = {slot[0]: Slot(*slot, device) for slot in slots}
-    return Storage(by_name, master, master_key, narrow or weight.stochastic)
+    eight_bit = tuple(rule.narrowable) if blocks else ()
+    stochastic = narrow or weight.stochastic or bool(blocks)
+    return Storage(by_name, master, master_key, stochastic, eight_bit)

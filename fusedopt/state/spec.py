@@ -13,9 +13,10 @@ from torch import Tensor
 from fusedopt._torch import local
 from fusedopt.distributed import dtensors
 from fusedopt.lang import Rule
-from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
+from fusedopt.lang.extents import ELEMENTS, TENSOR, Blocks, Extent
 from fusedopt.lang.tracer import trace
-from fusedopt.state import codecs, layout
+from fusedopt.state import blocks, codecs, layout
+from fusedopt.state.eight_bit import Encoded
 from fusedopt.state.slots import MASTER_KEYS, Master, Slot, Storage, storage_for
 from fusedopt.state.types import Settings, State
 
@@ -65,9 +66,34 @@ def full_precision(state: State, param: Tensor, recast: bool = False) -> Tensor:
     return dtensors.as_state(value, param, ELEMENTS)
 
 
+def state_value(state: State, name: str, param: Tensor, rule: Rule) -> Tensor:
+    """A new tensor with the value of `name`, in the precision in which a step computes it."""
+    rule = rule.for_rank(param.ndim)
+    if name == MASTER_KEYS[Master.COPY] and master_keys(state, param):
+        return full_precision(state, param)
+    if encoded := Encoded.find(state, name, param, rule, "this parameter"):
+        return encoded.widened()
+    names = blocks.names_in(state, rule.state) - {MASTER_KEYS[Master.SPLIT]}
+    if name not in names:
+        known = f"it has {sorted(names)}" if names else "it gets its state in its first step"
+        raise KeyError(f"this parameter has no state {name!r}; {known}")
+    value = torch.as_tensor(state[name]).detach()
+    dtype = torch.promote_types(param.dtype, torch.float32)
+    return value.to(dtype if value.is_complex() else dtype.to_real(), copy=True)
+
+
 def _in_ordinary_memory(create: _Method) -> _Method:
     """A tensor that is created in inference mode cannot be changed by torch outside of it."""
     return torch.inference_mode(False)(torch.no_grad()(create))
+
+
+def _blocks_for(param: Tensor, rule: Rule, settings: Settings) -> Blocks | None:
+    """The blocks of the parameter's 8-bit state, or None if it is to have none."""
+    is_asked = settings.state_dtype == "8bit" and param.numel() >= settings.least_8bit_numel
+    computes_in_fp32 = param.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    if is_asked and computes_in_fp32 and blocks.fits_tiles(trace(rule), param.shape):
+        return blocks.blocks_of(param.shape)
+    return None
 
 
 class StateSpec(NamedTuple):
@@ -81,16 +107,26 @@ class StateSpec(NamedTuple):
 
     @staticmethod
     def of(param: Tensor, grad_dtype: torch.dtype, rule: Rule, settings: Settings) -> StateSpec:
-        storage = storage_for(rule, param.dtype, grad_dtype, local(param).device, settings)
+        device, in_blocks = local(param).device, _blocks_for(param, rule, settings)
+        storage = storage_for(rule, param.dtype, grad_dtype, device, settings, in_blocks)
         # Stochastic rounding and row statistics use an element's logical index. Kernels only know
         # its memory offset, and the two agree only in row-major layout.
         by_index, shard = storage.stochastic or trace(rule).lines, local(param)
         strides = layout.row_major(shard.shape) if by_index else layout.dense_like(shard)
         return StateSpec(param, rule, storage, strides)
 
+    def names_in(self, state: State) -> set[Any]:
+        """The keys of `state`, as they would be if nothing were stored in eight bits."""
+        return blocks.names_in(state, self.rule.state)
+
+    def check_shards(self, name: str) -> None:
+        for slot in self.storage.state_slots:
+            if isinstance(slot.extent, Blocks):
+                dtensors.check_whole_blocks(self.param, slot.extent, name)
+
     def checked_copy(self, state: State, name: str) -> State:
         """A shallow copy. Raises if it cannot be converted into this parameter's state."""
-        extents = {slot.name: slot.extent for slot in self.storage.state_slots}
+        extents = {"step": TENSOR, **self.rule.stored}
         extents |= dict.fromkeys(MASTER_KEYS.values(), ELEMENTS)
         # torch's SGD takes a buffer of None for one that does not exist yet.
         state = {k: v for k, v in list(state.items()) if v is not None or k not in extents}
@@ -103,13 +139,19 @@ class StateSpec(NamedTuple):
                 raise ValueError(f"{key!r} of {name} must be one number, not {value!r}")
             elif isinstance(value, Tensor):
                 layout.check_memory(value, f"{key!r} of {name}")
+        for each in self.rule.state:
+            if encoded := Encoded.find(state, each, self.param, self.rule, name):
+                codes, exponents = blocks.keys_of(each)
+                self._check_tensor(encoded.codes, ELEMENTS, codes, name, torch.uint8)
+                self._check_tensor(encoded.exponents, encoded.extent, exponents, name, torch.uint8)
+                dtensors.check_whole_blocks(self.param, encoded.extent, name)
         return state
 
     def is_met(self, state: State) -> bool:
         """Whether kernels can use `state` as it is."""
-        masters = set(master_keys(state, self.param))
+        forms = {*master_keys(state, self.param), *(state.keys() & self._keys_of_all_forms())}
         fitting = (self._fits(state.get(slot.name), slot) for slot in self.storage.state_slots)
-        return masters <= self.storage.slots.keys() and all(fitting)
+        return forms <= self.storage.slots.keys() and all(fitting)
 
     @_in_ordinary_memory
     def fulfil(
@@ -119,11 +161,12 @@ class StateSpec(NamedTuple):
 
         If the converted master needs another weight beside it, return that weight for `set_weight`.
         """
-        gains_state = "step" in state and any(key not in state for key in self.rule.state)
+        gains_state = "step" in state and not self.names_in(state).issuperset(self.rule.state)
         if gains_state and self.rule.restarts_with_new_state:
             first_count = 0
-            for key in ("step", *self.rule.stored):
+            for key in ("step", *self.rule.stored, *self._keys_of_all_forms()):
                 state.pop(key, None)
+        self.change_forms(state)
         master = _held_master(state, self.param)
         recast = master is not None and (recast or _outlived_its_dtype(master, self.param))
         weight = local(full_precision(state, self.param, recast)) if recast else None
@@ -154,6 +197,21 @@ class StateSpec(NamedTuple):
         state.update(new)
         return None if weight is None else weight.to(self.param.dtype)
 
+    @_in_ordinary_memory
+    def change_forms(self, state: State) -> None:
+        """Convert the state that has eight bits and should not, or should have them and has not."""
+        for name in self.rule.state:
+            keys = blocks.keys_of(name)
+            if name not in self.storage.eight_bit:
+                if encoded := Encoded.find(state, name, self.param, self.rule, "a parameter"):
+                    state[name] = encoded.widened()
+                for key in keys:
+                    state.pop(key, None)
+            elif name in state:
+                values = dtensors.own_part(state.pop(name), self.param, ELEMENTS).detach()
+                state.update({key: self._create(0, self.storage.slots[key]) for key in keys})
+                blocks.narrow(values, self.rule.narrowable[name], *(local(state[k]) for k in keys))
+
     def set_weight(self, weight: Tensor | None) -> None:
         if weight is not None:
             # Only in this mode can torch write to a parameter that was created in it.
@@ -167,6 +225,7 @@ class StateSpec(NamedTuple):
         A master keeps its saved format until the next step, because converting it needs the
         weight, and the user may load the weights after the optimizer.
         """
+        self.change_forms(saved := dict(saved))
         device = local(self.param).device
         slots = {slot.name: slot for slot in self.storage.state_slots}
         for key in saved.keys() & MASTER_KEYS.values():
@@ -182,16 +241,24 @@ class StateSpec(NamedTuple):
 
         return {key: copied(key, value) for key, value in saved.items()}
 
-    def _check_tensor(self, value: Any, extent: Extent, key: str, name: str) -> None:
+    def _keys_of_all_forms(self) -> list[str]:
+        return [key for name in self.rule.state for key in (name, *blocks.keys_of(name))]
+
+    def _check_tensor(
+        self, value: Any, extent: Extent, key: str, name: str, dtype: torch.dtype | None = None
+    ) -> None:
+        """Unless a `dtype` is required, any that converts to the slot's will do."""
         if not isinstance(value, Tensor):
             raise ValueError(f"{key!r} of {name} must be a tensor, not {value!r}")
         layout.check_memory(value, f"{key!r} of {name}")
         numeric = value.is_complex() if self.param.is_complex() else value.is_floating_point()
+        numeric = value.dtype == dtype if dtype else numeric
         fits = value.shape == extent.state_shape(self.param.shape)
         is_remainder = key == MASTER_KEYS[Master.COPY] and value.dtype == torch.int16
         if not fits or not (numeric or is_remainder or key == MASTER_KEYS[Master.SPLIT]):
             own, other = layout.describe(self.param), layout.describe(value)
-            raise ValueError(f"{name} is {own}, but its {key!r} is {other}")
+            wanted = f", and not {list(extent.state_shape(self.param.shape))} of {dtype}"
+            raise ValueError(f"{name} is {own}, but its {key!r} is {other}{wanted * bool(dtype)}")
         if dtensors.placement_of(value) not in (None, dtensors.state_placement(self.param, extent)):
             raise ValueError(
                 f"{name} is {dtensors.describe(self.param)}, but its {key!r} is "

@@ -14,19 +14,30 @@ States = MutableMapping[Tensor, State]
 #: Returns a parameter's gradient, which a step then uses in place of `.grad`.
 Gradients = Callable[[Tensor], Tensor | None]
 MasterWeights = bool | Literal["split"]
+StateDtype = torch.dtype | Literal["8bit"]
+
+#: The settings that a group may choose for itself.
+STORAGE_SETTINGS = ("master_weights", "state_dtype", "stochastic_rounding")
 
 
 class Settings(NamedTuple):
-    """How a whole optimizer stores and runs. These are its attributes; no checkpoint has them."""
+    """How an optimizer stores and runs. These are its attributes; no checkpoint changes them."""
 
     backend: str = "auto"
     master_weights: MasterWeights = False
-    state_dtype: torch.dtype = torch.float32
+    state_dtype: StateDtype = torch.float32
     stochastic_rounding: bool = False
     skip_nonfinite: bool = False
     capturable: bool = False
     #: Split the masters of bf16 weights, and keep the low bits under TransformerEngine's key.
     remainders: bool = False
+    #: A smaller parameter keeps fp32 state, even where the 8-bit format would take it.
+    least_8bit_numel: int = 0
+
+    def of_group(self, group: Group) -> Settings:
+        """These settings, with those that the group chooses for itself."""
+        own = {name: group[name] for name in STORAGE_SETTINGS if name in group}
+        return self._replace(**own) if own else self
 
 
 def parameter_name(group: Group, group_index: int, index: int) -> str:

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from fusedopt.lang import Contents
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.tracer import trace
 from fusedopt.optim import COMPILED_RULES
@@ -58,11 +59,21 @@ def test_the_check_sees_inexact_flags(tmp_path, flags, culprit):
 def test_sweeps_move_sixteen_bytes_at_a_time(ptx):
     """A slot has two accesses for its fp32 form; and if it holds elements, one for 16 bits."""
     kernels = machine_code.functions(ptx, r"\.entry")
-    sweeps = [text for name, text in kernels.items() if re.search("sweep_kernel|tile_kernel", name)]
+    # Lb0E is how the template argument of the kernels without 8-bit state is mangled.
+    sweeps = [
+        text for name, text in kernels.items() if re.search("(sweep|tile)_kernel.*Lb0E", name)
+    ]
     for direction, slots in (("ld", "reads"), ("st", "writes")):
         found = sorted(machine_code.wide_accesses(text, direction) for text in sweeps)
         least = sorted((2 + (s.extent == ELEMENTS)) * getattr(s, slots).bit_count() for s in STAGES)
         assert all(count >= wanted for count, wanted in zip(found, least, strict=True))
+
+
+def _eight_bit_kernels():
+    """One for each stage that touches 8-bit state, or stores the weight beside it."""
+    masks = ((p, sum(map(p.slots_holding, Contents))) for p in PROGRAMS if p.rule.narrowable)
+    stages = ((s, mask) for p, mask in masks for s in p.stages if s.extent == ELEMENTS)
+    return sum(bool(s.reads & mask or s.writes & (mask | 1)) for s, mask in stages)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -71,7 +82,7 @@ def test_machine_code(module, architecture):
     require(architecture in built, f"the module was not built for {architecture}")
     kernels = machine_code.assert_clean_machine_code(module, "-arch", architecture)
     slab_kernels = sum(bool(program.lines) for program in PROGRAMS)
-    assert kernels == 2 * len(STAGES) + slab_kernels + 5
+    assert kernels == 2 * len(STAGES) + _eight_bit_kernels() + slab_kernels + 5
 
 
 @pytest.mark.parametrize("name", ["_cpu", "_cuda"])

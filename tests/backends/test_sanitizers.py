@@ -25,8 +25,9 @@ def test_parity_table():
     # The sanitizers slow the shim many times over, so each kind of kernel gets one optimizer.
     kinds = "offsets or sizes and Lamb-misaligned or test_storage and Adafactor"
     kinds += " or tiles and SM3-aligned or test_slabs and test_edges"
+    kinds += " or short_last_block and AdamW or test_eight_bit_parity and test_tiles and SGDP"
     selection = f"shim and not reversed and ({kinds})"
-    files = ["tests/backends/test_parity.py", "tests/backends/test_slabs.py"]
+    files = [f"tests/backends/test_{name}.py" for name in ("parity", "slabs", "eight_bit_parity")]
     result = run_sanitized("-m", "pytest", "-qsx", *files, "-k", selection)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     assert re.search(r"\b\d{2,} passed", result.stdout)

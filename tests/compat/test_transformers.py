@@ -6,6 +6,7 @@ import torch
 import fusedopt
 from fusedopt.compat import lmflow
 from fusedopt.lang import Rule
+from fusedopt.state import blocks
 from tests.support.bits import assert_same_bits
 from tests.support.cases import TYPICAL
 from tests.support.environment import imported
@@ -293,3 +294,15 @@ def test_parameters_keep_their_names(new_trainer):
     }
     assert named.keys() == dict(trainer.model.named_parameters()).keys()
     assert all(trainer.model.get_parameter(name) is param for name, param in named.items())
+
+
+def test_8_bit_state_resumes_from_the_trainers_checkpoint(new_trainer, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "LEAST_NUMEL", 0)
+    settings = dict(save_strategy="steps", save_steps=4)
+    whole, resumed = (
+        use_optimizer(new_trainer(**settings), "AdamW", state_dtype="8bit") for _ in range(2)
+    )
+    whole.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    assert any("exp_avg_codes" in state for state in resumed.optimizer.state.values())
+    assert_same_bits(weights(resumed.model), weights(whole.model))

@@ -90,7 +90,7 @@ def test_refused_by_name(package):
 
 @pytest.mark.parametrize(
     "option",
-    [{"lr": math.nan}, {"betas": (0.9, 1)}, {"master_weights": False}, {"backend": "triton"}],
+    [{"lr": math.nan}, {"betas": (0.9, 1)}, {"master_weights": "half"}, {"backend": "triton"}],
 )
 def test_a_bad_group_is_not_added(option):
     with pytest.raises(ValueError, match=next(iter(option))):

@@ -126,6 +126,23 @@ def test_ten_replays_equal_ten_steps(on_device, name, storage):
     assert graphed.optimizer.state_dict()["param_groups"][0].get("step", 10) == 10
 
 
+def test_replays_with_8_bit_state(on_device):
+    settings = dict(shapes=[(32, 128), (3,)], storage="bf16-stochastic-8bit", max_grad_norm=1.0)
+    graphed, eager = (
+        run.train([1]) for run in pair(on_device, "AdamW", capturable=True, **settings)
+    )
+    replay = graphs.capture(on_device, graphed.optimizer.step)
+    saved = copy.deepcopy(eager.optimizer.state_dict())
+    for step in range(4):
+        if step == 2:
+            for run in (graphed, eager):
+                run.optimizer.load_state_dict(saved)
+        grads = normal(settings["shapes"], step)
+        replay_with(replay, graphed, grads)
+        assert_same_outcome(graphed.optimizer, eager.step(grads).optimizer, f"on replay {step}")
+    assert "exp_avg_codes" in graphed.optimizer.state[graphed.params[0]]
+
+
 def test_a_graph_survives_eager_steps_and_a_load(on_device, name):
     graphed, eager = (
         run.train([1]) for run in pair(on_device, name, capturable=True, skip_nonfinite=True)

@@ -167,6 +167,20 @@ STORAGE = {
     "fp16-plain-bf16grad": (FP16, BF16, dict(master_weights=False)),
 }
 
+_STOCHASTIC_WEIGHTS = dict(master_weights=False, stochastic_rounding=True, rounding_seed=7)
+
+#: The same for 8-bit state, which small tensors do not get.
+EIGHT_BIT_STORAGE = {
+    "fp32-8bit": (FP32, FP32, dict(state_dtype="8bit")),
+    "bf16-master-8bit": (BF16, BF16, dict(state_dtype="8bit", master_weights=True)),
+    "bf16-stochastic-8bit": (BF16, BF16, dict(state_dtype="8bit", **_STOCHASTIC_WEIGHTS)),
+    "bf16-split-8bit": (BF16, FP32, dict(state_dtype="8bit", master_weights="split")),
+    "fp16-master-8bit": (FP16, FP16, dict(state_dtype="8bit", master_weights=True)),
+}
+
+#: Those of `KERNELS` that store some state in eight bits.
+EIGHT_BIT = [n for n in KERNELS if n not in ("MADGRAD", "SGDScheduleFree", "compat.lmflow.Dummy")]
+
 #: A smaller choice, that still takes each path of loading and storing a weight.
 MAIN_STORAGE = ["fp32", "bf16-master", "bf16-split", "bf16-stochastic", "fp16-master"]
 

@@ -5,7 +5,7 @@ import io
 import torch
 
 from tests.support.bits import assert_same_bits, assert_same_contents, parameters_of
-from tests.support.cases import STORAGE, TYPICAL
+from tests.support.cases import EIGHT_BIT_STORAGE, STORAGE, TYPICAL
 from tests.support.targets import REFERENCE
 
 GUARD = 16
@@ -33,7 +33,7 @@ class Run:
 
     def __init__(self, target, name, values, storage="fp32", groups=None, offset=0, **options):
         self.target, self.offset = target, offset
-        self.dtype, self.grad_dtype, keywords = STORAGE[storage]
+        self.dtype, self.grad_dtype, keywords = (STORAGE | EIGHT_BIT_STORAGE)[storage]
         self._guards = []
         self.params = [torch.nn.Parameter(self._placed(v, self.dtype, offset)) for v in values]
         params = self.params if groups is None else groups(self.params)

@@ -72,6 +72,7 @@ def main(target_name, directory, contract=False):
     cases += [(name, "fp32", TYPICAL[name]) for name in ("AdamP", "Adafactor", "MADGRAD")]
     cases += [("SM3", "bf16-stochastic", TYPICAL["SM3"])]
     cases += [("AdamW", storage, dict(max_grad_norm=1.0)) for storage in MAIN_STORAGE]
+    cases += [("AdamW", "bf16-stochastic-8bit", {}), ("AdamP", "bf16-master-8bit", {})]
     if target_name == "sm_90":
         cases += [(name, "fp32", TYPICAL[name]) for name in KERNELS]
     for name, storage, options in cases[:1] if contract else cases:
@@ -79,6 +80,7 @@ def main(target_name, directory, contract=False):
         shapes = [(2, 3)]
         if name in TILED:
             shapes += [(2, 3, 3), (LANES, 1), (1, LANES)] if target_name == "sm_90" else [(2, 3, 3)]
+        shapes = [(64, 64)] if "8bit" in storage else shapes
         run = Run(Target("aot", "triton"), name, normal(shapes, 0), storage, **options)
         run.optimizer.found_inf = torch.zeros(()) if name == "Adan" else None
         run.train([1])

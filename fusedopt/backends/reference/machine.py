@@ -10,13 +10,14 @@ from torch import Tensor
 
 from fusedopt._torch import local
 from fusedopt.backends.interface import Entry
-from fusedopt.backends.reference import reductions
+from fusedopt.backends.reference import noise, reductions
 from fusedopt.backends.reference.arithmetic import ON_SCALARS, ON_TENSORS
 from fusedopt.backends.slabs import Slabbing
+from fusedopt.lang import SIGNED
 from fusedopt.lang.extents import ELEMENTS, TENSOR
 from fusedopt.lang.program import Program
 from fusedopt.lang.values import Kind, Request
-from fusedopt.state import codecs
+from fusedopt.state import blocks, codecs
 from fusedopt.state.slots import Master
 
 
@@ -43,18 +44,20 @@ class EagerMachine:
             "scalar": tensors,
         }
         self._slots = {
-            name: _in_memory_order(tensors[name], extent.broadcast_shape(self._shape))
-            for name, extent in program.rule.extents.items()
-            if extent != TENSOR
+            name: _in_memory_order(tensors[name], slot.extent.broadcast_shape(self._shape))
+            for name, slot in self._storage.slots.items()
+            if slot.extent != TENSOR
         }
-        master_key = self._storage.master_key
-        self._master = _in_memory_order(tensors[master_key], self._shape) if master_key else None
+        self._master = self._slots[key] if (key := self._storage.master_key) else None
 
     def read(self, source: str, name: Any) -> Any:
         if source != "slot":
             return float(self._numbers[source][name])
         if name == "param" and self._master is not None:
             return codecs.master_value(self._slots[name], self._master)
+        if name in self._storage.eight_bit:
+            codes, exponents = (self._slots[key] for key in blocks.keys_of(name))
+            return blocks.widen(codes, exponents, self._program.rule.narrowable[name])
         return self._slots[name].to(self._dtype, copy=True)
 
     def apply(self, op: str, kind: Kind, payloads: Sequence[Any]) -> Any:
@@ -101,32 +104,25 @@ class EagerMachine:
             if self._storage.master is Master.SPLIT:
                 value, master = codecs.split(value)
             self._master.copy_(master)
-        if self._storage.slots[name].codec.stochastic:
-            slot = self._program.slots[ELEMENTS].index(name)
-            bias = _noise(self._entry, int(self.read("given", "step")), slot)
-            value = codecs.round_to_bf16(value, bias.view(value.shape))
+        codec = self._storage.slots[self._storage.key_of(name)].codec
+        if codec.contents:
+            encoded = blocks.encode(value.flatten(), codec.contents, self._noise(name))
+            for key, stored in zip(blocks.keys_of(name), encoded, strict=True):
+                self._slots[key].view(-1).copy_(stored)
+            return
+        if codec.stochastic:
+            value = codecs.round_to_bf16(value, (self._noise(name) >> 16).view(value.shape))
         self._slots[name].copy_(value)
+
+    def _noise(self, name: str) -> Tensor:
+        slot, step = self._program.slots[ELEMENTS].index(name), int(self.read("given", "step"))
+        if not self._storage.eight_bit:
+            return noise.hashed(self._entry, step, slot)
+        is_divisor = self._program.rule.narrowable.get(name, SIGNED) is not SIGNED
+        return (noise.for_blocks if is_divisor else noise.for_elements)(self._entry, step, slot)
 
 
 def _in_memory_order(dense: Tensor, shape: Sequence[int]) -> Tensor:
     """View a dense tensor's real numbers in the order of their addresses, as kernels see them."""
     real = torch.view_as_real(local(dense)) if dense.is_complex() else local(dense)
     return real.detach().as_strided((real.numel(),), (1,)).view(shape)
-
-
-def _mix(x: Any) -> Any:
-    """MurmurHash3's 32-bit finaliser, in int64. The factors are reduced to avoid overflow."""
-    x = x & 0xFFFF_FFFF
-    x = (x ^ x >> 16) * (0x85EB_CA6B - 2**32) & 0xFFFF_FFFF
-    x = (x ^ x >> 13) * (0xC2B2_AE35 - 2**32) & 0xFFFF_FFFF
-    return x ^ x >> 16
-
-
-def _noise(entry: Entry, step: int, slot: int) -> Tensor:
-    """Sixteen random bits for each element, in row-major order."""
-    key = _mix(_mix(_mix(_mix(entry.rounding_seed + 1) + entry.position) + step) + slot)
-    index = torch.zeros((), dtype=torch.int64, device=entry.kind.device)
-    for size, whole, start in zip(*entry.shard, strict=True):
-        index = index[..., None] * whole + torch.arange(start, start + size, device=index.device)
-    bits: Tensor = _mix(_mix(index.flatten()) ^ key) >> 16
-    return bits

@@ -4,13 +4,16 @@ import triton
 import triton.language as tl
 
 from fusedopt.backends.table import SKIP_BYTE, Column
+from fusedopt.backends.triton.codes import BLOCK, SIGNED, decode_codes, dither, encode_codes
 from fusedopt.backends.triton.storage import (
+    BF16_STOCHASTIC,
     FP32,
     decode,
     encode,
     join,
     master_unless_stale,
     mix,
+    round_to_bf16,
     split,
 )
 from fusedopt.state.slots import Master
@@ -64,39 +67,66 @@ def row_of_chunk(table, rows, width, chunk):
 
 @triton.jit
 def open_tensor(
-    row, coefficients, USED: tl.constexpr, SLOTS: tl.constexpr, COEFFICIENTS: tl.constexpr
+    row,
+    width,
+    coefficients,
+    USED: tl.constexpr,
+    ENCODINGS: tl.constexpr,
+    COEFFICIENTS: tl.constexpr,
 ):
     """Load what `visit` needs from a row. Also say whether all its addresses are aligned."""
     master_address = tl.load(row + MASTER)
     address_bits = master_address
-    addresses, k = (), ()
-    for slot in tl.static_range(SLOTS):
+    addresses, exponents, k = (), (), ()
+    for slot in tl.static_range(len(ENCODINGS)):
         addresses = addresses + (tl.load(row + PARAM + slot),)
+        # A slot without codes has no exponents, and repeats its address to fill its place.
+        own = addresses[slot]
+        if ENCODINGS[slot] >= SIGNED:
+            own = tl.load(row + width - len(ENCODINGS) + slot)
+        exponents = exponents + (pointer(own, tl.uint8),)
         if USED >> slot & 1:
             address_bits |= addresses[slot]
     for i in tl.static_range(COEFFICIENTS):
         k = k + (tl.load(coefficients + i),)
 
     low, high = tl.load(row + NUMBERING), tl.load(row + NUMBERING + 1)
-    key = mix(mix(low.to(tl.uint32) + 1) + tl.load(row + POSITION).to(tl.uint32))
-    key = mix(key + tl.load(scalar_at(row, STEP)).to(tl.int64).to(tl.uint32))
-    noise = (key, low >> 32, high.to(tl.uint32).to(tl.int64), high >> 32)
-    return (addresses, master_address, k, noise), address_bits % 16 == 0
+    placed = mix(mix(low.to(tl.uint32) + 1) + tl.load(row + POSITION).to(tl.uint32))
+    step = tl.load(scalar_at(row, STEP)).to(tl.int64).to(tl.uint32)
+    noise = (placed, step, low >> 32, high.to(tl.uint32).to(tl.int64), high >> 32)
+    return (addresses, exponents, master_address, k, noise), address_bits % 16 == 0
 
 
 @triton.jit
 def pointers(address, index, ENCODING: tl.constexpr, WHOLE: tl.constexpr):
-    start = address.to(tl.pointer_type(tl.float32 if ENCODING == FP32 else tl.uint16))
+    NARROW: tl.constexpr = tl.uint8 if ENCODING >= SIGNED else tl.uint16
+    start = address.to(tl.pointer_type(tl.float32 if ENCODING == FP32 else NARROW))
     if WHOLE:
         # The hint is lost unless it comes after the cast.
         start = tl.multiple_of(start, 16)
     return start + index
 
 
+@triton.constexpr_function
+def has_codes(encodings):
+    return any(encoding >= SIGNED for encoding in encodings)
+
+
+@triton.jit
+def consecutive(COUNT: tl.constexpr, ENCODINGS: tl.constexpr):
+    """The offsets of `COUNT` elements, as `visit` wants them: with 8-bit state, a row a block."""
+    if has_codes(ENCODINGS):
+        offsets = tl.arange(0, COUNT // BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    else:
+        offsets = tl.arange(0, COUNT)
+    return offsets
+
+
 @triton.jit
 def visit(
     tensor,
-    index,
+    start,
+    offsets,
     inside,
     lines,
     SWEEP: tl.constexpr,
@@ -105,13 +135,17 @@ def visit(
     ENCODINGS: tl.constexpr,
     MASTER_KIND: tl.constexpr,
 ):
-    """Loads, updates and stores the elements at `index`, and returns their terms.
+    """Loads, updates and stores the elements at `start + offsets`, and returns their terms.
 
     `inside` masks the elements past the tensor's end. It is None for a block that is aligned and
     complete, and only such a block is moved in wide accesses.
     """
     WHOLE: tl.constexpr = inside is None
-    addresses, master_address, k, noise = tensor
+    addresses, exponents, master_address, k, noise = tensor
+    index = start + offsets
+    if has_codes(ENCODINGS):
+        blocks = start // BLOCK + tl.arange(0, offsets.shape[0])[:, None]
+        live = None if WHOLE else tl.max(inside.to(tl.int32), 1, keep_dims=True) != 0
     master = pointers(
         master_address, index, FP32 if MASTER_KIND == MASTER_COPY else ENCODINGS[0], WHOLE
     )
@@ -121,7 +155,11 @@ def visit(
         value = tl.full((), 0, tl.float32)
         if READS >> slot & 1:
             stored = tl.load(pointers(addresses[slot], index, ENCODINGS[slot], WHOLE), inside)
-            value = decode(stored, ENCODINGS[slot])
+            if ENCODINGS[slot] >= SIGNED:
+                exponent = tl.load(exponents[slot] + blocks, live)
+                value = decode_codes(stored, exponent, ENCODINGS[slot])
+            else:
+                value = decode(stored, ENCODINGS[slot])
             if slot == 0 and MASTER_KIND == MASTER_COPY:
                 value = master_unless_stale(value, tl.load(master, inside), ENCODINGS[0])
             if slot == 0 and MASTER_KIND == MASTER_SPLIT:
@@ -130,7 +168,7 @@ def visit(
 
     x, terms = SWEEP(k, x, lines)
 
-    key, first, run, skip = noise
+    placed, step, first, run, skip = noise
     whole_index = index + first
     if skip != 0:
         whole_index += index // run * skip
@@ -139,8 +177,20 @@ def visit(
             if slot == 0 and MASTER_KIND == MASTER_SPLIT:
                 result, low_bits = split(x[0])
                 tl.store(master, low_bits, inside)
+            elif ENCODINGS[slot] >= SIGNED:
+                bits = dither(whole_index, slot, placed, step, ENCODINGS[slot])
+                value = (
+                    tl.broadcast_to(x[slot], index.shape) if WHOLE else tl.where(inside, x[slot], 0)
+                )
+                result, exponent = encode_codes(value, bits, ENCODINGS[slot])
+                # Any thread may still have to read the old exponent.
+                tl.debug_barrier()
+                tl.store(exponents[slot] + blocks, exponent, live)
+            elif ENCODINGS[slot] == BF16_STOCHASTIC and has_codes(ENCODINGS):
+                bits = dither(whole_index, slot, placed, step, ENCODINGS[slot])
+                result = round_to_bf16(x[slot], bits >> 16)
             else:
-                result = encode(x[slot], ENCODINGS[slot], key + slot, whole_index)
+                result = encode(x[slot], ENCODINGS[slot], mix(placed + step) + slot, whole_index)
             if slot == 0 and MASTER_KIND == MASTER_COPY:
                 tl.store(master, x[0], inside)
             tl.store(pointers(addresses[slot], index, ENCODINGS[slot], WHOLE), result, inside)

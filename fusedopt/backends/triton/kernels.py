@@ -18,6 +18,8 @@ from fusedopt.backends.triton.apply import (
     POSITION,
     STATE,
     STEP,
+    consecutive,
+    has_codes,
     open_tensor,
     pointer,
     row_of_chunk,
@@ -92,7 +94,7 @@ def sweep(
     row = table + row_number * width
     own_coefficients = coefficients + row_number * COEFFICIENTS
     tensor, aligned = open_tensor(
-        row, own_coefficients, READS | WRITES, len(ENCODINGS), COEFFICIENTS
+        row, width, own_coefficients, READS | WRITES, ENCODINGS, COEFFICIENTS
     )
 
     totals = ()
@@ -104,15 +106,20 @@ def sweep(
     BLOCKS: tl.constexpr = 2 if READS & (READS - 1) == 0 else 1
     while (start + BLOCKS * LANES <= end) & aligned:
         for _ in tl.static_range(BLOCKS):
-            index = tl.multiple_of(start, LANES) + tl.arange(0, LANES)
-            terms = visit(tensor, index, None, (), SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND)
+            first, offsets = tl.multiple_of(start, LANES), consecutive(LANES, ENCODINGS)
+            terms = visit(
+                tensor, first, offsets, None, (), SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND
+            )
             totals = accumulate(PEAKS, totals, terms)
             start += LANES
     while start < end:
         # The edge is indexed as a 4-row grid. If it had the shape of a whole block, Triton would
         # give both the same layout, and move every store through shared memory.
-        grid = start + tl.arange(0, 4)[:, None] * (LANES // 4) + tl.arange(0, LANES // 4)[None, :]
-        edge = visit(tensor, grid, grid < end, (), SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND)
+        grid = tl.arange(0, 4)[:, None] * (LANES // 4) + tl.arange(0, LANES // 4)[None, :]
+        if has_codes(ENCODINGS):
+            grid = consecutive(LANES, ENCODINGS)
+        inside = start + grid < end
+        edge = visit(tensor, start, grid, inside, (), SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND)
         totals = accumulate(PEAKS, totals, edge)
         start += LANES
     for i in tl.static_range(SUMS):

@@ -32,27 +32,36 @@ _LONG_LINE_PROGRAMS = 16
 
 
 def launcher(
-    kernel: Any, device: torch.device, grid: Sequence[int], threads: int, **known: Any
+    kernel: Any,
+    device: torch.device,
+    grid: Sequence[int],
+    threads: int,
+    may_spill: bool,
+    **known: Any,
 ) -> Callable[..., None]:
     """Compile `kernel`, and return a function that takes the arguments that are not `known` yet.
 
     A kernel lists those arguments first, and its constants, whose names are upper case, last.
     `kernel[grid](...)` would examine every argument on every launch to choose a compiled variant.
     These kernels take only integers of declared types, so their constants alone decide the variant.
+
+    Left to choose, ptxas spills a value or two in some kernels to save a few registers. With
+    `may_spill` it is told that it has registers to spare.
     """
     rest = [known[name] for name in kernel.arg_names if name in known]
     constants = tuple(known[name] for name in kernel.arg_names if name.isupper())
-    launch = _compiled(kernel, device, threads, constants)[(*grid, 1, 1)[:3]]
+    launch = _compiled(kernel, device, threads, may_spill, constants)[(*grid, 1, 1)[:3]]
     return lambda *addresses: launch(*addresses, *rest)
 
 
 @functools.cache
-def _compiled(kernel: Any, device: torch.device, threads: int, constants: tuple[Any, ...]) -> Any:
+def _compiled(
+    kernel: Any, device: torch.device, threads: int, may_spill: bool, constants: tuple[Any, ...]
+) -> Any:
     if triton.knobs.runtime.interpret:
         return kernel
     options = {"num_warps": threads // (64 if torch.version.hip else 32)}
-    if kernel in (kernels.prologue, tiles.tile_sweep, slabs.slab_pass) and not torch.version.hip:
-        # Left to choose, ptxas spills a value or two in these kernels to save a few registers.
+    if may_spill and not torch.version.hip:
         options["maxnreg"] = 128
     zeros = [0] * (len(kernel.arg_names) - len(constants))
     return kernel.warmup(*zeros, *constants, grid=(1,), enable_fp_fusion=False, **options)
@@ -99,7 +108,7 @@ def _bind(op: Any) -> Callable[[int, int, int], None]:
     if isinstance(op, ops.GradStatus):
         known = dict(statistics_offset=op.statistics.offset, positions=op.statistics.shape[1])
         known.update(SKIP_NONFINITE=op.skip_nonfinite, READS_FOUND_INF=op.reads_found_inf)
-        return launcher(kernels.grad_status, op.device, [1], _SMALL_THREADS, **known)
+        return launcher(kernels.grad_status, op.device, [1], _SMALL_THREADS, False, **known)
     frame = op.frame
     known = frame._asdict() | {f"{name}_offset": value for name, value in frame._asdict().items()}
     launch = (_bind_pass if isinstance(op, ops.SlabPass) else _bind_stage)(op, known)
@@ -111,7 +120,7 @@ def _bind_pass(op: ops.SlabPass, known: dict[str, Any]) -> Callable[..., None]:
     known.update(SHAPE_COLUMN=op.shape_column, MASTER_KIND=op.frame.master)
     known.update(LINE_SUMS=len(passes.line_sums(op)), SUMMED_LINES=op.code.summed_lines.value)
     known.update(ENCODINGS=_encodings(op.program, ELEMENTS, op.frame))
-    return launcher(slabs.slab_pass, op.device, [op.frame.chunks], _SWEEP_THREADS, **known)
+    return launcher(slabs.slab_pass, op.device, [op.frame.chunks], _SWEEP_THREADS, True, **known)
 
 
 def _bind_stage(op: ops.StageKernel, known: dict[str, Any]) -> Callable[..., None]:
@@ -144,12 +153,17 @@ def _bind_stage(op: ops.StageKernel, known: dict[str, Any]) -> Callable[..., Non
     known.update(
         SCALAR_WRITES=sum(1 << i for i in stage.scalar_stores), LENGTHS=len(program.lengths)
     )
-    return launcher(kernel, op.device, grid, threads, **known)
+    is_plain = kernel is kernels.fold or (kernel is kernels.sweep and stage.extent == ELEMENTS)
+    return launcher(kernel, op.device, grid, threads, not is_plain, **known)
 
 
 def _encodings(program: Program, extent: Extent, frame: FrameOffsets) -> tuple[int, ...]:
     slots, fp32 = len(program.slots[extent]), Encoding.FP32.value
-    state = (fp32 if program.weight_copies >> i & 1 else frame.state for i in range(2, slots))
+    if frame.state == Encoding.EIGHT_BIT:
+        contents = map(program.rule.narrowable.get, program.rule.state)
+        state = [Encoding[each.name].value if each else fp32 for each in contents]
+    else:
+        state = [fp32 if program.weight_copies >> i & 1 else frame.state for i in range(2, slots)]
     return (frame.param, frame.grad, *state)[:slots]
 
 

@@ -134,8 +134,8 @@ def run_on_elements(
     """Returns the terms."""
     first, count = span(slab, PER_ELEMENT)
     i = tl.arange(0, SLAB)
-    tensor, _ = open_tensor(slab[0], coefficients, 0, len(ENCODINGS), COEFFICIENTS)
-    terms = visit(tensor, first + i, i < count, lines, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND)
+    tensor, _ = open_tensor(slab[0], 0, coefficients, 0, ENCODINGS, COEFFICIENTS)
+    terms = visit(tensor, first, i, i < count, lines, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND)
     # Another stage may give the same elements to other threads.
     tl.debug_barrier()
     return as_buffers(terms, i < count)

@@ -8,6 +8,7 @@ from fusedopt.backends.triton.apply import (
     FIRST_CHUNK,
     NUMEL,
     PARAM,
+    consecutive,
     floats_at,
     open_tensor,
     pointer,
@@ -49,6 +50,8 @@ def walk_down(
     rows, columns, matrix, top, left, band, stripe = place
     column = left + tl.arange(0, TILE_COLUMNS)
     inside = None if WHOLE else column < columns
+    offsets = consecutive(TILE_COLUMNS, ENCODINGS)
+    mask = None if WHOLE else left + offsets < columns
     ROW_TERMS: tl.constexpr = ROW_OPERANDS >> INPUTS << SUMS
 
     # A row input is kept as its address, and read row by row. A column input is loaded once.
@@ -73,14 +76,16 @@ def walk_down(
         lines = ()
         for i in tl.static_range(INPUTS):
             line = tl.load(inputs[i] + y) if ROW_OPERANDS >> i & 1 else inputs[i]
-            lines = lines + (tl.broadcast_to(line, (TILE_COLUMNS,)),)
-        index = start + tl.arange(0, TILE_COLUMNS)
-        terms = visit(tensor, index, inside, lines, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND)
+            lines = lines + (tl.reshape(tl.broadcast_to(line, (TILE_COLUMNS,)), offsets.shape),)
+        terms = visit(
+            tensor, start, offsets, mask, lines, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND
+        )
         new_totals = ()
         for i in tl.static_range(TERMS):
+            term = tl.reshape(terms[i], (TILE_COLUMNS,))
             if ROW_TERMS >> i & 1:
-                tl.store(outputs[i - SUMS] + stripe * rows + y, across(PEAKS >> i & 1, terms[i]))
-            new_totals = new_totals + (combine(PEAKS >> i & 1, totals[i], terms[i]),)
+                tl.store(outputs[i - SUMS] + stripe * rows + y, across(PEAKS >> i & 1, term))
+            new_totals = new_totals + (combine(PEAKS >> i & 1, totals[i], term),)
         totals = new_totals
         y += 1
 
@@ -125,7 +130,7 @@ def tile_sweep(
     row = table + row_number * width
     own_coefficients = coefficients + row_number * COEFFICIENTS
     tensor, aligned = open_tensor(
-        row, own_coefficients, READS | WRITES, len(ENCODINGS), COEFFICIENTS
+        row, width, own_coefficients, READS | WRITES, ENCODINGS, COEFFICIENTS
     )
 
     shape = row + PARAM + len(ENCODINGS)

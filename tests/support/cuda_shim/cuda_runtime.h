@@ -29,6 +29,10 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
 
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+
 extern dim3 threadIdx, blockIdx, gridDim;
 
 enum cudaError_t {
@@ -75,6 +79,7 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
 }
 
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline float __fsqrt_rn(float x) { return __builtin_sqrtf(x); }
 inline float __uint_as_float(unsigned x) { return shim::bit_cast<float>(x); }

@@ -65,6 +65,16 @@ def _halves(bits):
     return [from_bits(bits >> np.uint64(shift), "f16") for shift in (0, 16)]
 
 
+def _permuted(low, high, selectors):
+    """Each nibble picks one of the eight bytes. If its top bit is set, the byte's sign fills it."""
+    pool, result = high.astype(np.uint64) << np.uint64(32) | low, np.zeros_like(low)
+    for place in range(4):
+        nibble = selectors >> 4 * place & 0xF
+        byte = (pool >> (8 * (nibble & 7)).astype(np.uint64)).astype(np.uint32) & 0xFF
+        result = result | np.where(nibble < 8, byte, (byte >> 7) * 0xFF) << 8 * place
+    return result
+
+
 def compute(operation, modifiers, sources):
     """`sources` are raw bits. Returns the values of the destination, or of each of two."""
     *options, type_name = modifiers
@@ -98,6 +108,8 @@ def compute(operation, modifiers, sources):
             return [shift(values[0], values[1])]
         case "bfe", [] if type_name in ("u32", "s32"):
             return [values[0] << 32 - values[1] - values[2] >> 32 - values[2]]
+        case "prmt", []:
+            return [_permuted(*values)]
         case "mul" | "mad", ["wide"]:
             wide = f"{type_name[0]}{2 * int(type_name[1:])}"
             product = values[0].astype(TYPES[wide]) * values[1].astype(TYPES[wide])

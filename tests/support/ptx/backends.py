@@ -6,11 +6,13 @@ import struct
 from fusedopt.backends.native import NativeBackend, import_native
 from fusedopt.lang.tracer import trace
 from fusedopt.optim import COMPILED_RULES
+from fusedopt.state.codecs import Encoding
 from tests.support.machine_code import cuobjdump
 from tests.support.ptx.parser import parse
 
 # As in csrc/cuda/tuning.cuh.
 _THREADS, _SLICE_ELEMENTS, _LONG_LINE_BLOCKS, _PATCH_WORDS = 128, 2048, 16, 640
+_SLICE_OF_CODES = 8192
 
 _STAGES = {
     stage_id: stage
@@ -30,7 +32,8 @@ class _NvccModule:
         self.Launches = _Launches
 
     def find(self, name, stage):
-        words = [name]
+        """`name` may have several words, which all appear in the kernel's mangled name."""
+        words = name.split()
         if stage is not None:
             *rule, index, _ = self.stage_ids[stage].split("_")
             struct_name = f"{''.join(map(str.title, rule))}Stage{index}"
@@ -79,13 +82,17 @@ class _Launches:
         self._append("prologue_kernel", [-(-frame.rows // _THREADS)], frame, stage=stage)
 
     def sweep(self, frame, stage):
-        if self._module.find("tile_kernel", stage):
-            self._append("tile_kernel", [-(-frame.chunks * 32 // _THREADS)], frame, stage=stage)
+        # A template argument of true is mangled as Lb1E.
+        eight_bit = frame.state == Encoding.EIGHT_BIT and bool(self._module.find("Lb1E", stage))
+        tiles, chunks = (f"{name}_kernel Lb{eight_bit:d}E" for name in ("tile", "sweep"))
+        if self._module.find(tiles, stage):
+            self._append(tiles, [-(-frame.chunks * 32 // _THREADS)], frame, stage=stage)
         else:
+            length = _SLICE_OF_CODES if eight_bit else _SLICE_ELEMENTS
             sums = _STAGES[self._module.stage_ids[stage]].sums
-            slices = 1 if sums else -(-frame.longest_chunk // _SLICE_ELEMENTS)
+            slices = 1 if sums else -(-frame.longest_chunk // length)
             count = struct.pack("I", slices)
-            self._append("sweep_kernel", [frame.chunks * slices], frame, count, stage=stage)
+            self._append(chunks, [frame.chunks * slices], frame, count, stage=stage)
 
     def slab_pass(self, frame, first_stage, *fields):
         code = struct.pack("q5i4x", *fields)

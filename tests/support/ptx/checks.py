@@ -7,7 +7,7 @@ import torch
 
 from fusedopt.backends import selection
 from fusedopt.backends.table import CHUNK, LANES, TILE_COLUMNS
-from tests.support.cases import MAIN_STORAGE, TILED, TYPICAL
+from tests.support.cases import MAIN_STORAGE, SUMMING, TILED, TYPICAL
 from tests.support.ptx.backends import triton_ptx_backend
 from tests.support.ptx.machine import Machine
 from tests.support.runs import assert_moved, assert_parity, normal, typical
@@ -16,6 +16,8 @@ from tests.support.targets import Target
 CASES = [(name, "bf16-master") for name in ("Adam", "Lamb", "Adan", "LARS")]
 CASES += [("AdamW", storage) for storage in MAIN_STORAGE]
 CASES += [("AdamP", "fp32"), ("Adafactor", "fp32"), ("MADGRAD", "fp32"), ("SM3", "bf16-stochastic")]
+EIGHT_BIT_CASES = [("AdamW", "bf16-stochastic-8bit"), ("Adamax", "fp32-8bit")]
+EIGHT_BIT_CASES += [("Lamb", "bf16-master-8bit"), ("AdamP", "fp32-8bit")]
 SLAB_CASES = [("Adafactor", "fp32"), ("SM3", "bf16-stochastic"), ("AdamP", "bf16-master")]
 
 #: Name, storage and options; then the fewest bytes an element that must be read, and written.
@@ -33,6 +35,9 @@ LEAST_TRAFFIC = [
     ("AdamW", "bf16-master", {"max_grad_norm": 1.0, "skip_nonfinite": True}, 18, 14),
     ("AdamW", "bf16-split", {}, 14, 12),
     ("AdamW", "bf16-stochastic", {}, 8, 6),
+    # These count the codes, and not their exponents.
+    ("AdamW", "bf16-stochastic-8bit", {}, 6, 4),
+    ("AdamW", "bf16-master-8bit", {}, 10, 8),
 ]
 
 
@@ -67,6 +72,17 @@ def assert_exact_on_slabs(target, name, storage):
     assert_moved(assert_parity(target, name, values, [normal(shapes, 1)], **options), values)
 
 
+def assert_exact_in_eight_bits(target, name, storage):
+    # The last block of a sweep has part of a warp, and so has the last tile of a row.
+    shapes = [(15, TILE_COLUMNS + 32)]
+    values, options = normal(shapes, 0), dict(TYPICAL[name], storage=storage)
+    gradients = [[g * (3 * s).exp()] for g, s in (normal(2 * shapes, seed) for seed in (1, 2, 3))]
+    if name not in SUMMING:
+        gradients[1][0][:3, 5] = torch.tensor([math.nan, -math.inf, 1e30])
+    run = assert_parity(target, name, values, gradients, **options)
+    assert "exp_avg_codes" in run.optimizer.state[run.params[0]]
+
+
 def measure(machine, target, name, storage, options):
     """Bytes by direction and width, for each element of a whole chunk."""
     run = typical(target, name, [(CHUNK // 512, 512)], storage, **options).train([1])
@@ -83,10 +99,13 @@ def measure(machine, target, name, storage, options):
     return {key: count / CHUNK for key, count in machine.traffic.items()}
 
 
-def assert_least_traffic(machine, target, case, widths=(16,)):
+def assert_least_traffic(machine, target, case, elements=8):
+    """An access moves `elements` at a time, or 16 bytes if that is less."""
     *setting, read, written = case
+    sizes = {4, 4 if setting[1].startswith("fp32") else 2, 1 if "8bit" in setting[1] else 4}
+    widths = {min(16, elements * size) for size in sizes}
     traffic = measure(machine, target, *setting)
-    assert {width for _, width in traffic} <= set(widths), traffic
+    assert {width for _, width in traffic} <= widths, traffic
     for direction, expected in (("ld", read), ("st", written)):
         assert sum(traffic.get((direction, width), 0) for width in widths) == expected, traffic
 
@@ -98,9 +117,10 @@ def main(architecture):
         assert_exact(target, *case)
     for case in SLAB_CASES:
         assert_exact_on_slabs(target, *case)
+    for case in EIGHT_BIT_CASES:
+        assert_exact_in_eight_bits(target, *case)
     for case in LEAST_TRAFFIC:
-        # Triton moves four elements at a time, which is 8 bytes of a 16-bit tensor.
-        assert_least_traffic(machine, target, case, (16,) if case[1] == "fp32" else (8, 16))
+        assert_least_traffic(machine, target, case, elements=4)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,136 @@
+"""The 8-bit format in plain PyTorch, which defines the right bits. docs/numerics.md specifies it.
+
+A state called `name` is stored as two uint8 tensors. `name_codes` has a byte for each element, and
+`name_exponents` has a byte for each block of 32 consecutive elements. The key `name` itself is
+absent, so that no reader can mistake the codes for values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedopt.lang.contents import MAGNITUDES, SIGNED, SQUARES, Contents
+from fusedopt.lang.extents import BLOCK, Blocks
+from fusedopt.lang.program import Program
+
+#: A smaller tensor would save little memory.
+LEAST_NUMEL = 4096
+#: A shorter vector may be a bias or a norm's gain, whose shards have any length. A longer one is
+#: taken for the flattened parameters that ZeRO and Megatron hand over.
+LEAST_VECTOR = 2**19
+
+#: The low bits of an fp32 pattern that a code drops.
+DROPPED_BITS = {SIGNED: 18, SQUARES: 19, MAGNITUDES: 18}
+#: The number of octaves from a block's exponent up to that of its largest magnitude.
+OCTAVES_BELOW = {SIGNED: 3, SQUARES: 15, MAGNITUDES: 7}
+#: Added to the pattern of a block's largest magnitude. It carries into the next octave if the
+#: largest code would be too small, so no value is ever clamped from above.
+HEADROOM = {SIGNED: 0x13FFFF, SQUARES: 0x7FFFF, MAGNITUDES: 0x3FFFF}
+#: The exponent of a block that has a value which no code can hold. All its elements read as NaN.
+NOT_FINITE = 255
+
+#: A divisor's noise advances by these from block to block, and from step to step. It favours
+#: rounding up by one part in 2^UPWARD_SHIFT. `Dither` in csrc/core/storage.h gives the reasons.
+BLOCK_STRIDE, STEP_STRIDE, UPWARD_SHIFT = 0x413F_A9A9, 0x61C8_8647, 6
+
+_INFINITY, _NAN = 0x7F800000, 0x7FC00000
+#: Conversions go piece by piece, so that their temporaries stay small.
+_PIECE = 2**22
+
+
+def blocks_of(shape: Sequence[int]) -> Blocks | None:
+    """None if the state of a parameter with this whole shape stays in fp32."""
+    if len(shape) == 1:
+        return Blocks("blocks", 0) if shape[0] >= LEAST_VECTOR else None
+    axes = (axis for axis in range(1, len(shape)) if math.prod(shape[axis:]) % BLOCK == 0)
+    axis = max(axes, default=None)
+    return None if axis is None or math.prod(shape) < LEAST_NUMEL else Blocks("blocks", axis)
+
+
+def fits_tiles(program: Program, shape: Sequence[int]) -> bool:
+    """Whether no block crosses a row of the matrices that `program` walks in tiles."""
+    if not program.lines:
+        return True
+    row = math.prod(shape[-1 if program.lines[0].axis is None else 1 :])
+    return row % BLOCK == 0
+
+
+def keys_of(name: str) -> tuple[str, str]:
+    """The keys of the codes and of the exponents."""
+    return f"{name}_codes", f"{name}_exponents"
+
+
+def names_in(keys: Iterable[Any], declared: Iterable[str]) -> set[Any]:
+    """A state's keys, with the `declared` name in place of the two keys of its 8-bit form."""
+    names = {key: name for name in declared for key in keys_of(name)}
+    return {names.get(key, key) for key in keys}
+
+
+def encode(values: Tensor, contents: Contents, noise: Tensor | int) -> tuple[Tensor, Tensor]:
+    """The codes and the exponents of a flat fp32 tensor. `noise` has 32 random bits for each."""
+    dropped, count = DROPPED_BITS[contents], len(values)
+    # Adding zero turns -0 into +0. Any other negative square counts as not finite.
+    magnitudes = _in_blocks(values.abs() if contents is SIGNED else values + 0.0)
+    peaks = _patterns(magnitudes).amax(1, keepdim=True)
+    tops = (peaks.clamp(max=_INFINITY) + HEADROOM[contents]) >> 23
+    exponents = torch.where(tops < 255, (tops - OCTAVES_BELOW[contents]).clamp(min=0), NOT_FINITE)
+    base = exponents << 23
+    if contents is SIGNED:
+        magnitudes = magnitudes + _floats(base)
+    distances = (_patterns(magnitudes) - base).clamp(min=0).flatten()[:count]
+    codes = (distances + (noise >> 32 - dropped)) >> dropped
+    if contents is SIGNED:
+        codes |= values.signbit() * 0x80
+    codes = torch.where(exponents == NOT_FINITE, 0, _in_blocks(codes)).flatten()[:count]
+    return codes.to(torch.uint8), exponents.flatten().to(torch.uint8)
+
+
+def decode(codes: Tensor, exponents: Tensor, contents: Contents) -> Tensor:
+    """The fp32 values of flat codes."""
+    count, codes, exponents = len(codes), _in_blocks(codes).int(), exponents[:, None].int()
+    base = torch.where(exponents == NOT_FINITE, _NAN, exponents << 23)
+    if contents is SIGNED:
+        magnitudes = _floats(base + ((codes & 0x7F) << DROPPED_BITS[contents])) - _floats(base)
+        values = torch.where(codes < 0x80, magnitudes, -magnitudes)
+    else:
+        values = _floats(base + (codes << DROPPED_BITS[contents]))
+    return values.flatten()[:count]
+
+
+def narrow(values: Tensor, contents: Contents, codes: Tensor, exponents: Tensor) -> None:
+    """Round `values`, of any float dtype and on any device, to the nearest codes."""
+    for piece, own_codes, own_exponents in _pieces(values.reshape(-1), codes, exponents):
+        encoded = encode(piece.to(codes.device, torch.float32), contents, 2**31)
+        own_codes.copy_(encoded[0])
+        own_exponents.copy_(encoded[1])
+
+
+def widen(codes: Tensor, exponents: Tensor, contents: Contents) -> Tensor:
+    values = torch.empty(codes.shape, dtype=torch.float32, device=codes.device)
+    stored = codes.contiguous(), exponents.to(codes.device).contiguous()
+    for piece, own_codes, own_exponents in _pieces(values.view(-1), *stored):
+        piece.copy_(decode(own_codes, own_exponents, contents))
+    return values
+
+
+def _pieces(values: Tensor, codes: Tensor, exponents: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    parts = values.split(_PIECE), codes.view(-1).split(_PIECE)
+    return zip(*parts, exponents.view(-1).split(_PIECE // BLOCK), strict=True)
+
+
+def _in_blocks(flat: Tensor) -> Tensor:
+    """A row for each block. Zeros fill the last block of a vector."""
+    return torch.nn.functional.pad(flat, (0, -len(flat) % BLOCK)).view(-1, BLOCK)
+
+
+def _patterns(values: Tensor) -> Tensor:
+    return values.view(torch.int32).long() & 0xFFFF_FFFF
+
+
+def _floats(patterns: Tensor) -> Tensor:
+    return patterns.int().view(torch.float32)

@@ -40,10 +40,14 @@ MAX_GRAD_NORM = 1.0
 CLIPPING = ("clipped", "mixed", "mixed-fp16", "training")
 #: The conditions in which each tensor has a group of its own, as under layer-wise lr decay.
 IN_GROUPS = ("groups", "groups-new-lr")
+#: The conditions with 8-bit state: beside bf16 weights, and beside fp32 weights.
+EIGHT_BIT = ("8bit", "8bit-fp32")
 #: The keywords that fusedopt takes in each condition. Its peers get none of them.
 OUR_KEYWORDS: dict[str, dict[str, Any]] = {
     **{condition: dict(max_grad_norm=MAX_GRAD_NORM) for condition in CLIPPING},
     "stochastic": dict(master_weights=False, stochastic_rounding=True, state_dtype=torch.bfloat16),
+    "8bit": dict(master_weights=False, stochastic_rounding=True, state_dtype="8bit"),
+    "8bit-fp32": dict(state_dtype="8bit"),
 }
 
 
@@ -67,7 +71,8 @@ class Case(NamedTuple):
             return torch.bfloat16 if device.type == "cuda" else torch.float32
         if self.condition == "mixed-fp16":
             return torch.float16
-        return torch.bfloat16 if self.condition in ("mixed", "stochastic") else torch.float32
+        is_bf16 = self.condition in ("mixed", "stochastic", "8bit")
+        return torch.bfloat16 if is_bf16 else torch.float32
 
     def parameters(self, device: torch.device) -> list[Tensor]:
         dtype = self.dtype(device)
@@ -146,6 +151,7 @@ _LISTED = [
     # The cases that matter most come first, so that a run that is cut short has them.
     *(Case(optimizer, "gpt2") for optimizer in CORE),
     *(Case("AdamW", "gpt2", c) for c in ("mixed", "mixed-fp16", "training", "stochastic")),
+    *(Case("AdamW", "gpt2", condition) for condition in EIGHT_BIT),
     *(Case("AdamW", "lora", condition) for condition in ("fp32", "clipped", "mixed")),
     Case("Lamb", "gpt2", "clipped"),
     *(Case(optimizer, model) for model in ("resnet50", "lora") for optimizer in CORE),

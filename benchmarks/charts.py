@@ -19,6 +19,7 @@ _HEADLINES = {
     "Adafactor/resnet50/fp32": "Adafactor on ResNet-50, fp32",
     "AdamW/lora/fp32": "AdamW on 512 LoRA tensors, fp32",
     "AdamW/gpt2/stochastic": "AdamW on GPT-2, all bf16 (only ours rounds stochastically)",
+    "AdamW/gpt2/8bit": "AdamW on GPT-2, bf16 weights and 8-bit state (torch: all fp32)",
     "AdamW/gpt2/mixed": "AdamW on GPT-2, bf16 with fp32 masters and clipping",
     "AdamW/gpt2/mixed-fp16": "AdamW on GPT-2, fp16 with fp32 masters and clipping",
     "AdamW/gpt2/training": "Training GPT-2: forward, backward, clipping and AdamW",

@@ -21,8 +21,8 @@ constexpr struct {
 } kStreams[] = {STREAMS};
 constexpr int kCount = std::size(kStreams);
 
-// Elements that fill whole cache lines at either width.
-constexpr int kBlock = 32, kLine = 64;
+// Elements that fill whole cache lines at every width.
+constexpr int kBlock = 64, kLine = 64;
 
 struct Piece {
   int64_t size;

@@ -18,6 +18,7 @@ from fusedopt import FusedOptimizer
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.gradients import GradStatistics
 from fusedopt.lang.tracer import trace
+from fusedopt.state.blocks import keys_of
 
 #: For each parameter, the tensors that a sweep reads, and whether it writes them too.
 Sweep = list[list[tuple[Tensor, bool]]]
@@ -26,20 +27,21 @@ _PIECE = 1 << 16
 
 
 def sweeps_of(optimizer: FusedOptimizer) -> list[Sweep]:
-    """A 16-bit weight counts as read, as it must be to notice writes from outside."""
-    sweeps: dict[str, Sweep] = defaultdict(list)
+    """A 16-bit weight counts as read, as it must be to notice writes from outside.
+
+    The exponents of 8-bit state do not count, so the limit is a little too fast for that format.
+    """
+    sweeps: dict[tuple[str, str], Sweep] = defaultdict(list)
     for group, param in ((g, p) for g in optimizer.param_groups for p in g["params"]):
         rule, state = optimizer._rule(group).for_rank(param.ndim), optimizer.state[param]
-        slots: list[tuple[int, Any]] = [
-            *enumerate([param, param.grad, *map(state.get, rule.state)])
-        ]
+        moments = [state.get(name, state.get(keys_of(name)[0])) for name in rule.state]
+        slots: list[tuple[int, Any]] = [*enumerate([param, param.grad, *moments])]
         slots += [(0, state["master_param"])] if "master_param" in state else []
         for program in map(trace, [GradStatistics(), rule] if group["max_grad_norm"] else [rule]):
             for name, stage in zip(program.stage_ids, program.stages, strict=True):
                 if stage.extent == ELEMENTS and (used := stage.reads | stage.writes):
-                    sweeps[name].append(
-                        [(t, bool(stage.writes >> i & 1)) for i, t in slots if used >> i & 1]
-                    )
+                    streams = [(t, bool(stage.writes >> i & 1)) for i, t in slots if used >> i & 1]
+                    sweeps[name, _pattern([streams])].append(streams)
     return list(sweeps.values())
 
 

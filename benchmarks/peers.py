@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import chains
-from benchmarks.cases import CLIPPING, LARGE, MAX_GRAD_NORM, OPTIONS, OUR_KEYWORDS, Case
+from benchmarks.cases import CLIPPING, EIGHT_BIT, LARGE, MAX_GRAD_NORM, OPTIONS, OUR_KEYWORDS, Case
 from benchmarks.contender import Builder, Contender, NotInstalledError
 from benchmarks.models import THIN
 
@@ -54,7 +54,7 @@ _UPSTREAMS: dict[str, dict[str, Any]] = {
 
 
 #: The distributions whose versions a run records.
-PACKAGES = ["torch", "triton", "apex", "transformer_engine", "deepspeed"]
+PACKAGES = ["torch", "triton", "apex", "transformer_engine", "deepspeed", "bitsandbytes", "torchao"]
 PACKAGES += sorted(
     {path.split(".")[0] for each in _UPSTREAMS.values() for path, _ in each.values()} - {"torch"}
 )
@@ -82,6 +82,8 @@ def contenders(case: Case, device: torch.device) -> Entries:
         yield "fusedopt split", ours(case, "auto", master_weights="split")
     if case.optimizer not in ("Adam", "AdamW"):
         yield from _upstreams(case, device)
+    elif case.condition in EIGHT_BIT:
+        yield from _eight_bit_adamws(case, device)
     elif case.condition in CLIPPING:
         yield from _clipping_adamws(case, device)
     else:
@@ -126,6 +128,22 @@ def _adams(case: Case, device: torch.device) -> Entries:
     # apex's moments are always fp32, so it cannot take the all-bf16 step.
     if dtype == torch.float32:
         yield "apex", on_gpu(_APEX_ADAM)
+
+
+def _eight_bit_adamws(case: Case, device: torch.device) -> Entries:
+    """torch has no 8-bit state, so its step is the one that a user would give up: all in fp32."""
+    yield "torch fused fp32", partial(_in_fp32, _library(case, "torch.optim.AdamW", fused=True))
+    yield "bitsandbytes", _library(case, "bitsandbytes.optim.AdamW8bit")
+    rounding = {"bf16_stochastic_round": case.dtype(device) == torch.bfloat16}
+    yield "torchao compiled", _library(case, "torchao.optim.AdamW8bit", **rounding)
+
+
+def _in_fp32(build: Builder, params: list[Tensor]) -> Contender:
+    copies: list[Tensor] = [torch.nn.Parameter(param.detach().float()) for param in params]
+    for copy, param in zip(copies, params, strict=True):
+        assert param.grad is not None
+        copy.grad = param.grad.float()
+    return build(copies)
 
 
 def _clipping_adamws(case: Case, device: torch.device) -> Entries:

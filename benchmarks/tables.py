@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks.cases import CASES, CLIPPING, CORE, OPTIONS, Case, chosen_by
+from benchmarks.cases import CASES, CLIPPING, CORE, EIGHT_BIT, OPTIONS, Case, chosen_by
 from benchmarks.charts import significant
 from benchmarks.contender import LEFT_OUT, NOT_INSTALLED
 from benchmarks.models import THIN
@@ -20,6 +20,7 @@ _README_CASES = {
     "AdamW/gpt2/fp32": "AdamW",
     "AdamW/gpt2/mixed": "AdamW in bf16, with masters and clipping",
     "AdamW/gpt2/mixed-fp16": "AdamW in fp16, with masters and clipping",
+    "AdamW/gpt2/8bit": "AdamW in bf16, with 8-bit state (torch in fp32)",
     "Lamb/gpt2/fp32": "Lamb",
     "Adan/gpt2/fp32": "Adan",
     "LARS/gpt2/fp32": "LARS",
@@ -72,7 +73,7 @@ def core(run: Run) -> str:
         _named(case) | _ours(rows) | {k: _times(_ratio(r)) for k, r in _fastest_of(rows).items()}
         for case, rows in _cases(run)
         if case.optimizer in CORE
-        and case.condition != "training"
+        and case.condition not in ("training", *EIGHT_BIT)
         and not case.model.startswith("tiny")
     ]
     return _table(
@@ -91,6 +92,17 @@ def clipping(run: Run) -> str:
                 line = lines.setdefault(name, {"Contender": name})
                 line[f"{case.model}, {case.condition}"] = _ms(rows[name])
     return _table(lines.values(), "Each figure is the time of one AdamW step, in ms.")
+
+
+def eight_bit(run: Run) -> str:
+    lines = [
+        {"Weights": "fp32" if case.condition.endswith("fp32") else "bf16"}
+        | _ours(rows)
+        | {library: _times(_ratio(row)) for library, row in _fastest_of(rows).items()}
+        for case, rows in _cases(run)
+        if case.condition in EIGHT_BIT
+    ]
+    return _table(lines, "For AdamW on GPT-2. A library's column has its time over ours.")
 
 
 def training(run: Run) -> str:
@@ -155,10 +167,10 @@ def chart(run: Run) -> str:
     return f"![The time of a step for fusedopt and its peers on {run.hardware}]({run.device}.png)"
 
 
+_TABLES = (core, clipping, eight_bit, training, host, catalogue, thin)
 #: By the name that a page's marker gives.
 BLOCKS: dict[str, Callable[[Run], str]] = {
-    block.__name__: block
-    for block in (provenance, summary, core, clipping, training, host, catalogue, thin, chart)
+    block.__name__: block for block in (provenance, summary, chart, *_TABLES)
 }
 
 

@@ -41,11 +41,13 @@ CUDA_VARIANTS = [
     *(("kSliceElements", elements) for elements in (1024, 4096, 8192)),
     *(("kLeastSlabBlocksPerMultiprocessor", blocks) for blocks in (5, 6)),
     *(("kPacksOfOneInput", packs) for packs in (2, 8)),
+    *(("kSliceOfCodes", elements) for elements in (2048, 4096)),
+    ("kPacksOfCodes", 1),
 ]
 #: Of fusedopt/backends/triton/launcher.py.
 TRITON_VARIANTS = [("_SWEEP_THREADS", 128), ("_SLICE_ELEMENTS", 1024), ("_SLICE_ELEMENTS", 8192)]
 
-CASES = [Case("AdamW", "gpt2", condition) for condition in ("fp32", "mixed", "stochastic")]
+CASES = [Case("AdamW", "gpt2", condition) for condition in ("fp32", "mixed", "stochastic", "8bit")]
 CASES += [Case("AdamW", "resnet50"), *(Case(name, "gpt2") for name in ("Lamb", "Adan", "LARS"))]
 CASES += [Case("AdamW", "lora"), Case("Adafactor", "resnet50")]
 # The others would take ten times as long to compile.

@@ -1,7 +1,7 @@
 """Fine-tune the pretrained distilgpt2 in bf16 through transformers' Trainer.
 
-Beside it runs the Trainer's own AdamW, in fp32 and in bf16. Needs transformers and accelerate, and
-downloads the model.
+Beside it runs the Trainer's own AdamW, in fp32 and in bf16. With --storage, it compares fp32 state
+with 8-bit state instead. Needs transformers and accelerate, and downloads the model.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import tempfile
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
@@ -21,10 +22,17 @@ RUNS = {
     "fusedopt, bf16": (torch.bfloat16, "AdamW"),
     "torch, bf16": (torch.bfloat16, None),
 }
+STORAGE: dict[str, dict[str, Any]] = {
+    "fp32 state, masters": {},
+    "8-bit state, masters": dict(state_dtype="8bit"),
+    "8-bit state, stochastic weights": dict(
+        state_dtype="8bit", master_weights=False, stochastic_rounding=True
+    ),
+}
 
 
-def losses(dtype: torch.dtype, optimizer: str | None, steps: int, folder: str) -> dict[int, float]:
-    """The mean training loss of every ten steps."""
+def new_trainer(dtype: torch.dtype, steps: int, folder: str, held_out: int = 0) -> Any:
+    """The last `held_out` windows of the text are kept for evaluation."""
     tokens = AutoTokenizer.from_pretrained(MODEL)(
         "\n".join(topics.values()), verbose=False
     ).input_ids
@@ -47,18 +55,45 @@ def losses(dtype: torch.dtype, optimizer: str | None, steps: int, folder: str) -
         report_to=[],
         dataloader_pin_memory=torch.cuda.is_available(),
     )
-    trainer = Trainer(model, args, train_dataset=[dict(input_ids=w, labels=w) for w in windows])
+    data, end = [dict(input_ids=w, labels=w) for w in windows], len(windows) - held_out
+    return Trainer(model, args, train_dataset=data[:end], eval_dataset=data[end:])
+
+
+def losses(dtype: torch.dtype, optimizer: str | None, steps: int, folder: str) -> dict[int, float]:
+    """The mean training loss of every ten steps."""
+    trainer = new_trainer(dtype, steps, folder)
     if optimizer:
         use_optimizer(trainer, optimizer)
     trainer.train()
     return {entry["step"]: entry["loss"] for entry in trainer.state.log_history if "loss" in entry}
 
 
+def compare_storage(steps: int, folder: str) -> None:
+    lines = [
+        "| Storage | State, MB | Training loss | Held-out loss, before and after |",
+        "|---" * 4 + "|",
+    ]
+    for title, options in STORAGE.items():
+        trainer = new_trainer(torch.bfloat16, steps, folder, held_out=64)
+        use_optimizer(trainer, "AdamW", **options)
+        before, training = trainer.evaluate()["eval_loss"], trainer.train().training_loss
+        # accelerate has wrapped the optimizer.
+        megabytes = trainer.optimizer.optimizer.state_bytes() / 1e6
+        held_out = f"{before:.3f}, {trainer.evaluate()['eval_loss']:.3f}"
+        lines.append(f"| {title} | {megabytes:.0f} | {training:.3f} | {held_out} |")
+    print(*lines, sep="\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=60)
-    steps = parser.parse_args().steps
+    parser.add_argument("--storage", action="store_true", help="compare fp32 and 8-bit state")
+    arguments = parser.parse_args()
+    steps = arguments.steps
     with tempfile.TemporaryDirectory() as folder:
+        if arguments.storage:
+            compare_storage(steps, folder)
+            return
         curves = [losses(*run, steps, folder) for run in RUNS.values()]
     print(f"| Step | {' | '.join(RUNS)} |\n{'|---' * (1 + len(RUNS))}|")
     for step in curves[0]:

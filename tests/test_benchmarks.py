@@ -14,7 +14,7 @@ from benchmarks import (
     training,
     tuning,
 )
-from benchmarks.cases import CASES, OPTIONS, TILED, Case, chosen_by
+from benchmarks.cases import CASES, EIGHT_BIT, OPTIONS, TILED, Case, chosen_by
 from benchmarks.contender import LEFT_OUT, NOT_INSTALLED, Contender, FaultError
 from benchmarks.measure import measure
 from benchmarks.peers import contenders, ours
@@ -95,7 +95,9 @@ CONDITIONS = {case.condition for case in CASES} - {"compiled", "dtensor", "train
 def test_a_condition_gives_figures(condition, monkeypatch):
     monkeypatch.setitem(models.MODELS, "tiny-200", [(16,)] * 8)
     rows = command.run_case(Case("AdamW", "tiny-200", condition), CPU, 2, WITHOUT_COMPILERS)
-    assert {row.not_run for row in rows} <= {None, LEFT_OUT}
+    # The development requirements have none of the peers that take 8-bit state.
+    absent = {NOT_INSTALLED} if condition in EIGHT_BIT else set()
+    assert {row.not_run for row in rows} <= {None, LEFT_OUT, *absent}
     timed = [row for row in rows if not row.not_run]
     assert (timed[0].contender, timed[0].time_over_ours) == ("fusedopt", 1)
     assert any(row.contender.startswith("torch") for row in timed)

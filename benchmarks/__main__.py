@@ -18,7 +18,7 @@ from typing import NoReturn
 import torch
 
 from benchmarks import charts, report, results
-from benchmarks.cases import CASES, CLIPPING, Case, chosen_by
+from benchmarks.cases import CASES, CLIPPING, TRAINING, Case, chosen_by
 from benchmarks.contender import LEFT_OUT, FaultError, failure_message, is_usable
 from benchmarks.measure import measure
 from benchmarks.peers import contenders
@@ -57,7 +57,7 @@ def run_case(case: Case, device: torch.device, rounds: int, without: list[str]) 
     baseline, *others = contenders(case, device)
     left_out = [name for name, _ in others if any(fnmatch.fnmatch(name, p) for p in without)]
     builders = [baseline, *(other for other in others if other[0] not in left_out)]
-    how = measure_training if case.condition == "training" else measure
+    how = measure_training if case.condition in TRAINING else measure
     try:
         rows = how(case, device, builders, rounds)
     except Exception as error:

@@ -38,6 +38,8 @@ LARGE = 200_000_000
 MAX_GRAD_NORM = 1.0
 #: The conditions in which every contender clips the gradients to MAX_GRAD_NORM.
 CLIPPING = ("clipped", "mixed", "mixed-fp16", "training")
+#: The conditions that time a whole training step. The second has no clipping, and no peers.
+TRAINING = ("training", "in-backward")
 #: The conditions in which each tensor has a group of its own, as under layer-wise lr decay.
 IN_GROUPS = ("groups", "groups-new-lr")
 #: The conditions with 8-bit state: beside bf16 weights, and beside fp32 weights.
@@ -66,7 +68,7 @@ class Case(NamedTuple):
         return sum(map(math.prod, MODELS[self.model]))
 
     def dtype(self, device: torch.device) -> torch.dtype:
-        if self.condition == "training":
+        if self.condition in TRAINING:
             # Most CPUs multiply bf16 matrices so slowly that the optimizer's share would vanish.
             return torch.bfloat16 if device.type == "cuda" else torch.float32
         if self.condition == "mixed-fp16":
@@ -153,6 +155,7 @@ _LISTED = [
     *(Case("AdamW", "gpt2", c) for c in ("mixed", "mixed-fp16", "training", "stochastic")),
     *(Case("AdamW", "gpt2", condition) for condition in EIGHT_BIT),
     *(Case("AdamW", "lora", condition) for condition in ("fp32", "clipped", "mixed")),
+    *(Case("AdamW", "gpt2", condition) for condition in ("clipped", "in-backward")),
     Case("Lamb", "gpt2", "clipped"),
     *(Case(optimizer, model) for model in ("resnet50", "lora") for optimizer in CORE),
     *(Case(optimizer, model) for model in ("resnet50", "gpt2", *THIN) for optimizer in TILED),

@@ -19,6 +19,8 @@ LEFT_OUT = "left out"
 class Contender(NamedTuple):
     optimizer: Any
     step: Step
+    #: Whether a whole training step should use `step_in_backward`.
+    in_backward: bool = False
 
 
 Builder = Callable[[list[Tensor]], Contender]

@@ -77,6 +77,14 @@ def contenders(case: Case, device: torch.device) -> Entries:
         yield label, ours(case, backend)
         if case.model in THIN:
             yield f"{label} square", partial(_on_a_square, ours(case, backend))
+    if case.condition == "in-backward":
+        yield (
+            "fusedopt in backward",
+            lambda params: ours(case, "auto")(params)._replace(in_backward=True),
+        )
+        return
+    if case.condition in ("clipped", "mixed") and case.model == "gpt2":
+        yield "fusedopt track_norms", ours(case, "auto", track_norms=True)
     if case.condition in CLIPPING and case.dtype(device) == torch.bfloat16:
         # Split masters move fewer bytes than whole ones, as TransformerEngine's remainders do.
         yield "fusedopt split", ours(case, "auto", master_weights="split")

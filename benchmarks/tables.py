@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks.cases import CASES, CLIPPING, CORE, EIGHT_BIT, OPTIONS, Case, chosen_by
+from benchmarks.cases import CASES, CLIPPING, CORE, EIGHT_BIT, OPTIONS, TRAINING, Case, chosen_by
 from benchmarks.charts import significant
 from benchmarks.contender import LEFT_OUT, NOT_INSTALLED
 from benchmarks.models import THIN
@@ -73,7 +73,7 @@ def core(run: Run) -> str:
         _named(case) | _ours(rows) | {k: _times(_ratio(r)) for k, r in _fastest_of(rows).items()}
         for case, rows in _cases(run)
         if case.optimizer in CORE
-        and case.condition not in ("training", *EIGHT_BIT)
+        and case.condition not in (*TRAINING, *EIGHT_BIT)
         and not case.model.startswith("tiny")
     ]
     return _table(
@@ -106,6 +106,14 @@ def eight_bit(run: Run) -> str:
 
 
 def training(run: Run) -> str:
+    return _whole_steps(run, "AdamW/gpt2/training")
+
+
+def in_backward(run: Run) -> str:
+    return _whole_steps(run, "AdamW/gpt2/in-backward")
+
+
+def _whole_steps(run: Run, case: str) -> str:
     lines = [
         {
             "Contender": name,
@@ -114,7 +122,7 @@ def training(run: Run) -> str:
             "Its time over ours": _times(row.time_over_ours),
             "Peak memory, MB": f"{row.peak_mb:,.0f}",
         }
-        for name, row in run.by_case().get("AdamW/gpt2/training", {}).items()
+        for name, row in run.by_case().get(case, {}).items()
     ]
     return _table(lines)
 
@@ -167,7 +175,7 @@ def chart(run: Run) -> str:
     return f"![The time of a step for fusedopt and its peers on {run.hardware}]({run.device}.png)"
 
 
-_TABLES = (core, clipping, eight_bit, training, host, catalogue, thin)
+_TABLES = (core, clipping, eight_bit, training, in_backward, host, catalogue, thin)
 #: By the name that a page's marker gives.
 BLOCKS: dict[str, Callable[[Run], str]] = {
     block.__name__: block for block in (provenance, summary, chart, *_TABLES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 from collections.abc import Iterable
 from functools import partial
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from benchmarks import footprint
 from benchmarks.cases import Case
-from benchmarks.contender import Builder, Failures, Step
+from benchmarks.contender import Builder, Contender, Failures, Step
 from benchmarks.measure import absent_rows, timed_row
 from benchmarks.results import Row
 from benchmarks.timing import take_turns
@@ -56,21 +57,23 @@ def measure_training(
         inputs, targets = torch.randint(len(model.tokens), (2, *BATCH[device.type]))
     params: list[Tensor] = list(model.parameters())
 
-    def train(optimizer_step: Step) -> None:
-        model(inputs, targets).backward()
-        optimizer_step()
+    def train(contender: Contender) -> None:
+        loss, inside = model(inputs, targets), contender.in_backward
+        with contender.optimizer.step_in_backward() if inside else contextlib.nullcontext():
+            loss.backward()
+        contender.step()
         model.zero_grad()
 
     steps: dict[str, Step] = {}
 
     def start(name: str, build: Builder) -> None:
-        steps[name] = partial(train, build(params).step)
+        steps[name] = partial(train, build(params))
         # Only the second backward pass runs beside state that the first step has allocated.
         steps[name]()
         steps[name]()
 
     # The libraries' workspaces are allocated now, so that no contender is charged for them.
-    train(lambda: None)
+    train(Contender(None, lambda: None))
     by_name = dict(builders)
     baseline = next(iter(by_name))
     failures, peaks = Failures(device, baseline), {}

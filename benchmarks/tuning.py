@@ -30,6 +30,7 @@ from benchmarks.peers import ours
 from fusedopt.backends import selection
 from fusedopt.backends.native import CudaBackend
 from fusedopt.codegen.cpp import headers
+from fusedopt.lang.tracer import trace
 from fusedopt.optim import COMPILED_RULES
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -52,7 +53,11 @@ CASES += [Case("AdamW", "resnet50"), *(Case(name, "gpt2") for name in ("Lamb", "
 CASES += [Case("AdamW", "lora"), Case("Adafactor", "resnet50")]
 # The others would take ten times as long to compile.
 _RULE_NAMES = ("grad_statistics", "adam", "lamb", "adan", "lars", "adafactor")
-_RULES = [rule for rule in COMPILED_RULES if rule.name in _RULE_NAMES]
+_PROGRAMS = {
+    rule: dict.fromkeys(map(trace, rule.variants()), True)
+    for rule in COMPILED_RULES
+    if rule.name in _RULE_NAMES
+}
 
 
 def build_cuda_variant(architecture: str, constant: str, value: int) -> None:
@@ -65,7 +70,7 @@ def build_cuda_variant(architecture: str, constant: str, value: int) -> None:
     text, count = re.subn(rf"(?<= {constant} = )\d+", str(value), header.read_text())
     assert count, constant
     header.write_text(text)
-    for name, source in headers(_RULES).items():
+    for name, source in headers(_PROGRAMS).items():
         (tree / "csrc/generated" / name).write_text(source)
     settings = dict(
         CMAKE_BUILD_TYPE="Release",

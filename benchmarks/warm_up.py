@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks.cases import LARGE, Case, chosen_by
+from benchmarks.cases import LARGE, TRAINING, Case, chosen_by
 from benchmarks.peers import contenders
 
 # A process holds GPT-2's parameters, gradients and state, and a CUDA context.
@@ -42,7 +42,7 @@ def main() -> None:
     alike = defaultdict(list)
     for case in chosen_by(parser.parse_args().patterns):
         # The large models need no kernel that GPT-2 does not.
-        if case.numel <= LARGE and case.condition != "training":
+        if case.numel <= LARGE and case.condition not in TRAINING:
             alike[case.optimizer, case.condition].append(case)
     workers = os.cpu_count() or 1
     if torch.cuda.is_available():

@@ -95,6 +95,11 @@ def run_load_post_hooks(optimizer: torch.optim.Optimizer) -> None:
         hook(optimizer)
 
 
+def has_scaled(scaler: Any) -> bool:
+    """Whether this `GradScaler` has scaled a loss yet. 2.13."""
+    return bool(scaler.is_enabled()) and scaler._scale is not None
+
+
 class ScalerAwareOptimizer(torch.optim.Optimizer):
     """Tells `GradScaler` whether to leave unscaling and skipping to the step.
 

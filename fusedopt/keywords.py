@@ -17,7 +17,10 @@ class CoreKeywords(TypedDict, total=False):
     state_dtype: StateDtype
     stochastic_rounding: bool
     rounding_seed: int
+    max_tensor_grad_norm: float | None
     skip_nonfinite: bool
+    skip_spikes: float | None
+    track_norms: bool
 
 
 class OwnKeywords(CoreKeywords, total=False):

@@ -4,13 +4,14 @@ from pathlib import Path
 
 from fusedopt.backends import table
 from fusedopt.codegen.cpp import headers
-from fusedopt.optim import COMPILED_RULES
+from fusedopt.optim import COMPILED_RULES, compiled_programs
 
 GENERATED = Path(__file__).resolve().parents[1] / "csrc" / "generated"
 
 
 def main() -> None:
-    files = {**headers(COMPILED_RULES), "layout.h": table.cpp_header()}
+    programs = {rule: compiled_programs(rule) for rule in COMPILED_RULES}
+    files = {**headers(programs), "layout.h": table.cpp_header()}
     for path in GENERATED.iterdir():
         if path.name not in files:
             path.unlink()

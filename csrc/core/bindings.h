@@ -26,6 +26,11 @@ struct StepMemory {
     return reinterpret_cast<T*>(workspace + offset);
   }
 
+  const GradStatus* status_for(When when) const {
+    if (when == When::kAlways) return at<GradStatus>(0);
+    return reinterpret_cast<GradStatus*>(status) + (when == When::kSkipped);
+  }
+
   Frame frame(const FrameOffsets& f) const {
     return {at<int64_t>(f.table),
             f.rows,
@@ -37,7 +42,8 @@ struct StepMemory {
             at<float>(f.partials),
             at<double>(f.sums),
             f.positions,
-            reinterpret_cast<GradStatus*>(f.may_skip ? status : workspace),
+            f.grad_squares == 0 ? nullptr : at<double>(f.grad_squares),
+            status_for(When(f.when)),
             at<double>(f.options)};
   }
 };
@@ -80,10 +86,11 @@ class Launches {
     append(engine_.fold_lines, frame, LineFold{column, slot, is_peak});
   }
 
-  void grad_status(int64_t statistics, int64_t positions, bool skip_nonfinite) {
+  void grad_status(int64_t statistics, int64_t positions, bool skip_nonfinite, int64_t controls) {
     launches_.push_back([=, kernel = engine_.grad_status](const StepMemory& memory, Target target) {
       kernel({memory.at<double>(statistics), positions, reinterpret_cast<float*>(memory.found_inf),
-              skip_nonfinite, reinterpret_cast<GradStatus*>(memory.status)},
+              skip_nonfinite, memory.at<int64_t>(controls),
+              reinterpret_cast<GradStatus*>(memory.status)},
              target);
     });
   }

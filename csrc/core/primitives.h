@@ -61,6 +61,9 @@ struct Scalars {
   FUSEDOPT_INLINE double option(int index) const { return frame.options[row[kOptions] + index]; }
   FUSEDOPT_INLINE double step() const { return row.scalar(kStep); }
   FUSEDOPT_INLINE double grad_norm() const { return frame.status->grad_norm; }
+  FUSEDOPT_INLINE double tensor_grad_norm() const {
+    return frame.grad_squares == nullptr ? 0 : float(root(frame.grad_squares[row[kPosition]]));
+  }
   FUSEDOPT_INLINE double sum(int index) const { return frame.sum(index, row); }
   FUSEDOPT_INLINE double& scalar(int index) const { return row.scalar(kState + index); }
   FUSEDOPT_INLINE double length(int index) const { return double(row[kState + index]); }

@@ -19,6 +19,8 @@ enum class Walk {
 struct StageDefaults {
   static constexpr Walk kWalk = Walk::kElements;
   static constexpr bool kAdvancesStep = false;
+  // To keep the build short, a rare stage has no CUDA kernel and only the CPU's general loops.
+  static constexpr bool kIsRare = false;
 
   // These have a bit for each slot. The slots of elements are the parameter, gradient and state.
   static constexpr unsigned kReads = 0, kWrites = 0;
@@ -98,13 +100,6 @@ template <class Stage>
 FUSEDOPT_INLINE void run_prologue(const Frame& frame, int64_t row) {
   if (Stage::kAdvancesStep) frame.row(row).scalar(kStep) += 1;
   Stage::prologue(Scalars{frame, frame.row(row)}, coefficients<Stage>(frame, row));
-}
-
-FUSEDOPT_INLINE void write_grad_status(const GradStatusInputs& inputs, double squares,
-                                       double nonfinite) {
-  const bool overflowed = inputs.found_inf != nullptr && *inputs.found_inf != 0;
-  inputs.status->grad_norm = float(root(squares));
-  inputs.status->skip = overflowed || (inputs.skip_nonfinite && nonfinite != 0);
 }
 
 }  // namespace fusedopt

@@ -43,7 +43,7 @@ struct GradStatus {
   bool skip;
 };
 
-static_assert(offsetof(GradStatus, skip) == kSkipByte);
+static_assert(offsetof(GradStatus, skip) == kSkipByte && sizeof(GradStatus) == kStatusBytes);
 
 struct Row {
   const int64_t* words;
@@ -68,6 +68,7 @@ struct Frame {
   float* partials;     // [sums of the stage][chunks]
   double* sums;        // [sums of the program][positions]
   int64_t positions;
+  const double* grad_squares;  // [positions], or null if the step does not measure the gradients
   const GradStatus* status;
   const double* options;  // [groups][options of the program]
 
@@ -119,7 +120,8 @@ struct GradStatusInputs {
   int64_t positions;
   const float* found_inf;  // a gradient scaler's flag, or null
   bool skip_nonfinite;
-  GradStatus* status;
+  const int64_t* controls;  // the history's address or 0, and `skip_spikes` as a double or 0
+  GradStatus* status;       // [for the kernels of a step that is taken, for those of a skipped one]
 };
 
 }  // namespace fusedopt

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/grad_status.h"
 #include "cpu/engines.h"
 #include "cpu/ieee_mode.h"
 #include "cpu/slab.h"
@@ -123,6 +124,11 @@ constexpr SlabKernel<Threads> slab_kernel_of(List<First, Rest...>) {
 template <class... Program>
 constexpr SlabKernel<Threads> kSlabKernels[] = {slab_kernel_of(Program{})...};
 
+template <class... Common, class... Rare>
+constexpr List<Common..., Rare...> operator+(List<Common...>, List<Rare...>) {
+  return {};
+}
+
 template <class... Stage, class... Program>
 constexpr Engine<Threads> make_engine(List<Stage...>, List<Program...>) {
   return {kKernels<Stage...>, sizeof...(Stage), kSlabKernels<Program...>,
@@ -133,6 +139,7 @@ constexpr Engine<Threads> make_engine(List<Stage...>, List<Program...>) {
 }  // namespace
 
 // Constant data: no code of this file runs until its engine has been chosen.
-constexpr Engine<Threads> FUSEDOPT_ENGINE = make_engine(Stages{}, TiledPrograms{});
+constexpr Engine<Threads> FUSEDOPT_ENGINE =
+    make_engine(Stages{} + RareStages{}, TiledPrograms{} + RareTiledPrograms{});
 
 }  // namespace fusedopt

@@ -28,7 +28,9 @@ FUSEDOPT_INLINE Format format_of(const Frame& frame) {
 // Calls `visit(format)`, which must be inlined so that it sees a common format as a constant.
 template <class Stage, bool kEightBit = false, class Visit>
 FUSEDOPT_INLINE void specialised(Format format, Visit visit) {
-  if constexpr (!kEightBit) {
+  if constexpr (Stage::kIsRare) {
+    // It has only the general loop below.
+  } else if constexpr (!kEightBit) {
     if (Stage::kWalk == Walk::kLines || format == kAllFp32) return visit(kAllFp32);
     if (format == kBf16WithMaster) return visit(kBf16WithMaster);
     // Only a stage that stores draws random bits, and so only such a stage gains much.

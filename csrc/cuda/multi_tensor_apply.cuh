@@ -4,6 +4,7 @@
 #pragma once
 
 #include "core/apply.h"
+#include "core/grad_status.h"
 #include "core/tile.h"
 #include "cuda/blocks.cuh"
 #include "cuda/reduce.cuh"

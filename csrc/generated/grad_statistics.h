@@ -6,7 +6,7 @@
 namespace fusedopt {
 
 struct GradStatisticsStage0 : StageDefaults {
-  static constexpr const char* kId = "grad_statistics_0_8429d4517e74";
+  static constexpr const char* kId = "grad_statistics_0_4b4885d89d66";
   static constexpr unsigned kReads = 0b10;  // grad
   static constexpr int kSlots = 2;
   static constexpr int kSums = 2;
@@ -31,7 +31,7 @@ struct GradStatisticsStage0 : StageDefaults {
 };
 
 struct GradStatisticsZerosStage0 : StageDefaults {
-  static constexpr const char* kId = "grad_statistics_zeros_0_9073505ea674";
+  static constexpr const char* kId = "grad_statistics_zeros_0_efb60010ab6e";
   static constexpr unsigned kReads = 0b10;  // grad
   static constexpr int kSlots = 2;
   static constexpr int kSums = 3;

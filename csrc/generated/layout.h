@@ -5,7 +5,7 @@
 
 namespace fusedopt {
 
-constexpr const char* kLayoutDigest = "1e8f66091aed";
+constexpr const char* kLayoutDigest = "f69fb59eba65";
 
 constexpr int kChunk = 8192;
 constexpr int kLanes = 1024;
@@ -16,6 +16,9 @@ constexpr int kSlab = 1024;
 constexpr int kSlabBuffers = 10;
 constexpr int kLinesWords = 4;
 constexpr int kSkipByte = 4;
+constexpr int kStatusBytes = 8;
+constexpr int kSpikeWindow = 128;
+constexpr int kLeastNorms = 64;
 constexpr int kBlock = 32;
 constexpr int kBlockStride = 1094691241;
 constexpr int kUpwardShift = 6;
@@ -80,6 +83,19 @@ enum class Per : int {
   kChunk = 5,
 };
 
+enum class When : int {
+  kAlways = 0,
+  kTaken = 1,
+  kSkipped = 2,
+};
+
+enum class History : int {
+  kSkipped = 0,
+  kInARow = 1,
+  kNormsSeen = 2,
+  kWindow = 3,
+};
+
 struct FrameOffsets {
   int64_t table;
   int64_t rows;
@@ -95,7 +111,8 @@ struct FrameOffsets {
   int64_t partials;
   int64_t sums;
   int64_t positions;
-  int64_t may_skip;
+  int64_t grad_squares;
+  int64_t when;
 };
 
 struct SlabInstruction {

@@ -6,7 +6,7 @@
 namespace fusedopt {
 
 struct ScaleStage0 : StageDefaults {
-  static constexpr const char* kId = "scale_0_4fe5358ea3de";
+  static constexpr const char* kId = "scale_0_6173190dcd02";
   static constexpr unsigned kReads = 0b10;  // grad
   static constexpr unsigned kWrites = 0b1;  // param
   static constexpr int kSlots = 2;
@@ -18,7 +18,7 @@ struct ScaleStage0 : StageDefaults {
   };
 
   static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
-    const double factor = tensor.option(3);
+    const double factor = tensor.option(4);
     k.factor = float(factor);
   }
 

@@ -6,7 +6,7 @@
 namespace fusedopt {
 
 struct ScheduleFreeSwitchStage0 : StageDefaults {
-  static constexpr const char* kId = "schedule_free_switch_0_d22bc593e734";
+  static constexpr const char* kId = "schedule_free_switch_0_f04c32978274";
   static constexpr unsigned kReads = 0b101;  // param, z
   static constexpr unsigned kWrites = 0b1;  // param
   static constexpr unsigned kWeightCopies = 0b100;  // z
@@ -17,8 +17,8 @@ struct ScheduleFreeSwitchStage0 : StageDefaults {
   };
 
   static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
-    const double train_mode = tensor.option(3);
-    const double beta1 = tensor.option(4);
+    const double train_mode = tensor.option(4);
+    const double beta1 = tensor.option(5);
     const double share = select(train_mode != 0.0, 1.0 - 1.0 / beta1, 1.0 - beta1);
     k.share = float(share);
   }

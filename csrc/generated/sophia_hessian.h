@@ -6,7 +6,7 @@
 namespace fusedopt {
 
 struct SophiaHessianStage0 : StageDefaults {
-  static constexpr const char* kId = "sophia_hessian_0_f15ede48b43c";
+  static constexpr const char* kId = "sophia_hessian_0_097e0c65fa7d";
   static constexpr unsigned kReads = 0b1010;  // grad, hessian
   static constexpr unsigned kWrites = 0b1000;  // hessian
   static constexpr unsigned kHoldsSquares = 0b1000;  // hessian
@@ -23,10 +23,15 @@ struct SophiaHessianStage0 : StageDefaults {
     const double grad_norm = tensor.grad_norm();
     const double padded_norm = grad_norm + 1e-06;
     const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
+    const double tensor_grad_norm = tensor.tensor_grad_norm();
+    const double max_tensor_grad_norm = tensor.option(3);
+    const double padded_norm_2 = tensor_grad_norm + 1e-06;
+    const double own_clip = select(padded_norm_2 <= max_tensor_grad_norm, 1.0, max_tensor_grad_norm / padded_norm_2);
+    const double clip_2 = select(max_tensor_grad_norm != 0.0, select((own_clip < clip) || (own_clip != own_clip), own_clip, clip), clip);
     const double maximize = tensor.option(2);
     const double grad_scale = tensor.option(0);
-    const double grad_factor = select(maximize != 0.0, clip * -1.0, clip) / grad_scale;
-    const double beta2 = tensor.option(3);
+    const double grad_factor = select(maximize != 0.0, clip_2 * -1.0, clip_2) / grad_scale;
+    const double beta2 = tensor.option(4);
     const double square_gain = 1.0 - beta2;
     k.grad_factor = float(grad_factor);
     k.beta2 = float(beta2);

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,15 +44,20 @@ def is_host(device: torch.device) -> bool:
     return _type_of(device) == "cpu"
 
 
-def read_later(tensor: torch.Tensor) -> Callable[[], Any]:
-    """Start copying `tensor` to the host. The result waits for that copy alone, and lists it."""
-    if _type_of(tensor.device) != "cuda":
-        return tensor.tolist
-    copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record(torch.cuda.current_stream(tensor.device))
+class Transfer:
+    """A copy of a tensor on its way to the host. Starting it does not wait for the device."""
 
-    def read() -> Any:
-        copied.synchronize()
-        return copy.tolist()
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copied = torch.cuda.Event() if _type_of(tensor.device) == "cuda" else None
+        self._copy = tensor.to("cpu", non_blocking=self._copied is not None, copy=True)
+        if self._copied is not None:
+            self._copied.record(torch.cuda.current_stream(tensor.device))
 
-    return read
+    def has_arrived(self) -> bool:
+        return self._copied is None or bool(self._copied.query())
+
+    def read(self) -> Any:
+        """Wait for this copy alone, and return it as Python numbers."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._copy.tolist()

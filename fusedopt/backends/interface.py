@@ -69,7 +69,7 @@ class Buffers(NamedTuple):
     words: array[int]
     #: If the workspace is the last step's, the words that it still holds.
     previous_words: array[int] | None
-    #: The gradient status as two float32 numbers, or None if the plan computes no status.
+    #: The two gradient statuses as four float32 numbers, or None if the plan computes none.
     status: Any
 
 
@@ -87,6 +87,8 @@ class Step:
     buffers: dict[torch.device, Buffers]
     #: What an operation leaves for a later one. A staging copy has the key (slot name, index).
     carried: dict[object, Any]
+    #: The `History` of skipped steps, if this step adds to one.
+    history: Tensor | None = None
 
     def addresses(self, device: torch.device) -> tuple[int, int, int, int, int]:
         """The addresses of the `Buffers` and of the scaler's flag, or 0 for an absent one."""
@@ -109,7 +111,9 @@ class Region(NamedTuple):
     shape: tuple[int, ...]
 
     def view(self, step: Step) -> Tensor:
-        buffers = step.buffers[self.device]
+        return self.within(step.buffers[self.device])
+
+    def within(self, buffers: Buffers) -> Tensor:
         start = (buffers.origin + self.offset) // self.dtype.itemsize
         end = start + torch.Size(self.shape).numel()
         return buffers.workspace.view(self.dtype)[start:end].view(self.shape)

@@ -36,6 +36,12 @@ class NativeBackend(Backend):
 
     def check(self, program: Program, storage: Storage) -> None:
         super().check(program, storage)
+        is_built_in = trace(program.rule).stage_ids[0] in self._stages
+        if is_built_in and program.stage_ids[0] not in self._stages:
+            raise UnavailableError(
+                f"it has no kernels for track_norms with the rule {program.rule.name!r}, which "
+                "runs on Triton"
+            )
         for needed in (program, trace(GradStatistics())):
             if needed.stage_ids[0] not in self._stages:
                 raise UnavailableError(
@@ -74,8 +80,8 @@ class NativeBackend(Backend):
                 launches.slab_pass(
                     frame, first_stage, *place, kernel.shape_column, code.summed_lines
                 )
-            case ops.GradStatus(statistics=sums):
-                launches.grad_status(sums.offset, sums.shape[1], kernel.skip_nonfinite)
+            case ops.GradStatus(statistics=sums, controls=controls):
+                launches.grad_status(sums.offset, sums.shape[1], kernel.skip_nonfinite, controls)
 
 
 class CpuBackend(NativeBackend):

@@ -42,7 +42,7 @@ class StageKernel(Kernel):
     frame: FrameOffsets
 
     def __str__(self) -> str:
-        title = f"{self.batch}: {self.program.rule.variant_name}, stage {self.stage}"
+        title = f"{self.batch}: {self.program.name}, stage {self.stage}"
         stage = self.program.stages[self.stage]
         in_tiles = isinstance(self, Sweep) and stage.operands
         return f"{title}, over {'tiles' if in_tiles else stage.extent.name}"
@@ -87,7 +87,7 @@ class SlabPass(Kernel):
 
     def __str__(self) -> str:
         stages = ", ".join(map(str, self.code.stages))
-        return f"{self.batch}: {self.program.rule.variant_name}, stages {stages}, over slabs"
+        return f"{self.batch}: {self.program.name}, stages {stages}, over slabs"
 
 
 @dataclass
@@ -97,9 +97,13 @@ class GradStatus(Kernel):
     statistics: Region
     skip_nonfinite: bool
     reads_found_inf: bool
+    skips_spikes: bool
+    #: The byte offset of two words: the address of the `History` or 0, and `skip_spikes` or 0.
+    controls: int
 
     def __str__(self) -> str:
         causes = ["a non-finite gradient"] * self.skip_nonfinite
+        causes += ["a spike in the norm"] * self.skips_spikes
         causes += ["a flag from the scaler or another rank"] * self.reads_found_inf
         return f"skip on {' or '.join(causes)}" if causes else "the global norm"
 

@@ -45,6 +45,10 @@ SLAB_BUFFERS = 10
 LINES_WORDS = 4
 #: A gradient status is the norm as a float32, followed at this byte by the flag to skip the step.
 SKIP_BYTE = 4
+#: A step has two statuses of this size. The second has the opposite flag, for `When.SKIPPED`.
+STATUS_BYTES = 8
+#: `skip_spikes` compares a norm with up to this many earlier ones, and needs at least this many.
+SPIKE_WINDOW, LEAST_NORMS = 128, 64
 
 
 class Column(IntEnum):
@@ -66,6 +70,26 @@ class Column(IntEnum):
     STATE = 10
 
 
+class When(IntEnum):
+    """In which steps a kernel does its work. In the others it is launched, and leaves at once."""
+
+    #: Such a kernel takes the zeros at offset 0 of the workspace for its gradient status.
+    ALWAYS = 0
+    TAKEN = 1
+    SKIPPED = 2
+
+
+class History(IntEnum):
+    """The float64 numbers that the gradient status kernel keeps from step to step."""
+
+    #: How many steps were skipped: in all, and since the last one that was taken.
+    SKIPPED = 0
+    IN_A_ROW = 1
+    #: Norm number n is at WINDOW + n % SPIKE_WINDOW.
+    NORMS_SEEN = 2
+    WINDOW = 3
+
+
 class FrameOffsets(NamedTuple):
     """A kernel's argument, with each address given as a byte offset into the step's workspace."""
 
@@ -84,8 +108,9 @@ class FrameOffsets(NamedTuple):
     partials: int
     sums: int
     positions: int
-    #: Whether the kernel obeys the step's gradient status. If not, it reads the zeros at offset 0.
-    may_skip: bool
+    #: Each position's sum of squared gradients, or 0 if the step does not measure them.
+    grad_squares: int
+    when: int
 
 
 class Opcode(IntEnum):
@@ -160,11 +185,20 @@ def grad_norm_of(status: Tensor) -> Tensor:
     return status[0]
 
 
-def skip_flag_of(status: Tensor) -> Tensor:
-    return status.view(torch.bool)[SKIP_BYTE]
+def skip_flag_of(status: Tensor, when: When = When.TAKEN) -> Tensor:
+    return status.view(torch.bool)[SKIP_BYTE + STATUS_BYTES * (when is When.SKIPPED)]
+
+
+def recent_norms(history: Tensor) -> list[float]:
+    """The window of a `History`, oldest first. Waits for the device."""
+    values = history.tolist()
+    seen = int(values[History.NORMS_SEEN])
+    numbers = range(max(0, seen - SPIKE_WINDOW), seen)
+    return [values[History.WINDOW + number % SPIKE_WINDOW] for number in numbers]
 
 
 _CONSTANTS = "CHUNK LANES FOLD_LANES TILE_ROWS TILE_COLUMNS SLAB SLAB_BUFFERS LINES_WORDS SKIP_BYTE"
+_CONSTANTS += " STATUS_BYTES SPIKE_WINDOW LEAST_NORMS"
 _EIGHT_BIT_CONSTANTS = {
     "BLOCK": BLOCK,
     "BLOCK_STRIDE": blocks.BLOCK_STRIDE,
@@ -177,7 +211,7 @@ _EIGHT_BIT_CONSTANTS = {
 _DEFINITIONS = cpp.layout_definitions(
     {name: globals()[name] for name in _CONSTANTS.split()} | _EIGHT_BIT_CONSTANTS,
     Column,
-    [Encoding, Master, Opcode, Per],
+    [Encoding, Master, Opcode, Per, When, History],
     [FrameOffsets, SlabInstruction],
 )
 #: Each native module carries the digest that it was built with, and is refused if that differs.

@@ -13,7 +13,6 @@ from fusedopt.lang.contents import Contents
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.program import Node, Program, Stage
 from fusedopt.lang.rule import Rule
-from fusedopt.lang.tracer import trace
 
 _TYPES = {(False, False): "double", (False, True): "bool"}
 _TYPES |= {(True, False): "Floats", (True, True): "Mask"}
@@ -54,21 +53,29 @@ class _CppPrinter(Printer):
         return f"const {_TYPES[node.kind.varies, node.kind.boolean]} {name} = {expression};"
 
 
-def headers(rules: Sequence[Rule]) -> dict[str, str]:
-    """The headers of these rules for csrc/generated, by file name."""
-    files, stages, tiled = {}, [], []
-    for rule in rules:
+def headers(rules: Mapping[Rule, Mapping[Program, bool]]) -> dict[str, str]:
+    """The headers for csrc/generated, by file name.
+
+    For each rule, `rules` has its programs and whether each is compiled in full.
+    """
+    files = {}
+    lists: dict[str, list[str]] = {
+        name: [] for name in ("Stages", "TiledPrograms", "RareStages", "RareTiledPrograms")
+    }
+    for rule, programs in rules.items():
         body = []
-        for program in map(trace, rule.variants()):
-            for index in range(len(program.stages)):
-                stages.append(_struct_name(program, index))
-                body += [*_stage(program, index), ""]
+        for program, in_full in programs.items():
+            indices, prefix = range(len(program.stages)), "" if in_full else "Rare"
+            stages = [_struct_name(program, index) for index in indices]
+            lists[f"{prefix}Stages"] += stages
+            for index in indices:
+                body += [*_stage(program, index, in_full), ""]
             if program.lines:
-                tiled.append(f"{_title(program)}Stages")
-                body += _type_list(tiled[-1], stages[-len(program.stages) :])
+                lists[f"{prefix}TiledPrograms"].append(title := f"{_title(program)}Stages")
+                body += _type_list(title, stages)
         source = f"{rule.__module__}.{type(rule).__name__}"
         files[f"{rule.name}.h"] = header(source, ['"core/stage.h"'], body)
-    listing = [*_type_list("Stages", stages), *_type_list("TiledPrograms", tiled)]
+    listing = [line for name, members in lists.items() for line in _type_list(name, members)]
     includes = [f'"generated/{name}"' for name in files]
     files["stages.h"] = header("the list of rules", includes, listing)
     return files
@@ -115,14 +122,14 @@ def layout_definitions(
 
 
 def _title(program: Program) -> str:
-    return program.rule.variant_name.title().replace("_", "")
+    return program.name.title().replace("_", "")
 
 
 def _struct_name(program: Program, index: int) -> str:
     return f"{_title(program)}Stage{index}"
 
 
-def _stage(program: Program, index: int) -> list[str]:
+def _stage(program: Program, index: int, in_full: bool) -> list[str]:
     stage = program.stages[index]
     prologue, sweep, fields = _CppPrinter(), _CppPrinter(), _CppPrinter()
 
@@ -146,6 +153,7 @@ def _stage(program: Program, index: int) -> list[str]:
     members = [
         f'static constexpr const char* kId = "{program.stage_ids[index]}";',
         *(f"static constexpr {constant}" for constant in _constants(program, stage)),
+        *([] if in_full else ["static constexpr bool kIsRare = true;"]),
         "",
         "struct Coefficients {",
         *(f"  {kind} {name};" for kind, name in zip(types, names, strict=True)),

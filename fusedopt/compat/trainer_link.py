@@ -45,7 +45,7 @@ class TrainerLink(TrainerCallback):  # type: ignore[misc]
             and not any(group["max_grad_norm"] for group in groups)
             and not isinstance(optimizer, OnebitAdam)
             and _sees_whole_gradients(self._trainer.accelerator)
-            and not _overrides(self._trainer, Trainer, _METHODS_THAT_SEE_THE_NORM)
+            and not overrides(self._trainer, Trainer, _METHODS_THAT_SEE_THE_NORM)
         )
         if self._clips:
             self._set_limit(self._trainer.args.max_grad_norm, groups)
@@ -94,7 +94,7 @@ class TrainerLink(TrainerCallback):  # type: ignore[misc]
         assert self._optimizer
         # Such a callback reads or edits the gradients between the clipping and the step.
         hook, callbacks = ["on_pre_optimizer_step"], self._trainer.callback_handler.callbacks
-        if any(_overrides(callback, TrainerCallback, hook) for callback in callbacks):
+        if any(overrides(callback, TrainerCallback, hook) for callback in callbacks):
             return False
         return _with_gradients(parameters) == _with_gradients(self._optimizer._parameters())
 
@@ -122,7 +122,7 @@ def _with_gradients(params: Iterable[Tensor]) -> set[int]:
     return {id(param) for param in params if param.grad is not None}
 
 
-def _overrides(instance: Any, base: type, names: Iterable[str]) -> bool:
+def overrides(instance: Any, base: type, names: Iterable[str]) -> bool:
     methods = ((getattr(type(instance), name, None), getattr(base, name, None)) for name in names)
     return any(own is not inherited for own, inherited in methods)
 

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from fusedopt.compat.trainer_backward import StepInBackward
 from fusedopt.compat.trainer_link import TrainerLink
 from fusedopt.factory import optimizer_class
 from fusedopt.lang import Rule
 from fusedopt.lang.tracer import trace
+from fusedopt.optim import checks
 from fusedopt.optim.adafactor import Adafactor
 from fusedopt.optim.adam import AdamFamily
 from fusedopt.optim.base import FusedOptimizer
@@ -23,6 +25,8 @@ def use_optimizer(
     trainer: Any,
     optimizer: str | type[FusedOptimizer],
     groups: Iterable[Group] | None = None,
+    *,
+    step_in_backward: bool = False,
     **options: Any,
 ) -> None:
     """Have `trainer` build this optimizer, with the `learning_rate` and `weight_decay` of its args.
@@ -32,6 +36,8 @@ def use_optimizer(
     Args:
         optimizer: one of fusedopt's classes, or its name.
         groups: in place of the Trainer's two, for instance with learning rates of their own.
+        step_in_backward: step during the backward pass, which frees the gradients' memory. It
+            needs `max_grad_norm=0` in the args; clip with the option `max_tensor_grad_norm`.
         options: further arguments of the class. The Adams default to the args' betas and epsilon.
     """
     kind = optimizer_class(optimizer) if isinstance(optimizer, str) else optimizer
@@ -47,7 +53,8 @@ def use_optimizer(
     own_groups = None if groups is None else list(map(_reusable, groups))
     # This raises now for arguments that the class cannot honour, and not only in `train`.
     _from_arguments(kind, trainer.args, options)
-    link = TrainerLink(trainer)
+    checks.switch("step_in_backward", step_in_backward)
+    link, backward = TrainerLink(trainer), StepInBackward(trainer) if step_in_backward else None
 
     def build(trainers_groups: list[Group]) -> FusedOptimizer:
         chosen = trainers_groups if own_groups is None else [dict(group) for group in own_groups]
@@ -55,13 +62,17 @@ def use_optimizer(
         built = kind(chosen, **{**_from_arguments(kind, trainer.args, options), **options})
         if trainer.is_fsdp_enabled:
             built.register_state_dict_post_hook(_without_names)
-        link.attach(built, may_clip="max_grad_norm" not in options)
+        link.attach(built, may_clip="max_grad_norm" not in options and not backward)
+        if backward:
+            backward.optimizer = built
         return built
 
     trainer.optimizer_cls_and_kwargs = (as_class(build), {})
     trainer.add_callback(EvaluationWeights())
     trainer.pop_callback(TrainerLink)
-    trainer.add_callback(link)
+    trainer.pop_callback(StepInBackward)
+    for callback in filter(None, (link, backward)):
+        trainer.add_callback(callback)
 
 
 def _add_names(groups: list[Group], model: torch.nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Rules that are no optimizers: they look at gradients, or copy them."""
+"""Rules that are no optimizers: they measure tensors, or copy gradients."""
 
 from dataclasses import dataclass
 
@@ -23,6 +23,15 @@ class GradStatistics(Rule):
         # Squares of finite values can overflow; grad - grad is NaN only where grad is not finite.
         terms = [grad * grad, grad - grad, *([where(grad == 0, 1, 0)] if self.zeros else [])]
         yield tuple(map(total, terms))
+
+
+class WeightNorm(Rule):
+    """The two sums of `track_norms` for a step that is skipped, and so runs no other sweep."""
+
+    counts_steps = False
+
+    def update(self, x: Parameter, o: Options) -> Sweeps:
+        yield x._squared_norms()
 
 
 class Scale(Rule):

@@ -173,6 +173,19 @@ class Program:
     reads_grad_norm: bool
     #: The scalars whose value from an earlier step the rule reads.
     scalars_read: frozenset[str]
+    #: Whether the program also sums the squares of the new weights and of their change.
+    tracks_norms: bool
+
+    @property
+    def name(self) -> str:
+        return self.rule.variant_name + "_with_norms" * self.tracks_norms
+
+    @functools.cached_property
+    def first_norm(self) -> int:
+        """With `tracks_norms`, the number of the first of those two sums."""
+        writers = [s for s in self.stages if s.extent == ELEMENTS and s.writes & 1]
+        stage = (writers or self.stages)[-1]
+        return stage.first_sum + stage.sums - 2
 
     @functools.cached_property
     def lines(self) -> list[Extent]:
@@ -208,4 +221,4 @@ class Program:
 
     @functools.cached_property
     def stage_ids(self) -> list[str]:
-        return [f"{self.rule.variant_name}_{i}_{self.digest}" for i in range(len(self.stages))]
+        return [f"{self.name}_{i}_{self.digest}" for i in range(len(self.stages))]

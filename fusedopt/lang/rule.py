@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from fusedopt.lang.contents import Contents
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
-from fusedopt.lang.functions import Reduction, where
+from fusedopt.lang.functions import Reduction, minimum, total, where
 from fusedopt.lang.values import (
     SCALAR,
     Kind,
@@ -98,12 +98,13 @@ class Rule:
 
     def clip(self, grad_norm: Value, o: Options) -> Value:
         """The factor that brings the norm of all gradients within `o.max_grad_norm`."""
-        padded_norm = grad_norm + 1e-6
-        return where(padded_norm <= o.max_grad_norm, 1, o.max_grad_norm / padded_norm)
+        return _clip_factor(grad_norm, o.max_grad_norm)
 
     def grad_factor(self, x: Parameter, o: Options) -> Operand:
         """What turns a stored gradient into `x.grad`: unscale, clip and sign in one product."""
-        clip = where(o.max_grad_norm, self.clip(x._norm_for_clipping(), o), 1)
+        clip = where(o.max_grad_norm, self.clip(x._norm_for_clipping("grad_norm"), o), 1)
+        own_clip = _clip_factor(x._norm_for_clipping("tensor_grad_norm"), o.max_tensor_grad_norm)
+        clip = where(o.max_tensor_grad_norm, minimum(own_clip, clip), clip)
         return where(o.maximize, -clip, clip) / o.grad_scale
 
     @functools.cached_property
@@ -147,6 +148,11 @@ class Rule:
         settings = itertools.product((False, True), repeat=len(names))
         rules = (dataclasses.replace(self, **dict(zip(names, s, strict=True))) for s in settings)
         return list(dict.fromkeys(rule.for_rank(rank) for rule in rules for rank in ranks))
+
+
+def _clip_factor(norm: Value, limit: Value) -> Value:
+    padded_norm = norm + 1e-6
+    return where(padded_norm <= limit, 1, limit / padded_norm)
 
 
 def built_in_rules(base: type[Rule] = Rule) -> list[Rule]:
@@ -241,8 +247,16 @@ class Parameter:
         machine.suggest_name(scaled.payload, "scaled_grad")
         return scaled
 
-    def _norm_for_clipping(self) -> Value:
-        return Value(self._machine, SCALAR, self._machine.read("clipping", "grad_norm"))
+    def _norm_for_clipping(self, name: str) -> Value:
+        return Value(self._machine, SCALAR, self._machine.read("clipping", name))
+
+    def _squared_norms(self) -> tuple[Reduction, Reduction]:
+        """The sums of the squares of the weights, and of how far this sweep moves them."""
+        weight = self.param
+        if "param" not in self._stores:
+            return total(weight * weight), total(spread(self._machine, 0, ELEMENTS))
+        update = weight - self._read("param")
+        return total(weight * weight), total(update * update)
 
     def _end_sweep(self, reductions: tuple[Reduction, ...]) -> list[Value]:
         for name in sorted(self._updated - self._stores.keys()):
@@ -264,9 +278,23 @@ class Parameter:
         ]
 
 
-def execute(rule: Rule, machine: Machine) -> Iterator[list[Value]]:
-    """Run `rule` for one parameter. Pauses with each sweep's results, for shards to combine."""
-    x = Parameter(rule, machine)
+def execute(rule: Rule, machine: Machine, tracks_norms: bool = False) -> Iterator[list[Value]]:
+    """Run `rule` for one parameter. Pauses with each sweep's results, for shards to combine.
+
+    With `tracks_norms`, the sweep that stores the weights has two more results, which the rule does
+    not see: the squared norms of the new weights and of their change.
+    """
+    x, has_norms = Parameter(rule, machine), False
+
+    def norms(is_last_chance: bool) -> tuple[Reduction, ...]:
+        nonlocal has_norms
+        if not (tracks_norms and ("param" in x._stores or (is_last_chance and not has_norms))):
+            return ()
+        if has_norms:
+            raise RuleError("track_norms needs a rule that assigns x.param in one sweep only")
+        has_norms = True
+        return x._squared_norms()
+
     sweeps = rule.update(x, Options(machine))
     if not (sweeps is None or inspect.isgenerator(sweeps)):
         raise RuleError("update returns nothing: assign to x.param, as in x.param -= o.lr * g")
@@ -280,8 +308,10 @@ def execute(rule: Rule, machine: Machine) -> Iterator[list[Value]]:
         reductions: Any = tuple(asked) if several else (asked,)
         if not all(isinstance(reduction, Reduction) for reduction in reductions):
             raise RuleError("a rule yields total(...), mean(...), norm(...) or peak(...)")
-        yield (results := x._end_sweep(reductions))
-        answers = tuple(r.result(value) for r, value in zip(reductions, results, strict=True))
+        yield (results := x._end_sweep((*reductions, *norms(False))))
+        answers = tuple(r.result(value) for r, value in zip(reductions, results, strict=False))
         answer = answers if several else answers[0]
-    if x._stores or x._updated:
+    if last := norms(True):
+        yield x._end_sweep(last)
+    elif x._stores or x._updated:
         x._end_sweep(())

@@ -17,13 +17,18 @@ from fusedopt.lang.values import SCALAR, Kind, Request, RuleError, Value
 
 #: Every program's options start with these, so that the gradient statistics can use the table
 #: and the options of any rule.
-COMMON_OPTIONS = ("grad_scale", "max_grad_norm", "maximize")
+COMMON_OPTIONS = ("grad_scale", "max_grad_norm", "maximize", "max_tensor_grad_norm")
+
+
+def trace(rule: Rule, tracks_norms: bool = False) -> Program:
+    """Equal arguments give the same object. `execute` explains `tracks_norms`."""
+    return _trace(rule, tracks_norms)
 
 
 @functools.cache
-def trace(rule: Rule) -> Program:
+def _trace(rule: Rule, tracks_norms: bool) -> Program:
     tracer = _Tracer(rule)
-    for _ in execute(rule, tracer):
+    for _ in execute(rule, tracer, tracks_norms):
         pass
     if not tracer.stages:
         raise RuleError("the rule changes nothing: assign to x.param, as in x.param -= o.lr * g")
@@ -39,6 +44,7 @@ def trace(rule: Rule) -> Program:
         hashlib.sha256(repr(tracer.log).encode()).hexdigest()[:12],
         tracer.reads_grad_norm,
         frozenset(tracer.scalars_read),
+        tracks_norms,
     )
 
 
@@ -47,7 +53,7 @@ class _Tracer:
         self.rule = rule
         self.names: dict[str, list[Any]] = {
             "option": list(COMMON_OPTIONS),
-            "given": ["step", "grad_norm"],
+            "given": ["step", "grad_norm", "tensor_grad_norm"],
             "scalar": list(rule.scalars),
             "length": [],
         }

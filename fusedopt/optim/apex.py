@@ -197,7 +197,8 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
     def _store_lent_masters(self, is_stepping: bool) -> None:
         """Move each lent master into its parameter's state, if that exists or is about to."""
         for param in list(self._lent_masters):
-            if self.state.get(param) or (is_stepping and param.grad is not None):
+            gets_gradient = param.grad is not None or (self._in_backward and param.requires_grad)
+            if self.state.get(param) or (is_stepping and gets_gradient):
                 self.state[param][_MASTER] = self._lent_masters.pop(param)
 
     def _step(self) -> None:

@@ -22,13 +22,12 @@ from fusedopt._torch import (
     run_load_pre_hooks,
 )
 from fusedopt.backends import selection
-from fusedopt.backends.table import grad_norm_of, skip_flag_of
 from fusedopt.distributed import flattening
 from fusedopt.lang import Rule
 from fusedopt.optim import checks
+from fusedopt.optim.reports import Reports
 from fusedopt.optim.unpickling import rebuild_from_foreign_pickle
-from fusedopt.plan.options import OptionTable, ReadGroup
-from fusedopt.plan.plan import StepPlan
+from fusedopt.plan.options import NO_CLIPPING, OptionTable, ReadGroup
 from fusedopt.state import checkpoint, loading, plain
 from fusedopt.state.spec import full_precision, state_value
 from fusedopt.state.types import (
@@ -41,9 +40,10 @@ from fusedopt.state.types import (
     StateDtype,
     States,
 )
-from fusedopt.step import graphs
+from fusedopt.step import graphs, in_backward
 from fusedopt.step.counts import GroupCounts
 from fusedopt.step.guard import Guard
+from fusedopt.step.history import StepHistory
 from fusedopt.step.stepper import Change, Stepper, refuse_tracing
 
 #: Only a class can choose these settings, through an attribute with a leading underscore.
@@ -59,7 +59,7 @@ _check_scale = checks.or_tensor(checks.positive)
 construction_observers: list[Callable[[FusedOptimizer], None]] = []
 
 
-class FusedOptimizer(ScalerAwareOptimizer):
+class FusedOptimizer(Reports, ScalerAwareOptimizer):
     """The base of every optimizer here. All of them take these keywords.
 
     Args:
@@ -70,7 +70,11 @@ class FusedOptimizer(ScalerAwareOptimizer):
         stochastic_rounding: for bf16 weights that no master backs.
         rounding_seed: of all stochastic rounding. Replicas of a model need the same one.
         max_grad_norm: clip by the norm of all gradients, inside the step. None or 0 is off.
+        max_tensor_grad_norm: clip each gradient by its own norm. This also works inside backward.
         skip_nonfinite: write nothing if any gradient is infinite or NaN.
+        skip_spikes: also skip a step whose gradient norm is this many standard deviations, such
+            as 6.0, above the mean of the last 128.
+        track_norms: measure each tensor's gradient, weight and update, for `tensor_norms()`.
         capturable: allow capture in a CUDA graph. Each group's lr becomes a device tensor.
         maximize: climb the gradient.
         fused: let `torch.amp.GradScaler` leave unscaling and skipping to the step.
@@ -103,6 +107,10 @@ class FusedOptimizer(ScalerAwareOptimizer):
     #: What `using_gradients` was given.
     _gradients: Gradients | None = None
     _gradient_scale: float | Tensor | None = None
+    _in_backward = False
+    #: An optimizer from an older pickle lacks these two attributes.
+    skip_spikes: float | None = None
+    track_norms = False
     _began_unflattened = False
     _remainders = False
     _least_8bit_numel = 0
@@ -122,7 +130,10 @@ class FusedOptimizer(ScalerAwareOptimizer):
         stochastic_rounding: bool = False,
         rounding_seed: int = 0,
         max_grad_norm: float | None = None,
+        max_tensor_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        track_norms: bool = False,
         capturable: bool = False,
         maximize: bool = False,
         fused: bool | None = None,
@@ -138,6 +149,8 @@ class FusedOptimizer(ScalerAwareOptimizer):
         self.state_dtype = state_dtype
         self.stochastic_rounding = stochastic_rounding
         self.skip_nonfinite = skip_nonfinite
+        self.skip_spikes = skip_spikes
+        self.track_norms = track_norms
         self.capturable = False if capturable is None else capturable
         self.fused = fused
         checks.settings(self._settings())
@@ -145,6 +158,9 @@ class FusedOptimizer(ScalerAwareOptimizer):
         defaults = dict(
             defaults, max_grad_norm=max_grad_norm, maximize=maximize, rounding_seed=rounding_seed
         )
+        # torch.distributed.checkpoint would look for an unused key in older checkpoints too.
+        if max_tensor_grad_norm is not None:
+            defaults["max_tensor_grad_norm"] = max_tensor_grad_norm
         self._check_new_group(defaults)
         checks.first_rate(defaults)
         self._start_steppers()
@@ -164,9 +180,10 @@ class FusedOptimizer(ScalerAwareOptimizer):
     def _rule_options(self, group: Group) -> dict[str, Any]:
         """The group's options under the names that the rule reads."""
         betas = {f"beta{i}": beta for i, beta in enumerate(group.get("betas", ()), 1)}
-        limit = group["max_grad_norm"] or 0
+        limits = {name: group.get(name) or 0 for name in ("max_grad_norm", "max_tensor_grad_norm")}
         # An infinite limit must not reach the rule: with a NaN or infinite norm, it gives NaN.
-        clipping = {"max_grad_norm": 0 if limit == math.inf else limit, "measures_norm": limit > 0}
+        clipping = {name: 0 if limit == math.inf else limit for name, limit in limits.items()}
+        clipping["measures_norm"] = any(limits.values())
         return {**self._fixed_options, **group, **betas, **clipping}
 
     def _shared_options(self) -> dict[str, Any]:
@@ -201,6 +218,14 @@ class FusedOptimizer(ScalerAwareOptimizer):
                 title = f"{key!r} of group {index}"
                 saved[key] = checkpoint.checked_count(saved.get(key, 0), title)
             lead = checkpoint.lead_of(count, group, self.state)
+        if index == 0 and self.skip_spikes:
+            # The live group keeps a copy, because torch.distributed.checkpoint rebuilds a flattened
+            # checkpoint from the keys that it finds there.
+            group[checkpoint.WINDOW_KEY] = saved[checkpoint.WINDOW_KEY] = (
+                self._step_history.window()
+            )
+        else:
+            saved.pop(checkpoint.WINDOW_KEY, None)
         return checkpoint.label(saved, self._rule(saved), self._checks, lead)
 
     def _counts_in_tensors(self) -> bool:
@@ -218,6 +243,8 @@ class FusedOptimizer(ScalerAwareOptimizer):
                 loss = closure()
         try:
             with self._guard.lock:
+                if self._in_backward:
+                    raise RuntimeError("call step() after the block of step_in_backward, not in it")
                 self._step()
         except BaseException:
             self._forget_scaler()
@@ -235,7 +262,52 @@ class FusedOptimizer(ScalerAwareOptimizer):
         finally:
             self._gradients, self._gradient_scale = outer
 
+    @contextlib.contextmanager
+    def step_in_backward(self, *, gradients_are_final: bool = False) -> Iterator[None]:
+        """Step during the backward pass within this block, and free each gradient after its use.
+
+        The step has the bits of an ordinary one, and is finished when the block ends. A `step()`
+        that follows finds no gradients, and changes nothing.
+
+        Args:
+            gradients_are_final: promises that no GradScaler has scaled these gradients, and that no
+                other rank has a part of them. It lifts the refusals that suspect either.
+        """
+        checks.switch("gradients_are_final", gradients_are_final)
+        with self._guard.lock:
+            self._check_can_step_in_backward()
+            self._in_backward = True
+        try:
+            with self._guard.lock:
+                self._step()
+                assert self._options
+            step = self._backward_buckets.new_step(
+                self.param_groups, self.state, self._options, gradients_are_final
+            )
+            with step.hooked():
+                yield
+            if step.steppers:
+                with self._guard.lock, self._guard.writing(in_backward.WORK):
+                    self._last_steppers = step.steppers
+                    self._count_step()
+        finally:
+            self._in_backward = False
+
+    def _check_can_step_in_backward(self) -> None:
+        kind = type(self)
+        if self._in_backward:
+            raise RuntimeError("this optimizer is already within step_in_backward")
+        if self._gradients is not None:
+            raise RuntimeError("step_in_backward reads .grad, so it cannot go with using_gradients")
+        # torch wraps each class's `step` with `functools.wraps`, which keeps the module's name.
+        is_users = not kind.step.__module__.startswith("fusedopt.")
+        if is_users or kind._update is not FusedOptimizer._update:
+            raise RuntimeError(
+                f"{kind.__name__} has a step of its own, which cannot run in backward"
+            )
+
     def _step(self) -> None:
+        """Within `step_in_backward`, this does all that comes before the update."""
         self._guard.check()
         try:
             self._options = options = self._refreshed(self._options, self._read_group)
@@ -247,6 +319,13 @@ class FusedOptimizer(ScalerAwareOptimizer):
         if self._began_unflattened and options.needs_norms:
             params = (param for group in self.param_groups for param in group["params"])
             flattening.warn_if_flat(params, type(self).__name__)
+        if self._in_backward:
+            return
+        if self._last_steppers[0] is not self._stepper:
+            # The `step()` after a step inside backward must leave that step's reports in place.
+            if self._gradients is None and all(p.grad is None for p in self._parameters()):
+                return
+            self._last_steppers = (self._stepper,)
         self._update(options, getattr(self, "found_inf", None))
 
     def _update(self, options: OptionTable, found_inf: Tensor | None) -> None:
@@ -257,17 +336,18 @@ class FusedOptimizer(ScalerAwareOptimizer):
         self._stepper.step(groups, self.state, options, gradients, skips, found_inf, finish)
 
     def _count_step(self) -> None:
-        assert self._counts
-        if self._shares_count or (self.step_plan and self.step_plan.batches):
+        if self._counts and (self._shares_count or (self.step_plan and self.step_plan.batches)):
             self._counts.advance(self.param_groups, self.step_skipped, self._counts_in_tensors())
 
-    def _refreshed(self, options: OptionTable | None, read: ReadGroup) -> OptionTable:
+    def _refreshed(
+        self, options: OptionTable | None, read: ReadGroup, settings: Settings | None = None
+    ) -> OptionTable:
         """`options` brought up to date, or a new table if the optimizer's settings have changed."""
         refuse_tracing()
-        if options is None or options.settings != _settings_of(self):
+        if options is None or options.settings != (settings or _settings_of(self)):
             checks.settings(self._settings())
-            unread = {"params", "param_names", self._group_count}
-            options = OptionTable(self._settings(), unread)
+            unread = {"params", "param_names", checkpoint.WINDOW_KEY, self._group_count}
+            options = OptionTable(settings or self._settings(), unread)
         options.refresh(self.param_groups, self._shared_options(), read)
         return options
 
@@ -292,39 +372,17 @@ class FusedOptimizer(ScalerAwareOptimizer):
         """Run another rule over the same state and options. This is no step, and never clips."""
 
         def read(group: Group) -> tuple[Rule, dict[str, Any]]:
-            return rule, self._read_group(group)[1] | {"max_grad_norm": 0, "measures_norm": False}
+            return rule, self._read_group(group)[1] | NO_CLIPPING
 
         with self._guard.lock:
             self._guard.check()
             known = self._other_rules.get(rule)
             stepper, options = known or (Stepper(self._checks, self._guard), None)
-            self._other_rules[rule] = stepper, (options := self._refreshed(options, read))
+            settings = self._settings()._replace(track_norms=False, skip_spikes=None)
+            self._other_rules[rule] = stepper, (options := self._refreshed(options, read, settings))
             stepper.step(
                 self.param_groups, self.state, options, gradients, skip_nonfinite, None, finish
             )
-
-    @property
-    def step_plan(self) -> StepPlan | None:
-        """The plan of the last step, or None before the first. Print it to see what a step does."""
-        return self._stepper.plan
-
-    @property
-    def grad_norm(self) -> Tensor | None:
-        """The last step's norm of all gradients, unscaled and unclipped; None if not computed."""
-        plan = self.step_plan
-        return grad_norm_of(self._stepper.status) if plan and plan.measures_norm else None
-
-    @property
-    def step_skipped(self) -> Tensor | None:
-        """Whether the last step was skipped, as a 0-d bool tensor; None if nothing could skip."""
-        plan = self.step_plan
-        return skip_flag_of(self._stepper.status) if plan and plan.may_skip else None
-
-    @property
-    def backends_used(self) -> frozenset[str]:
-        """The names of the back ends that ran the last step."""
-        batches = self.step_plan.batches if self.step_plan else []
-        return frozenset(batch.kind.backend.name for batch in batches)
 
     def master_param(self, param: Tensor) -> Tensor:
         """A copy of the full-precision value that `param` stands for."""
@@ -475,6 +533,7 @@ class FusedOptimizer(ScalerAwareOptimizer):
                 captures.take_loaded(self.param_groups)
                 self._move_learning_rates(self.param_groups)
                 self._restore_counts(loaded.unedited_counts)
+                self._step_history.set_window(loaded.window)
             run_load_post_hooks(self)
 
     def _restore_counts(self, last_known: Sequence[int]) -> None:
@@ -513,7 +572,7 @@ class FusedOptimizer(ScalerAwareOptimizer):
         if counts := self._counts:
             indices = range(len(self.param_groups))
             public["last_counts"] = [counts.last_known(i, self.param_groups) for i in indices]
-        return public | super().__getstate__()
+        return public | {"_step_history": self._step_history} | super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "backend" not in vars(self) | state:
@@ -531,7 +590,10 @@ class FusedOptimizer(ScalerAwareOptimizer):
         self._guard = Guard()
         key = self._group_count
         self._counts = GroupCounts(key, self._shares_count) if key else None
-        self._stepper = Stepper(self._checks, self._guard, self._counts)
+        self._step_history = vars(self).get("_step_history") or StepHistory()
+        self._stepper = Stepper(self._checks, self._guard, self._counts, self._step_history)
+        self._last_steppers = (self._stepper,)
+        self._backward_buckets = in_backward.Buckets(self._stepper, self._guard)
         self._options = None
         self._other_rules: dict[Rule, tuple[Stepper, OptionTable]] = {}
 
@@ -539,6 +601,8 @@ class FusedOptimizer(ScalerAwareOptimizer):
         if self.capturable:
             for group in groups:
                 graphs.move_learning_rate(group)
+                # A history that was created during a capture would be reset by every replay.
+                self._step_history.prepare_for_capture(group["lr"])
 
     def _settings(self) -> Settings:
         return Settings(*_settings_of(self))

@@ -113,7 +113,8 @@ MOMENTS = {"betas": betas(2), "eps": non_negative, "weight_decay": non_negative}
 
 def table(**own: Check) -> dict[str, Check]:
     """The checks of a group's options: those that every optimizer has, and its `own`."""
-    common = {"max_grad_norm": limit, "maximize": switch, "rounding_seed": seed}
+    common: dict[str, Check] = {"max_grad_norm": limit, "max_tensor_grad_norm": limit}
+    common |= {"maximize": switch, "rounding_seed": seed}
     # A scheduler may take the rate below 0 at its end, so only construction refuses that.
     every = {"lr": finite, **common, **own}
     numeric = (finite, non_negative, positive, fraction)
@@ -186,8 +187,11 @@ def settings(given: Settings) -> None:
             "state_dtype must be torch.float32, torch.bfloat16 or '8bit', "
             f"not {given.state_dtype!r}"
         )
-    for name in ("stochastic_rounding", "skip_nonfinite", "capturable"):
+    for name in ("stochastic_rounding", "skip_nonfinite", "capturable", "track_norms"):
         switch(name, getattr(given, name))
+    if isinstance(given.skip_spikes, bool):
+        raise TypeError("skip_spikes is a number of standard deviations, such as 6.0, or None")
+    or_none(positive)("skip_spikes", given.skip_spikes)
 
 
 def warn_of_idle_rounding(given: Settings) -> None:

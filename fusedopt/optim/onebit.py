@@ -106,10 +106,11 @@ class OnebitAdam(FusedOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        if group["max_grad_norm"]:
-            raise ValueError(
-                "max_grad_norm has no meaning after the freeze: no rank has the gradient"
-            )
+        for name in ("max_grad_norm", "max_tensor_grad_norm", "skip_spikes"):
+            if group.get(name) or vars(self).get(name):
+                raise ValueError(
+                    f"{name} has no meaning after the freeze: no rank has the gradient"
+                )
         if group["freeze_step"] < 1:
             raise ValueError("freeze_step must be at least 1, or there is no variance to freeze")
 

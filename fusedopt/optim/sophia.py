@@ -6,7 +6,8 @@ Pre-training", arXiv:2305.14342.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.optim.optimizer import ParamsT
@@ -82,6 +83,16 @@ class SophiaG(FusedOptimizer):
         checks.positive("bs", bs)
         self._batch_size = bs
         return super().step(closure)
+
+    @contextlib.contextmanager
+    def step_in_backward(
+        self, *, gradients_are_final: bool = False, bs: float = 5120
+    ) -> Iterator[None]:
+        """As for every optimizer, with the `bs` of `step`."""
+        checks.positive("bs", bs)
+        self._batch_size = bs
+        with super().step_in_backward(gradients_are_final=gradients_are_final):
+            yield
 
     def _rule(self, group: Group) -> Rule:
         return SophiaRule()

@@ -13,7 +13,7 @@ from fusedopt._torch import local
 from fusedopt.backends import operations as ops
 from fusedopt.backends.interface import Entry, Region, Step
 from fusedopt.backends.reference.engine import EagerRun
-from fusedopt.backends.table import address_of
+from fusedopt.backends.table import When, address_of
 from fusedopt.distributed.dtensors import Peers
 from fusedopt.lang.extents import TENSOR
 from fusedopt.lang.program import Program, Term
@@ -40,6 +40,11 @@ class Batch:
     ) -> None:
         self.name, self.entries, self.indices, self.kind = name, entries, indices, entries[0].kind
         self.tables = (SlabTables if self.kind.slabbing else Tables)(entries, layout, groups)
+        #: The plan fills in these arrays of whole-tensor sums if it computes them. Each has a
+        #: column for every position. The statistics' rows are the squared gradients and a NaN for a
+        #: gradient that is not finite. The norms' rows are the squared weights and updates.
+        self.statistics: Region | None = None
+        self.norms: Region | None = None
         #: The rows whose parameter or gradient needs a staging copy.
         self.staged = [row for row, entry in enumerate(entries) if entry.staged]
 
@@ -74,15 +79,17 @@ class Batch:
             options[index].copy_(value.reshape(()))
 
     def rounds(
-        self, program: Program, sums: Region, may_skip: bool, statistics: Region | None = None
+        self, program: Program, sums: Region, when: When, total_statistics: Region | None = None
     ) -> Iterator[Round]:
         """The operations that run `program`. If sharded, each `yield` of the rule ends a round."""
         sharding, sweeps, first = self.kind.sharding, program.sweeps, 0
         if self.kind.backend.uses_tables:
-            operations = Kernels(self.name, self.tables, program, sums, may_skip).of_sweeps
+            kernels = Kernels(self.name, self.tables, program, sums, when, self.statistics)
+            operations = kernels.of_sweeps
         else:
             results = {term: self._results(term, sums) for sweep in sweeps for term in sweep.terms}
-            eager = EagerRun(program, self.entries, self.indices, results, may_skip, statistics)
+            statistics = total_statistics, self.statistics
+            eager = EagerRun(program, self.entries, self.indices, results, when, *statistics)
             operations = partial(self._eager_call, eager)
         for end, sweep in enumerate(sweeps, 1):
             parts: list[Part] = [
@@ -95,7 +102,7 @@ class Batch:
                 first = end
 
     def _eager_call(self, run: EagerRun, sweeps: range) -> Iterator[ops.Operation]:
-        what = f"{self.name}: {run.program.rule.variant_name} in plain PyTorch"
+        what = f"{self.name}: {run.program.name} in plain PyTorch"
         yield ops.Call(what, partial(run.advance, sweeps))
 
     def _results(self, term: Term, sums: Region) -> Region:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from fusedopt.backends import operations as ops
 from fusedopt.backends.interface import Region
 from fusedopt.backends.passes import Instruction, Pass
-from fusedopt.backends.table import FrameOffsets, Opcode, SlabInstruction, format_of
+from fusedopt.backends.table import FrameOffsets, Opcode, SlabInstruction, When, format_of
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Program, Stage
 from fusedopt.plan.schedule import Phase, reduced_sweeps, runs_on_slabs, schedule
@@ -18,10 +18,19 @@ from fusedopt.plan.tables import SLABS, TILES, Tables
 
 
 class Kernels:
-    """`program` is the batch's own, or the one that computes the gradient statistics."""
+    """`program` is the batch's own, or one that only measures its tensors.
+
+    `statistics` are the batch's gradient statistics, if the step has computed them by now.
+    """
 
     def __init__(
-        self, batch: str, tables: Tables, program: Program, sums: Region, may_skip: bool
+        self,
+        batch: str,
+        tables: Tables,
+        program: Program,
+        sums: Region,
+        when: When,
+        statistics: Region | None,
     ) -> None:
         kind, reserve = tables.kind, tables.workspace.reserve
         self._tables, self._program = tables, program
@@ -38,10 +47,9 @@ class Kernels:
         rest = 8 * tables.options.start, reserve(size), reserve(4 * partials), sums.offset
         # The values of lines have `Encoding.FP32` and `Master.NONE`, which are both 0.
         formats = dict.fromkeys((ELEMENTS, TILES, SLABS), format_of(kind.storage))
+        last = sums.shape[1], statistics.offset if statistics else 0, when.value
         self._frames = {
-            key: FrameOffsets._make(
-                (8 * start, *shape, *formats.get(key, [0] * 4), *rest, sums.shape[1], may_skip)
-            )
+            key: FrameOffsets._make((8 * start, *shape, *formats.get(key, [0] * 4), *rest, *last))
             for key, (start, *shape) in tables.by_key.items()
         }
 

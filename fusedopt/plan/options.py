@@ -24,6 +24,9 @@ from fusedopt.state.types import Group, Settings
 #: Validates a group, and returns its rule and its options under the names that the rule reads.
 ReadGroup = Callable[[Group], tuple[Rule, dict[str, Any]]]
 
+#: The options with which a rule neither clips nor needs the gradients' norms.
+NO_CLIPPING = {"max_grad_norm": 0, "max_tensor_grad_norm": 0, "measures_norm": False}
+
 _tokens = itertools.count()
 
 
@@ -120,7 +123,9 @@ class OptionTable:
         self._stale, self._shared = True, shared
         self._packed, self._rates = {}, []
         self.tokens = [group.token for group in self.groups]
-        self.measures_norm = any(group.values["measures_norm"] for group in self.groups)
+        self.measures_norm = bool(self.settings.track_norms or self.settings.skip_spikes) or any(
+            group.values["measures_norm"] for group in self.groups
+        )
         rules = {group.rule for group in self.groups}
         self.needs_norms = self.measures_norm or any(map(_combines_elements, rules))
         every = itertools.chain(shared.values(), *(group.values.values() for group in self.groups))

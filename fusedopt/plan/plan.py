@@ -15,14 +15,18 @@ import torch
 
 from fusedopt.backends import devices, operations as ops
 from fusedopt.backends.interface import Backend, Entry, Kind, Region, Step
+from fusedopt.backends.table import When
 from fusedopt.distributed import collectives
 from fusedopt.distributed.meshes import Meshes
-from fusedopt.lang.gradients import GradStatistics
+from fusedopt.lang.gradients import GradStatistics, WeightNorm
 from fusedopt.lang.program import Program
 from fusedopt.lang.tracer import trace
 from fusedopt.plan.batch import Batch, Part
 from fusedopt.plan.statistics import Combination, Source
 from fusedopt.plan.tables import WorkspaceLayout
+
+#: A larger workspace goes back to torch's allocator after a step, for the forward pass to use.
+_MOST_KEPT_BYTES = 1 << 20
 
 
 class Mode(NamedTuple):
@@ -39,6 +43,8 @@ class Mode(NamedTuple):
     tensor_options: bool = False
     #: Whether the step needs a sum or a flag from the other processes, if there are any.
     needs_peers: bool = False
+    #: This needs `skip_nonfinite` too.
+    skips_spikes: bool = False
     updates: bool = True
 
 
@@ -72,6 +78,8 @@ class StepPlan:
         #: The device that computes the gradient status, or None if the step needs no status.
         self.status_device: torch.device | None = None
         self._total_statistics: Region | None = None
+        #: If the plan computes a status, the index of the first word of `GradStatus.controls`.
+        self.controls = 0
 
         status = list(self._status_operations())
         updates = list(self._update_operations()) if mode.updates else []
@@ -95,13 +103,25 @@ class StepPlan:
         """The indices of the groups that have a parameter in this plan."""
         return {entry.group for batch in self.batches for entry in batch.entries}
 
+    @functools.cached_property
+    def is_small(self) -> bool:
+        """Whether the workspaces may be kept until the next step."""
+        sizes = (each.scratch_bytes + 8 * len(each.words) for each in self.workspaces.values())
+        return sum(sizes) <= _MOST_KEPT_BYTES
+
+    @functools.cached_property
+    def measurements(self) -> list[Region]:
+        """The `statistics` and `norms` of all batches."""
+        regions = (region for batch in self.batches for region in (batch.statistics, batch.norms))
+        return list(dict.fromkeys(filter(None, regions)))
+
     def __repr__(self) -> str:
         stepped = sum(len(batch.entries) for batch in self.batches)
         lines = [f"A plan for {stepped} of {self.mode.positions} parameters"]
         for batch in self.batches:
             kind, numel = batch.kind, sum(math.prod(entry.shard.shape) for entry in batch.entries)
             lines.append(
-                f"{batch.name}: rule {kind.program.rule.variant_name}, {len(batch.entries)} "
+                f"{batch.name}: rule {kind.program.name}, {len(batch.entries)} "
                 f"tensor(s), {numel:,} elements on {kind.device}, {kind.backend.name} back end"
             )
             lines += [f"  {name:<16} {slot.codec}" for name, slot in kind.storage.slots.items()]
@@ -138,12 +158,17 @@ class StepPlan:
                 source = Source.of(holders, batch.entries[0].position, self.meshes)
                 parts[sums := self._sums(batch, program, source)] = source
                 # The sums are reduced below, together with the overflow flag.
-                ((operations, _),) = batch.rounds(program, sums, may_skip=False)
+                ((operations, _),) = batch.rounds(program, sums, When.ALWAYS)
+                batch.statistics = sums
                 yield from operations
 
-        # With no statistics, the status kernel reads one position of zeros.
-        here = [sums for sums in parts if sums.device == device]
-        self._total_statistics = total = here[0] if here else self._zeros(device, (2, 1))
+        # Combining leaves the parts as they are. With no parts, the total is one position of zeros.
+        has_others = self.meshes and (self.meshes.plain or self.meshes.on_sub_meshes)
+        if len(parts) == 1 and not has_others:
+            (total,) = parts
+        else:
+            total = self._zeros(device, (2, mode.positions if parts else 1))
+        self._total_statistics = total
         if (self.meshes and combines) or len(parts) > 1:
             switches = self.measures_norm, mode.skip_nonfinite, self.may_skip
             combine = Combination(parts, total, self.meshes, *switches)
@@ -152,20 +177,21 @@ class StepPlan:
         has_flag = (
             self.may_skip or self.skips_on_failed_vote if self.meshes else mode.reads_found_inf
         )
-        yield ops.GradStatus(lead.backend, device, total, mode.skip_nonfinite, has_flag)
+        self.controls = self.workspaces[device].append(bytes(16))
+        causes = mode.skip_nonfinite, has_flag, mode.skips_spikes
+        yield ops.GradStatus(lead.backend, device, total, *causes, 8 * self.controls)
         if len(self.workspaces) > 1:
             yield ops.Copy("the status to the other devices", partial(_share_status, device))
 
     def _update_operations(self) -> Iterator[ops.Operation]:
         """All batches advance together, so that one all-reduce serves a round of them all."""
-        rounds = []
+        rounds, when = [], When.TAKEN if self.status_device else When.ALWAYS
         for batch in self.batches:
             # Sharded batches reduce their sums over different processes, so they cannot share them.
             sums = self._sums(batch, batch.kind.program, batch if batch.kind.sharding else None)
-            has_status = self.status_device is not None
-            rounds.append(
-                batch.rounds(batch.kind.program, sums, has_status, self._total_statistics)
-            )
+            rounds.append(batch.rounds(batch.kind.program, sums, when, self._total_statistics))
+            if batch.kind.program.tracks_norms:
+                yield from self._norm_operations(batch, sums)
         for together in itertools.zip_longest(*rounds, fillvalue=([], [])):
             yield from (operation for operations, _ in together for operation in operations)
             if parts := [part for _, own in together for part in own]:
@@ -173,6 +199,16 @@ class StepPlan:
         for batch in self.batches:
             if self.writes_params and any("param" in batch.entries[i].staged for i in batch.staged):
                 yield ops.Copy(f"{batch.name}: parameters back from staging", batch.unstage_params)
+
+    def _norm_operations(self, batch: Batch, sums: Region) -> Iterator[ops.Operation]:
+        """If the step is skipped, these leave the norms where the update would have left them."""
+        positions = self.mode.positions
+        offset = sums.offset + 8 * positions * batch.kind.program.first_norm
+        batch.norms = sums._replace(offset=offset, shape=(2, positions))
+        if self.may_skip:
+            # The update's own all-reduce completes these sums.
+            ((operations, _),) = batch.rounds(trace(WeightNorm()), batch.norms, When.SKIPPED)
+            yield from operations
 
     def _sums(self, batch: Batch, program: Program, label: object) -> Region:
         """A row of zeros for each sum of `program`, shared by the batches with the same `label`."""

@@ -59,22 +59,21 @@ class Combination:
             reduced.insert(0, (step.found_inf, self.meshes.everyone, False))
         collectives.all_reduce(reduced)
 
-        total, others = self.total.view(step), None
-        if self.measures_norm and self.meshes and (self.meshes.plain or self.meshes.on_sub_meshes):
-            others = self._take_squares_of_others(views, self.meshes)
+        total = self.total.view(step)
         # Each position is zero in all parts but one, so these sums are exact in any order.
         for sums in views.keys() - {self.total}:
-            total.add_(views[sums].to(total.device))
-        if others is not None:
-            total[0].add_(others)
+            rows = slice(1 if self.parts[sums].scope else 0, None)
+            total[rows].add_(views[sums][rows].to(total.device))
+        if self.measures_norm and self.meshes and (self.meshes.plain or self.meshes.on_sub_meshes):
+            total[0].add_(self._squares_of_others(views, self.meshes))
 
-    def _take_squares_of_others(self, views: dict[Region, Tensor], meshes: Meshes) -> Tensor:
-        """Move the squares of the tensors that not every process shares out of `views`.
+    def _squares_of_others(self, views: dict[Region, Tensor], meshes: Meshes) -> Tensor:
+        """For each position, what the tensors that not every process shares add to the norm.
 
-        Return, for each position, what they add to the norm. A plain tensor counts as a replica,
-        once and with the largest value. Sub-meshes may hold different tensors at one position, such
-        as experts, or copies of one tensor. Nothing else tells the two cases apart, so sums that
-        are exactly equal are taken for copies, and count once.
+        A plain tensor counts as a replica, once and with the largest value. Sub-meshes may hold
+        different tensors at one position, such as experts, or copies of one tensor. Nothing else
+        tells the two cases apart, so sums that are exactly equal are taken for copies, and count
+        once.
         """
         ranks = distributed.get_world_size() if meshes.on_sub_meshes else 0
         rows = torch.zeros(
@@ -85,7 +84,6 @@ class Combination:
                 row = rows[0 if scope == "plain" else 1 + distributed.get_rank()]
                 # The all-reduce of peaks needs the sign bit clear, and a NaN may have it set.
                 row.add_(views[sums][0].to(row.device)).abs_()
-                views[sums][0].zero_()
         collectives.all_reduce([(rows, meshes.everyone, True)])
         ordered = rows[1:].sort(dim=0).values
         distinct = torch.where(ordered[1:] == ordered[:-1], 0, ordered[1:])

@@ -216,7 +216,7 @@ def examine(
     """`place` is the parameter's group and position."""
     check_parameter(param, grad, name)
     group = options.groups[place[0]]
-    program = trace(group.rule.for_rank(param.ndim))
+    program = trace(group.rule.for_rank(param.ndim), bool(group.settings.track_norms))
     _check_lines(param, program, name)
     spec = StateSpec.of(param, grad.dtype, program.rule, group.settings)
     if spec.storage.stochastic:

@@ -20,6 +20,8 @@ FORMAT_VERSION = 1
 # These keys go into each group, because wrappers save nothing but "state" and "param_groups".
 VERSION_KEY = "fusedopt_format"
 RULE_KEY = "fusedopt_rule"
+#: With `skip_spikes`, the first group has the recent gradient norms under this key.
+WINDOW_KEY = "fusedopt_recent_norms"
 
 
 def label(group: Group, rule: Rule, options: Container[str], lead: int = 0) -> Group:

@@ -27,6 +27,7 @@ from fusedopt.state.checkpoint import (
     FORMAT_VERSION,
     RULE_KEY,
     VERSION_KEY,
+    WINDOW_KEY,
     SavedState,
     checked_count,
     split_label,
@@ -41,7 +42,9 @@ _SETTINGS = ("fused", "capturable", "differentiable", *STORAGE_SETTINGS)
 #: Every library whose algorithm has one of these options also saves it.
 _ALWAYS_SAVED = {"betas", "momentum", "momentum_decay", "rho", "final_lr", "wd_ratio", "eps"}
 #: A user who switches one of these on for a resumed run expects it to stay on.
-_NOT_TO_LOSE = ("max_grad_norm", "maximize")
+_NOT_TO_LOSE = ("max_grad_norm", "max_tensor_grad_norm", "maximize")
+#: A group has these options only where they are used, so a checkpoint may well lack them.
+_ONLY_IF_USED = ("max_tensor_grad_norm",)
 
 
 class Expectations(NamedTuple):
@@ -81,6 +84,8 @@ class Loaded:
     unedited_counts: list[int] = field(default_factory=list)
     #: What a wrapper keeps in the state under a key that is no parameter.
     others: dict[Any, Any] = field(default_factory=dict)
+    #: The norms that `skip_spikes` compares with, oldest first.
+    window: list[float] = field(default_factory=list)
     #: For each doubt, with {} in place of a name, the parameters or groups that it concerns.
     doubts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
@@ -115,7 +120,16 @@ def read(saved: Mapping[str, Any], groups: Sequence[Group], expected: Expectatio
             raise ValueError(f"the checkpoint has state under {key!r}, which no group lists")
         if type(key) is not int:
             loaded.others[key] = copy.deepcopy(value)
+    if groups and expected.settings.skip_spikes:
+        loaded.window = _window(saved["param_groups"][0].get(WINDOW_KEY, []))
     return loaded
+
+
+def _window(norms: Any) -> list[float]:
+    is_list = isinstance(norms, list | tuple) and all(type(n) in (float, int) for n in norms)
+    if not (is_list and all(0 <= norm < math.inf for norm in norms)):
+        raise ValueError(f"the checkpoint's {WINDOW_KEY!r} is no list of norms, but {norms!r}")
+    return list(norms)
 
 
 def _key(key: Any) -> Any:
@@ -186,7 +200,7 @@ class _GroupReader:
             {key: v for key, v in state.items() if v is not None or key not in _rule_keys()}
             for state in saved_states
         ]
-        for key in ("params", *_SETTINGS):
+        for key in ("params", WINDOW_KEY, *_SETTINGS):
             self._group.pop(key, None)
         self._group = copy.deepcopy(self._group)
         if not self._is_ours:
@@ -254,19 +268,20 @@ class _GroupReader:
             raise type(error)(f"in {title} of the checkpoint, {error}") from None
         # Classes that share a rule offer different options, so an option is only missing from a
         # checkpoint that this very class may have saved.
-        same_class = self._is_ours and all(key in own for key in saved if key in expected.options)
-        for key in (key for key in expected.options if key in own and key not in saved):
+        usual = [key for key in expected.options if key not in _ONLY_IF_USED]
+        same_class = self._is_ours and all(key in own for key in usual if key in saved)
+        for key in (key for key in usual if key in own and key not in saved):
             if same_class:
                 lack = f"{{}} of the checkpoint lacks {key!r}, which keeps its present value"
                 self._doubt(title, lack)
-        for key, usual in expected.fixed_options.items():
-            if key not in own and saved.get(key, usual) != usual:
+        for key, fixed in expected.fixed_options.items():
+            if key not in own and saved.get(key, fixed) != fixed:
                 self._doubt(
                     title,
                     f"{{}} of the checkpoint sets {key}={saved[key]!r}, which this class has no "
                     "argument for. The run goes on with that value",
                 )
-        for key in (key for key in _NOT_TO_LOSE if _is_on(own[key]) and not _is_on(group[key])):
+        for key in (key for key in _NOT_TO_LOSE if _is_on(own.get(key)) and not _is_on(group[key])):
             self._doubt(
                 title,
                 f"the checkpoint changes {key} from {own[key]!r} to {group[key]!r} in {{}}; to "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -29,6 +30,8 @@ class Settings(NamedTuple):
     stochastic_rounding: bool = False
     skip_nonfinite: bool = False
     capturable: bool = False
+    track_norms: bool = False
+    skip_spikes: float | None = None
     #: Split the masters of bf16 weights, and keep the low bits under TransformerEngine's key.
     remainders: bool = False
     #: A smaller parameter keeps fp32 state, even where the 8-bit format would take it.
@@ -45,6 +48,24 @@ def parameter_name(group: Group, group_index: int, index: int) -> str:
     if "param_names" in group and index < len(group["param_names"]):
         return f"parameter {group['param_names'][index]!r}"
     return f"parameter {index} of group {group_index}"
+
+
+def parameter_names(groups: Sequence[Group]) -> list[str]:
+    """The `parameter_name` of every parameter, by position."""
+    places = ((g, number, i) for number, g in enumerate(groups) for i in range(len(g["params"])))
+    return [parameter_name(*place) for place in places]
+
+
+def parameter_keys(groups: Sequence[Group]) -> list[str]:
+    """How a report refers to every parameter: by its name, unless it has none of its own."""
+    uses = Counter(name for group in groups for name in group.get("param_names", ()))
+    keys = []
+    for number, group in enumerate(groups):
+        names = dict(enumerate(group.get("param_names", ())))
+        for index in range(len(group["params"])):
+            is_named = index in names and uses[names[index]] == 1
+            keys.append(names[index] if is_named else f"parameter {index} of group {number}")
+    return keys
 
 
 def summary(names: Sequence[str]) -> str:

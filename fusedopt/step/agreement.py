@@ -59,9 +59,9 @@ def _outline(plan: StepPlan, meshes: Meshes, positions: Container[int], names: l
             (e.position, names[e.position : e.position + 1], e.shard.whole_shape) for e in entries
         ]
         if tensors:
-            batches.append((batch.kind.program.rule.variant_name, tensors))
+            batches.append((batch.kind.program.name, tensors))
     statistics = plan.measures_norm, plan.may_skip, bool(meshes.plain), bool(meshes.on_sub_meshes)
-    return batches, plan.mode.positions, statistics
+    return batches, plan.mode.positions, plan.mode.skips_spikes, statistics
 
 
 def describe_gradients(groups: Sequence[Group], with_gradient: Sequence[Tensor]) -> str:
@@ -114,7 +114,7 @@ class Agreement:
         if may_go_ahead and votes == self._votes:
             result = _count(votes, self._ballots)
             if not devices.is_capturing(result.device):
-                self._unread = devices.read_later(result)
+                self._unread = devices.Transfer(result).read
         elif may_go_ahead and devices.is_capturing(device):
             raise RuntimeError("take one ordinary step with these gradients before capturing it")
         else:

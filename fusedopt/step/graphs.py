@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.backends import devices
+from fusedopt.backends.table import STATUS_BYTES
 from fusedopt.plan.plan import StepPlan
 from fusedopt.state.types import Group, Settings
 
@@ -41,7 +42,7 @@ class Captures:
         #: The options of every capture are kept, so that no replay reads a freed tensor. Changes
         #: are measured against the last capture.
         self.options: list[list[Group]] = []
-        self._statuses: dict[torch.device, Tensor] = {}
+        self._shared: dict[object, Tensor] = {}
 
     def record(self, plan: StepPlan, groups: Sequence[Group], settings: Settings) -> None:
         """Note a capture of `plan`. Raise unless its replays would equal ordinary steps."""
@@ -63,8 +64,16 @@ class Captures:
 
     def new_status(self, device: torch.device) -> Tensor:
         """After a capture, all steps share one status, so that `grad_norm` also follows replays."""
-        status = torch.empty(2, dtype=torch.float32, device=device)
-        return self._statuses.setdefault(device, status) if self.options else status
+        status = torch.empty(2 * STATUS_BYTES // 4, dtype=torch.float32, device=device)
+        return self._shared.setdefault(device, status) if self.options else status
+
+    def copy_of(self, sums: Tensor, number: int) -> Tensor:
+        """Likewise, all steps then copy their nth array of measurements to one place."""
+        if not self.options:
+            return sums.clone()
+        key = sums.device, sums.shape, number
+        with torch.inference_mode(False):
+            return self._shared.setdefault(key, torch.empty_like(sums)).copy_(sums)
 
     def warn_of_changes(self, groups: Sequence[Group]) -> None:
         for title, old, new in self._pairs(groups):

@@ -39,6 +39,13 @@ class Guard:
             yield
             self.unfinished = None
 
+    @contextlib.contextmanager
+    def part_of(self, work: str) -> Iterator[None]:
+        """After this block, the optimizer counts as damaged until a `writing` block has ended."""
+        with _signals_postponed():
+            yield
+            self.unfinished = work
+
 
 @contextlib.contextmanager
 def _signals_postponed() -> Iterator[None]:

@@ -12,9 +12,6 @@ from fusedopt.backends import devices
 from fusedopt.backends.interface import Buffers
 from fusedopt.plan.plan import StepPlan
 
-#: A larger workspace goes back to torch's allocator, where the forward pass can use it.
-_MOST_BYTES = 1 << 20
-
 
 class KeptBuffers:
     """Buffers serve another step only on the same stream, which orders the two steps' kernels."""
@@ -51,7 +48,4 @@ class KeptBuffers:
 
 def _is_small_and_native(plan: StepPlan) -> bool:
     """Whether the workspace is small, and the step is one native call, so torch never writes it."""
-    if plan.reads or not plan.writes_at_once or len(plan.workspaces) != 1:
-        return False
-    (layout,) = plan.workspaces.values()
-    return layout.scratch_bytes + 8 * len(layout.words) <= _MOST_BYTES
+    return plan.is_small and plan.writes_at_once and not plan.reads and len(plan.workspaces) == 1

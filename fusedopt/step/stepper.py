@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import struct
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -28,7 +30,9 @@ from fusedopt.step import agreement
 from fusedopt.step.counts import GroupCounts
 from fusedopt.step.graphs import Captures
 from fusedopt.step.guard import Guard
+from fusedopt.step.history import StepHistory
 from fusedopt.step.kept_buffers import KeptBuffers
+from fusedopt.step.measurements import Measurements
 
 _STATISTICS = trace(GradStatistics())
 
@@ -40,37 +44,55 @@ class Stepper:
     """What an optimizer remembers from one step to the next. None of it belongs in a checkpoint."""
 
     def __init__(
-        self, option_names: Collection[str], guard: Guard, counts: GroupCounts | None = None
+        self,
+        option_names: Collection[str],
+        guard: Guard,
+        counts: GroupCounts | None = None,
+        history: StepHistory | None = None,
     ) -> None:
         self.captures = Captures(option_names)
-        #: The plan, the gradient status, the signatures and the votes of the last step.
-        self.plan: StepPlan | None = None
-        self.status: Any = None
-        self._signatures: list[Any] = []
-        self._votes: agreement.Votes = ()
-        self._kept = KeptBuffers()
-        self._guard, self._agreement = guard, agreement.Agreement()
+        self._guard, self._history = guard, history
         self._reader, self._known = Reader(), KnownEntries()
         starting_count = counts.starting_count if counts else None
         self._validator = validation.Validator(option_names, starting_count)
+        self._forget_last_step()
+
+    def _forget_last_step(self) -> None:
+        self.plan: StepPlan | None = None
+        self.status: Any = None
+        self.measurements: Measurements | None = None
+        self._signatures: list[Any] = []
+        self._votes: agreement.Votes = ()
+        self._kept, self._agreement = KeptBuffers(), agreement.Agreement()
+
+    def sibling(self) -> Stepper:
+        """A stepper that keeps a plan of its own, and shares all that this one has validated."""
+        other = copy.copy(self)
+        other._forget_last_step()
+        return other
 
     def step(
         self,
         groups: Sequence[Group],
         states: States,
         options: OptionTable,
-        gradients: Gradients | None,
+        gradients: Gradients | list[Tensor | None] | None,
         skip_nonfinite: bool,
         found_inf: Tensor | None = None,
         finish: Change | None = None,
     ) -> None:
-        """`finish` runs after the update, inside the same guard: both happen, or neither does."""
+        """`finish` runs after the update, inside the same guard: both happen, or neither does.
+
+        A list of `gradients` has an item for every parameter.
+        """
         plan, votes, found = self.plan, self._votes, None
+        skips_spikes = bool(options.settings.skip_spikes)
+        skip_nonfinite = skip_nonfinite or skips_spikes
         needs_peers = options.needs_norms or skip_nonfinite or found_inf is not None
         if votes:
             self._agreement.check_last_vote()
         try:
-            grads = None if gradients is None else _evaluate(gradients, groups)
+            grads = _evaluate(gradients, groups) if callable(gradients) else gradients
             snapshot = self._reader.take(groups, options.tokens, states, grads)
             statistics = _STATISTICS if options.measures_norm or skip_nonfinite else None
             mode = Mode(
@@ -81,6 +103,7 @@ class Stepper:
                 found_inf is not None,
                 options.has_tensors,
                 needs_peers,
+                skips_spikes,
             )
             if plan is None or plan.mode != mode or self._signatures != snapshot.signatures:
                 plan, snapshot, found = self._new_plan(snapshot, groups, states, options, mode)
@@ -96,6 +119,8 @@ class Stepper:
                     self.captures.warn_of_changes(groups)
                 kept = self._kept.take(plan)
             step = prepare(plan, snapshot, options, found_inf, self.captures, kept)
+            if plan.may_skip and self._history:
+                _attach_history(plan, step, self._history)
         except Exception:
             if needs_peers and (meshes := _meshes_of(groups)):
                 self._agreement.veto(agreement.votes_on(None, meshes, groups))
@@ -106,16 +131,18 @@ class Stepper:
         if found or finish or not plan.writes_at_once:
             remember = partial(self._remember, plan, snapshot, votes, step)
             self._run_guarded(plan, step, found, remember, finish)
-            return
-        read(plan, step)
-        # Nothing interrupts one native call, so it is spared the guard's cost.
-        try:
-            write(plan, step)
-        except RuntimeError:
-            # CUDA may have refused a launch after others had run.
-            self._guard.unfinished = "a step"
-            raise
-        self._remember(plan, snapshot, votes, step)
+        else:
+            read(plan, step)
+            # Nothing interrupts one native call, so it is spared the guard's cost.
+            try:
+                write(plan, step)
+            except RuntimeError:
+                # CUDA may have refused a launch after others had run.
+                self._guard.unfinished = "a step"
+                raise
+            self._remember(plan, snapshot, votes, step)
+        if plan.may_skip and self._history:
+            self._history.watch(step, groups)
 
     def _run_guarded(
         self, plan: StepPlan, step: Step, found: validation.Validated | None, *last: Change | None
@@ -146,6 +173,8 @@ class Stepper:
         self._kept.keep(step.buffers)
         self.plan, self._signatures, self._votes = plan, snapshot.signatures, votes
         self.status = step.buffers[plan.status_device].status if plan.status_device else None
+        is_measured = plan.measures_norm
+        self.measurements = Measurements(plan, step.buffers, self.captures) if is_measured else None
 
     def _new_plan(
         self,
@@ -216,6 +245,16 @@ def prepare(
         if batch.kind.backend.uses_tables:
             _fill_tables(batch, snapshot, step)
     return step
+
+
+def _attach_history(plan: StepPlan, step: Step, history: StepHistory) -> None:
+    """Fill in the two words of `GradStatus.controls`."""
+    assert plan.status_device
+    step.history = history.on(plan.status_device)
+    words = step.buffers[plan.status_device].words
+    words[plan.controls] = address_of(step.history, plan.status_device, "the history of steps")
+    if limit := step.options.settings.skip_spikes:
+        (words[plan.controls + 1],) = struct.unpack("q", struct.pack("d", limit))
 
 
 def read(plan: StepPlan, step: Step) -> None:

@@ -18,7 +18,7 @@ from fusedopt.lang import Rule
 from fusedopt.lang.gradients import GradStatistics, Scale
 from fusedopt.lang.tracer import trace
 from fusedopt.plan import overlap
-from fusedopt.plan.options import OptionTable
+from fusedopt.plan.options import NO_CLIPPING, OptionTable
 from fusedopt.plan.plan import Mode, StepPlan
 from fusedopt.plan.snapshot import Reader, Snapshot
 from fusedopt.plan.validation import Kinds, examine, with_addresses
@@ -30,7 +30,7 @@ from fusedopt.step.stepper import prepare, read, refuse_tracing, write
 # A training loop calls these functions on a few different lists in turn.
 _KEPT_PLANS = 32
 _NEUTRAL_OPTIONS = {"grad_scale": 1, "maximize": False, "rounding_seed": 0}
-_NEUTRAL_OPTIONS |= {"max_grad_norm": 0, "measures_norm": False}
+_NEUTRAL_OPTIONS |= NO_CLIPPING
 
 
 class Statistics(NamedTuple):

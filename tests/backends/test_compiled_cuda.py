@@ -9,13 +9,14 @@ import pytest
 
 from fusedopt.lang import Contents
 from fusedopt.lang.extents import ELEMENTS
-from fusedopt.lang.tracer import trace
-from fusedopt.optim import COMPILED_RULES
+from fusedopt.optim import COMPILED_RULES, compiled_programs
 from tests.support import machine_code
 from tests.support.environment import ROOT, require
 
 ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
-PROGRAMS = [trace(variant) for rule in COMPILED_RULES for variant in rule.variants()]
+PROGRAMS = [
+    p for rule in COMPILED_RULES for p, in_full in compiled_programs(rule).items() if in_full
+]
 STAGES = [stage for program in PROGRAMS for stage in program.stages]
 
 

@@ -33,6 +33,10 @@ def test_nvcc_is_exact_in_eight_bits(machine, case):
     checks.assert_exact_in_eight_bits(checks.register(backends.NvccPtxBackend(machine)), *case)
 
 
+def test_nvcc_reports_exactly(machine):
+    checks.assert_reports_exact(checks.register(backends.NvccPtxBackend(machine)))
+
+
 @pytest.mark.parametrize("case", checks.LEAST_TRAFFIC, ids=lambda c: "-".join([*c[:2], *c[2]]))
 def test_nvcc_moves_the_fewest_bytes_in_the_widest_accesses(machine, case):
     checks.assert_least_traffic(machine, checks.register(backends.NvccPtxBackend(machine)), case)

@@ -306,3 +306,27 @@ def test_8_bit_state_resumes_from_the_trainers_checkpoint(new_trainer, tmp_path,
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert any("exp_avg_codes" in state for state in resumed.optimizer.state.values())
     assert_same_bits(weights(resumed.model), weights(whole.model))
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_a_step_inside_backward_trains_alike_and_logs_the_norm(new_trainer, micro_batches):
+    def run(inside):
+        trainer = new_trainer(max_grad_norm=0, gradient_accumulation_steps=micro_batches)
+        use_optimizer(trainer, "AdamW", step_in_backward=inside, max_tensor_grad_norm=0.1)
+        found = []
+        trainer.create_optimizer().register_step_pre_hook(
+            lambda *_: found.append(any(p.grad is not None for p in trainer.model.parameters()))
+        )
+        result = trained(trainer)
+        assert found == [not inside] * 8
+        assert "backward" not in vars(trainer.accelerator)
+        return result, [entry.get("grad_norm") for entry in trainer.state.log_history]
+
+    (inside, norms), (after, expected) = run(True), run(False)
+    assert_same_bits(inside, after)
+    assert norms == expected
+
+
+def test_a_step_inside_backward_refuses_the_trainers_clipping(new_trainer):
+    with pytest.raises(RuntimeError, match=r"Trainer's max_grad_norm.*max_tensor_grad_norm"):
+        use_optimizer(new_trainer(), "AdamW", step_in_backward=True)

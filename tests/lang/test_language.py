@@ -11,7 +11,7 @@ from fusedopt.codegen.cpp import headers
 from fusedopt.lang import Rule, RuleError, maximum, minimum, norm, powi, sqrt, total, where
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.tracer import trace
-from fusedopt.optim import COMPILED_RULES
+from fusedopt.optim import COMPILED_RULES, compiled_programs
 from tests.support.bits import assert_same_bits
 from tests.support.environment import ROOT
 from tests.support.targets import INTERPRETER, REFERENCE
@@ -24,9 +24,8 @@ def rule_of(update):
 
 def test_generated_sources_are_current():
     committed = {path.name: path.read_text() for path in (ROOT / "csrc/generated").iterdir()}
-    assert committed == {**headers(COMPILED_RULES), "layout.h": table.cpp_header()}, (
-        "run `make generate`"
-    )
+    programs = {rule: compiled_programs(rule) for rule in COMPILED_RULES}
+    assert committed == {**headers(programs), "layout.h": table.cpp_header()}, "run `make generate`"
 
 
 #: Bytes an fp32 element, of each rule's plainest variant for a matrix.

@@ -81,6 +81,9 @@ def assert_same_outcome(actual, expected, when=""):
         assert (own is None) == (other is None), name
         if own is not None:
             assert_same_bits(own, other, f"{name} {when}")
+    if actual.track_norms and expected.track_norms:
+        # As text, a NaN equals a NaN.
+        assert repr(actual.tensor_norms()) == repr(expected.tensor_norms()), when
 
 
 def assert_parity(target, name, values, gradients, **settings):

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from fusedopt.backends import operations as ops
 from fusedopt.backends.interface import Backend, Entry, Region, Step
-from fusedopt.backends.reference.arithmetic import ON_SCALARS
+from fusedopt.backends.reference.grad_status import norm_in_fp32, write_grad_status
 from fusedopt.backends.reference.machine import EagerMachine
 from fusedopt.backends.reference.reductions import fold
-from fusedopt.backends.table import grad_norm_of, skip_flag_of
+from fusedopt.backends.table import When, skip_flag_of
 from fusedopt.lang.extents import TENSOR
 from fusedopt.lang.program import Program, Term
 from fusedopt.lang.rule import execute
@@ -39,14 +39,10 @@ class ReferenceBackend(Backend):
 
 
 def _launch(device: torch.device, kernels: Sequence[ops.Kernel], step: Step) -> None:
-    workspace, origin, _, words, _, status = step.buffers[device]
+    workspace, origin, _, words, _, _ = step.buffers[device]
     for kernel in kernels:
         if isinstance(kernel, ops.GradStatus):
-            squares, nonfinite = map(fold, kernel.statistics.view(step)[:2])
-            norm = torch.tensor(ON_SCALARS["sqrt"](squares), dtype=torch.float64, device="cpu")
-            skip = bool(step.found_inf) or (kernel.skip_nonfinite and nonfinite != 0)
-            grad_norm_of(status).copy_(norm)
-            skip_flag_of(status).fill_(skip)
+            write_grad_status(kernel, step)
         else:
             workspace[origin // 8 :].copy_(torch.frombuffer(words, dtype=torch.int64))
 
@@ -60,22 +56,20 @@ class EagerRun:
     indices: Sequence[int]
     #: The results of each term pass through the workspace, where an all-reduce can complete them.
     results: Mapping[Term, Region]
-    may_skip: bool
-    #: The gradient statistics of the whole model, if the step computes them.
+    when: When
+    #: The gradient statistics of the whole model and of this batch, if the step computes them.
+    total_statistics: Region | None
     statistics: Region | None
 
     # Only in this mode can torch write to tensors that were created in it.
     @torch.inference_mode()
     def advance(self, sweeps: range, step: Step) -> None:
         """Run these sweeps. Each rule is a generator, which waits in `step` for the later ones."""
-        status = step.buffers[self.entries[0].kind.device].status if self.may_skip else None
-        if status is not None and skip_flag_of(status):
+        status = step.buffers[self.entries[0].kind.device].status
+        if self.when is not When.ALWAYS and skip_flag_of(status, self.when):
             return
         if sweeps.start == 0:
-            norm = 0.0 if status is None else grad_norm_of(status).item()
-            if math.isinf(norm) and self.statistics and self._computes_in_float64:
-                # The status has the norm in fp32, whose range float64 gradients can exceed.
-                norm = math.sqrt(fold(self.statistics.view(step)[0]))
+            norm = self._norm(fold(total.view(step)[0])) if (total := self.total_statistics) else 0
             places = {term: self._places(term, step) for term in self.results}
             rows = range(len(self.entries))
             step.carried[self] = [self._run(row, step, norm, places) for row in rows]
@@ -84,9 +78,13 @@ class EagerRun:
             for _ in range(len(sweeps) + (sweeps.stop == len(self.program.sweeps))):
                 next(run, None)
 
-    @property
-    def _computes_in_float64(self) -> bool:
-        return self.entries[0].kind.storage.slots["param"].codec.encoding is Encoding.FP64
+    def _norm(self, squares: float) -> float:
+        """Kernels round a norm to fp32, whose range float64 gradients can exceed."""
+        norm, encoding = (
+            norm_in_fp32(squares),
+            self.entries[0].kind.storage.slots["param"].codec.encoding,
+        )
+        return math.sqrt(squares) if math.isinf(norm) and encoding is Encoding.FP64 else norm
 
     def _places(self, term: Term, step: Step) -> Sequence[Tensor]:
         """For each entry, the part of the workspace that holds its result of `term`."""
@@ -104,8 +102,11 @@ class EagerRun:
         if self.program.rule.counts_steps:
             tensors["step"].add_(1)
         options = step.options.of_group(entry.group)
-        machine = EagerMachine(self.program, entry, tensors, options, grad_norm)
-        for number, values in enumerate(execute(self.program.rule, machine)):
+        squares = self.statistics.view(step)[0, entry.position].item() if self.statistics else 0
+        norms = {"grad_norm": grad_norm, "tensor_grad_norm": self._norm(squares)}
+        machine = EagerMachine(self.program, entry, tensors, options, norms)
+        results = execute(self.program.rule, machine, self.program.tracks_norms)
+        for number, values in enumerate(results):
             terms = self.program.sweeps[number].terms
             pairs = [(places[term][row], value) for term, value in zip(terms, values, strict=True)]
             for place, value in pairs:

@@ -30,7 +30,7 @@ class EagerMachine:
         entry: Entry,
         tensors: Mapping[str, Tensor],
         options: Mapping[str, Any],
-        grad_norm: float,
+        norms: Mapping[str, float],
     ) -> None:
         self._program, self._sweeps = program, iter(program.sweeps)
         self._entry, self._tensors, self._storage = entry, tensors, entry.kind.storage
@@ -38,8 +38,8 @@ class EagerMachine:
         self._dtype = torch.promote_types(tensors["param"].dtype, torch.float32).to_real()
         self._numbers: dict[str, Mapping[Any, Any]] = {
             "option": options,
-            "given": {"step": tensors.get("step", 0), "grad_norm": grad_norm},
-            "clipping": {"grad_norm": grad_norm},
+            "given": {"step": tensors.get("step", 0), **norms},
+            "clipping": norms,
             "length": {e: e.length(entry.shard.whole_shape) for e in program.lengths},
             "scalar": tensors,
         }

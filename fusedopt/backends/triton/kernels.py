@@ -168,6 +168,7 @@ def prologue(
     coefficients_offset: tl.int64,
     sums_offset: tl.int64,
     positions: tl.int32,
+    grad_squares_offset: tl.int64,
     PROLOGUE: tl.constexpr,
     ADVANCES_STEP: tl.constexpr,
     OPTION_COUNT: tl.constexpr,
@@ -202,32 +203,14 @@ def prologue(
     for i in tl.static_range(LENGTHS):
         lengths = lengths + (tl.load(row + STATE + STATES + SCALARS + i).to(tl.float64),)
     grad_norm = tl.load(pointer(status, tl.float32) + 0 * row_number).to(tl.float64)
+    grad_squares = pointer(workspace + grad_squares_offset, tl.float64) + tl.load(row + POSITION)
+    own_squares = tl.load(grad_squares, grad_squares_offset != 0, other=0)
+    tensor_grad_norm = tl.sqrt(own_squares).to(tl.float32).to(tl.float64)
 
-    k, scalars = PROLOGUE(options, (step, grad_norm), scalars, lengths, own_sums)
+    k, scalars = PROLOGUE(options, (step, grad_norm, tensor_grad_norm), scalars, lengths, own_sums)
 
     for i in tl.static_range(len(k)):
         tl.store(coefficients + row_number * len(k) + i, k[i].to(tl.float32), live)
     for i in tl.static_range(SCALARS):
         if SCALAR_WRITES >> i & 1:
             tl.store(scalar_at(row, STATE + STATES + i), scalars[i], live)
-
-
-@kernel
-def grad_status(
-    workspace: tl.int64,
-    status: tl.int64,
-    found_inf: tl.int64,
-    statistics_offset: tl.int64,
-    positions: tl.int32,
-    SKIP_NONFINITE: tl.constexpr,
-    READS_FOUND_INF: tl.constexpr,
-):
-    """One program. The statistics are a row of squares, then a row of finiteness tests."""
-    sums = pointer(workspace + statistics_offset, tl.float64)
-    tl.store(pointer(status, tl.float32), tl.sqrt(folded(False, sums, positions)).to(tl.float32))
-    skip = tl.full((), 0, tl.int1)
-    if SKIP_NONFINITE:
-        skip |= folded(False, sums + positions, positions) != 0
-    if READS_FOUND_INF:
-        skip |= tl.load(pointer(found_inf, tl.float32)) != 0
-    tl.store(skip_flag(status), skip.to(tl.int8))

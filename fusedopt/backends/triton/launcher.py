@@ -15,8 +15,8 @@ from torch import Tensor
 
 from fusedopt.backends import devices, operations as ops
 from fusedopt.backends.interface import Backend, Buffers, Step
-from fusedopt.backends.table import CHUNK, LANES, TILE_COLUMNS, FrameOffsets
-from fusedopt.backends.triton import kernels, passes, slabs, tiles
+from fusedopt.backends.table import CHUNK, LANES, STATUS_BYTES, TILE_COLUMNS, FrameOffsets, When
+from fusedopt.backends.triton import grad_status, kernels, passes, slabs, tiles
 from fusedopt.codegen.triton import stage_source
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Program
@@ -108,11 +108,15 @@ def _bind(op: Any) -> Callable[[int, int, int], None]:
     if isinstance(op, ops.GradStatus):
         known = dict(statistics_offset=op.statistics.offset, positions=op.statistics.shape[1])
         known.update(SKIP_NONFINITE=op.skip_nonfinite, READS_FOUND_INF=op.reads_found_inf)
-        return launcher(kernels.grad_status, op.device, [1], _SMALL_THREADS, False, **known)
+        known.update(controls_offset=op.controls, SKIPS_SPIKES=op.skips_spikes)
+        return launcher(grad_status.grad_status, op.device, [1], _SMALL_THREADS, False, **known)
     frame = op.frame
     known = frame._asdict() | {f"{name}_offset": value for name, value in frame._asdict().items()}
     launch = (_bind_pass if isinstance(op, ops.SlabPass) else _bind_stage)(op, known)
-    return lambda workspace, status, _: launch(workspace, status if frame.may_skip else workspace)
+    if frame.when == When.ALWAYS:
+        return lambda workspace, *_: launch(workspace, workspace)
+    offset = STATUS_BYTES * (frame.when == When.SKIPPED)
+    return lambda workspace, status, _: launch(workspace, status + offset)
 
 
 def _bind_pass(op: ops.SlabPass, known: dict[str, Any]) -> Callable[..., None]:

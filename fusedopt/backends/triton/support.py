@@ -53,15 +53,15 @@ def load_triton(device: torch.device) -> Backend:
     if device.type != ("cpu" if triton.knobs.runtime.interpret else "cuda"):
         raise UnavailableError("it takes GPU tensors, or CPU tensors under TRITON_INTERPRET=1")
 
-    from fusedopt.backends.triton import kernels, launcher
+    from fusedopt.backends.triton import grad_status, launcher
 
     with devices.guard(device):
         try:
-            # A trial launch, which reads no statistics and writes one status.
-            status = torch.zeros(2, dtype=torch.float32, device=device)
-            flags = dict(SKIP_NONFINITE=False, READS_FOUND_INF=False)
-            launch = launcher.launcher(kernels.grad_status, device, [1], 128, **flags)
-            launch(status.data_ptr(), status.data_ptr(), 0, 0, 0)
+            # A trial launch, with a workspace of zeros and no statistics.
+            workspace, status = torch.zeros(2, 4, dtype=torch.float32, device=device)
+            flags = dict(SKIP_NONFINITE=False, READS_FOUND_INF=False, SKIPS_SPIKES=False)
+            launch = launcher.launcher(grad_status.grad_status, device, [1], 128, False, **flags)
+            launch(workspace.data_ptr(), status.data_ptr(), 0, 0, 0, 0)
         except Exception as error:
             # Triton builds its launchers with the system's C compiler, and fails in many ways.
             raise UnavailableError(f"Triton cannot launch a kernel: {error!r}") from error

@@ -4,8 +4,8 @@ import ctypes
 import struct
 
 from fusedopt.backends.native import NativeBackend, import_native
-from fusedopt.lang.tracer import trace
-from fusedopt.optim import COMPILED_RULES
+from fusedopt.backends.table import STATUS_BYTES, When
+from fusedopt.optim import COMPILED_RULES, compiled_programs
 from fusedopt.state.codecs import Encoding
 from tests.support.machine_code import cuobjdump
 from tests.support.ptx.parser import parse
@@ -17,7 +17,7 @@ _SLICE_OF_CODES = 8192
 _STAGES = {
     stage_id: stage
     for rule in COMPILED_RULES
-    for program in map(trace, rule.variants())
+    for program in compiled_programs(rule)
     for stage_id, stage in zip(program.stage_ids, program.stages, strict=True)
 }
 
@@ -55,9 +55,10 @@ class _Launches:
         def arguments(workspace, words, previous, status, found_inf):
             f = frame
             addresses = (workspace + offset for offset in (f.coefficients, f.partials, f.sums))
-            status = status if f.may_skip else workspace
-            fields = workspace + f.table, *f[1:9], *addresses, f.positions, status
-            return struct.pack("Q4q4i3QqQQ", *fields, workspace + f.options), *more
+            status = workspace if f.when == When.ALWAYS else status + STATUS_BYTES * (f.when - 1)
+            squares = f.grad_squares and workspace + f.grad_squares
+            fields = workspace + f.table, *f[1:9], *addresses, f.positions, squares, status
+            return struct.pack("Q4q4i3QqQQQ", *fields, workspace + f.options), *more
 
         self._launches.append((name, stage, grid, arguments))
 
@@ -109,10 +110,10 @@ class _Launches:
         )
         self._append("fold_lines_kernel", [frame.chunks, blocks], frame, fold)
 
-    def grad_status(self, statistics, positions, skip_nonfinite):
+    def grad_status(self, statistics, positions, skip_nonfinite, controls):
         def arguments(workspace, words, previous, status, found_inf):
-            fields = workspace + statistics, positions, found_inf, skip_nonfinite, status
-            return [struct.pack("QqQ?Q", *fields)]
+            fields = workspace + statistics, positions, found_inf, skip_nonfinite
+            return [struct.pack("QqQ?QQ", *fields, workspace + controls, status)]
 
         self._launches.append(("grad_status_kernel", None, [1], arguments))
 

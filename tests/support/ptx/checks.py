@@ -10,8 +10,8 @@ from fusedopt.backends.table import CHUNK, LANES, TILE_COLUMNS
 from tests.support.cases import MAIN_STORAGE, SUMMING, TILED, TYPICAL
 from tests.support.ptx.backends import triton_ptx_backend
 from tests.support.ptx.machine import Machine
-from tests.support.runs import assert_moved, assert_parity, normal, typical
-from tests.support.targets import Target
+from tests.support.runs import assert_moved, assert_parity, assert_same_outcome, normal, typical
+from tests.support.targets import REFERENCE, Target
 
 CASES = [(name, "bf16-master") for name in ("Adam", "Lamb", "Adan", "LARS")]
 CASES += [("AdamW", storage) for storage in MAIN_STORAGE]
@@ -24,6 +24,7 @@ SLAB_CASES = [("Adafactor", "fp32"), ("SM3", "bf16-stochastic"), ("AdamP", "bf16
 LEAST_TRAFFIC = [
     ("AdamW", "fp32", {}, 16, 12),
     ("AdamW", "fp32", {"max_grad_norm": 1.0}, 20, 12),
+    ("AdamW", "fp32", {"max_grad_norm": 1.0, "track_norms": True}, 20, 12),
     ("Adam", "fp32", {}, 20, 16),
     ("Lamb", "fp32", {}, 28, 12),
     ("Adan", "fp32", {}, 24, 20),
@@ -83,6 +84,18 @@ def assert_exact_in_eight_bits(target, name, storage):
     assert "exp_avg_codes" in run.optimizer.state[run.params[0]]
 
 
+def assert_reports_exact(target):
+    """The norms of taken and skipped steps, and a spike just after the window has wrapped."""
+    options = dict(track_norms=True, max_tensor_grad_norm=2.0, skip_spikes=3.0)
+    runs = [typical(t, "AdamW", [(LANES + 5,), (3,)], **options) for t in (target, REFERENCE)]
+    for run in runs:
+        run.train([1]).optimizer._step_history.set_window([30 + n % 5 for n in range(127)])
+    for seed, factor in enumerate((1, 1, 2, math.inf, 1)):
+        grads = [factor * grad for grad in normal([(LANES + 5,), (3,)], seed)]
+        assert_same_outcome(*(run.step(grads).optimizer for run in runs))
+    assert runs[0].optimizer.skipped_steps == 2
+
+
 def measure(machine, target, name, storage, options):
     """Bytes by direction and width, for each element of a whole chunk."""
     run = typical(target, name, [(CHUNK // 512, 512)], storage, **options).train([1])
@@ -119,6 +132,7 @@ def main(architecture):
         assert_exact_on_slabs(target, *case)
     for case in EIGHT_BIT_CASES:
         assert_exact_in_eight_bits(target, *case)
+    assert_reports_exact(target)
     for case in LEAST_TRAFFIC:
         assert_least_traffic(machine, target, case, elements=4)
 

@@ -1,0 +1,48 @@
+// Decides whether a step is skipped, and keeps the history of those decisions.
+#pragma once
+
+#include "core/primitives.h"
+
+namespace fusedopt {
+
+FUSEDOPT_INLINE double& field(double* history, History which) { return history[int(which)]; }
+
+// Whether `norm` is more than `limit` sample deviations above the mean of the window. The norm then
+// joins the window either way, so that a lasting rise is soon accepted.
+FUSEDOPT_INLINE bool note_norm(double* history, double norm, double limit) {
+  double* window = &field(history, History::kWindow);
+  const int64_t seen = int64_t(field(history, History::kNormsSeen));
+  const int count = at_most(kSpikeWindow, seen);
+  const auto oldest_first = [&](int i) { return window[(seen - count + i) % kSpikeWindow]; };
+  bool is_spike = false;
+  if (count >= kLeastNorms) {
+    double sum = 0, squares = 0;
+    for (int i = 0; i < count; ++i) sum += oldest_first(i);
+    const double mean = sum / count;
+    for (int i = 0; i < count; ++i) squares += (oldest_first(i) - mean) * (oldest_first(i) - mean);
+    is_spike = norm > mean + limit * root(squares / (count - 1));
+  }
+  window[seen % kSpikeWindow] = norm;
+  field(history, History::kNormsSeen) += 1;
+  return is_spike;
+}
+
+// One thread calls this, with the sums of the statistics' two rows.
+FUSEDOPT_INLINE void write_grad_status(const GradStatusInputs& inputs, double squares,
+                                       double nonfinite) {
+  const float norm = float(root(squares));
+  bool skip = inputs.found_inf != nullptr && *inputs.found_inf != 0;
+  skip = skip || (inputs.skip_nonfinite && nonfinite != 0);
+  if (double* history = reinterpret_cast<double*>(inputs.controls[0])) {
+    // Finite gradients can have an infinite norm, which would spoil the window.
+    if (const double limit = same_bits<double>(inputs.controls[1]); limit != 0 && !skip) {
+      skip = norm - norm != 0 || note_norm(history, norm, limit);
+    }
+    field(history, History::kSkipped) += skip;
+    field(history, History::kInARow) = skip ? field(history, History::kInARow) + 1 : 0;
+  }
+  inputs.status[0] = {norm, skip};
+  inputs.status[1] = {norm, !skip};
+}
+
+}  // namespace fusedopt

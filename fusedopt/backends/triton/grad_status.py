@@ -1,0 +1,77 @@
+"""Decides whether a step is skipped: the twin of csrc/core/grad_status.h."""
+
+import triton
+import triton.language as tl
+
+from fusedopt.backends import table
+from fusedopt.backends.triton.apply import pointer, skip_flag
+from fusedopt.backends.triton.kernels import kernel
+from fusedopt.backends.triton.reduce import folded
+
+SKIPPED = tl.constexpr(table.History.SKIPPED.value)
+IN_A_ROW = tl.constexpr(table.History.IN_A_ROW.value)
+NORMS_SEEN = tl.constexpr(table.History.NORMS_SEEN.value)
+WINDOW = tl.constexpr(table.History.WINDOW.value)
+SPIKE_WINDOW = tl.constexpr(table.SPIKE_WINDOW)
+LEAST_NORMS = tl.constexpr(table.LEAST_NORMS)
+STATUS_BYTES = tl.constexpr(table.STATUS_BYTES)
+
+
+@triton.jit
+def note_norm(history, norm, limit, joins):
+    """Whether `norm` is a spike. It enters the window if `joins`."""
+    seen = tl.load(history + NORMS_SEEN).to(tl.int64)
+    count = tl.minimum(seen, SPIKE_WINDOW)
+    total, squares, index = tl.full((), 0, tl.float64), tl.full((), 0, tl.float64), seen - count
+    while index < seen:
+        total += tl.load(history + WINDOW + index % SPIKE_WINDOW)
+        index += 1
+    # With fewer norms the result is not used, and these divisors only keep it finite.
+    divisor = tl.maximum(count, LEAST_NORMS).to(tl.float64)
+    mean, index = total / divisor, seen - count
+    while index < seen:
+        distance = tl.load(history + WINDOW + index % SPIKE_WINDOW) - mean
+        squares += distance * distance
+        index += 1
+    # Every thread reads the history, and one of them writes it.
+    tl.debug_barrier()
+    tl.store(history + WINDOW + seen % SPIKE_WINDOW, norm, joins)
+    tl.store(history + NORMS_SEEN, (seen + 1).to(tl.float64), joins)
+    return (count >= LEAST_NORMS) & (norm > mean + limit * tl.sqrt(squares / (divisor - 1)))
+
+
+@kernel
+def grad_status(
+    workspace: tl.int64,
+    status: tl.int64,
+    found_inf: tl.int64,
+    statistics_offset: tl.int64,
+    positions: tl.int32,
+    controls_offset: tl.int64,
+    SKIP_NONFINITE: tl.constexpr,
+    READS_FOUND_INF: tl.constexpr,
+    SKIPS_SPIKES: tl.constexpr,
+):
+    """One program. The statistics are a row of squares, then a row of finiteness tests."""
+    sums = pointer(workspace + statistics_offset, tl.float64)
+    norm = tl.sqrt(folded(False, sums, positions)).to(tl.float32)
+    skip = tl.full((), 0, tl.int1)
+    if SKIP_NONFINITE:
+        skip |= folded(False, sums + positions, positions) != 0
+    if READS_FOUND_INF:
+        skip |= tl.load(pointer(found_inf, tl.float32)) != 0
+    history_address = tl.load(pointer(workspace + controls_offset, tl.int64))
+    history = pointer(history_address, tl.float64)
+    if SKIPS_SPIKES:
+        limit = tl.load(pointer(workspace + controls_offset, tl.float64) + 1)
+        skip |= ~(norm < float("inf"))
+        skip |= note_norm(history, norm.to(tl.float64), limit, ~skip)
+    if history_address != 0:
+        skipped, in_a_row = tl.load(history + SKIPPED), tl.load(history + IN_A_ROW)
+        tl.debug_barrier()
+        tl.store(history + SKIPPED, skipped + skip.to(tl.float64))
+        tl.store(history + IN_A_ROW, tl.where(skip, in_a_row + 1, 0))
+    for opposite in tl.static_range(2):
+        own = status + opposite * STATUS_BYTES
+        tl.store(pointer(own, tl.float32), norm)
+        tl.store(skip_flag(own), skip.to(tl.int8) ^ opposite)

@@ -1,0 +1,56 @@
+"""Has a Trainer's optimizer step inside the backward pass of each last micro-batch."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from torch import Tensor
+from transformers import TrainerCallback
+
+from fusedopt.compat.trainer_link import overrides
+from fusedopt.optim.base import FusedOptimizer
+from fusedopt.step.in_backward import needs_all_gradients
+
+
+class StepInBackward(TrainerCallback):  # type: ignore[misc]
+    """While the Trainer trains, this answers two of its calls to accelerate."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.optimizer: FusedOptimizer | None = None
+        self._check()
+
+    def _check(self) -> None:
+        args, accelerator = self._trainer.args, self._trainer.accelerator
+        if args.max_grad_norm and args.max_grad_norm > 0:
+            raise needs_all_gradients("the Trainer's max_grad_norm", "; set it to 0")
+        if accelerator.scaler is not None:
+            raise needs_all_gradients("the GradScaler of fp16=True", "; train in bf16")
+        kind = accelerator.distributed_type.value
+        if kind != "NO" and not getattr(accelerator, "is_fsdp2", False):
+            raise RuntimeError(f"step_in_backward needs one process or FSDP2, and not {kind}")
+        for callback in self._trainer.callback_handler.callbacks:
+            if overrides(callback, TrainerCallback, ["on_pre_optimizer_step"]):
+                raise needs_all_gradients(f"{type(callback).__name__}.on_pre_optimizer_step")
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._check()
+        self._trainer.accelerator.backward = self._backward
+        self._trainer.accelerator.clip_grad_norm_ = self._norm_to_log
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        for name in ("backward", "clip_grad_norm_"):
+            vars(self._trainer.accelerator).pop(name, None)
+
+    def _backward(self, loss: Tensor, **kwargs: Any) -> None:
+        assert self.optimizer
+        accelerator = self._trainer.accelerator
+        is_last = accelerator.sync_gradients
+        with self.optimizer.step_in_backward() if is_last else contextlib.nullcontext():
+            type(accelerator).backward(accelerator, loss, **kwargs)
+
+    def _norm_to_log(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        """The gradients are gone by now. Given None, the Trainer logs no norm."""
+        assert self.optimizer
+        return self.optimizer.grad_norm

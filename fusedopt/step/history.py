@@ -1,0 +1,132 @@
+"""What an optimizer knows of its earlier steps: how many were skipped, and their recent norms.
+
+The gradient status kernel keeps these numbers on the device, so a step never waits for them.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedopt._torch import local
+from fusedopt.backends import devices
+from fusedopt.backends.interface import Step
+from fusedopt.backends.table import SPIKE_WINDOW, History, recent_norms
+from fusedopt.state.types import Group, parameter_names
+
+#: A loss scaler that halves its scale from 2^32 is never this long in finding a good one.
+_LONG_RUN = 40
+#: The host looks at the run's length once in this many steps.
+_STEPS_BETWEEN_LOOKS = 10
+
+
+class _Look(NamedTuple):
+    """What the host has asked the device for."""
+
+    in_a_row: devices.Transfer
+    #: The largest magnitude of each gradient, by name. Empty unless the run was already long.
+    peaks: dict[str, devices.Transfer]
+
+
+class StepHistory:
+    """Pickled optimizers name this class, and hold its numbers."""
+
+    _numbers: Tensor | None = None
+    _steps, _has_warned = 0, False
+    _look: _Look | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_numbers": self._numbers}
+
+    def on(self, device: torch.device) -> Tensor:
+        """The numbers of `table.History`, which this moves to `device` if they are elsewhere."""
+        if self._numbers is None or self._numbers.device != device:
+            if devices.is_capturing(device):
+                raise RuntimeError("take one ordinary step before capturing a CUDA graph")
+            with torch.inference_mode(False):
+                size = History.WINDOW + SPIKE_WINDOW
+                numbers = torch.zeros(size, dtype=torch.float64, device=device)
+                self._numbers = numbers if self._numbers is None else numbers.copy_(self._numbers)
+        return self._numbers
+
+    def prepare_for_capture(self, lr: object) -> None:
+        """Go to the GPU that has this learning rate, unless the numbers are on a GPU already."""
+        is_ready = self._numbers is not None and not devices.is_host(self._numbers.device)
+        is_on_gpu = isinstance(lr, Tensor) and not (devices.is_host(lr.device) or lr.is_meta)
+        if (
+            isinstance(lr, Tensor)
+            and is_on_gpu
+            and not (is_ready or devices.is_capturing(lr.device))
+        ):
+            self.on(lr.device)
+
+    def skipped(self) -> Tensor:
+        if self._numbers is None:
+            return torch.zeros((), dtype=torch.int64, device="cpu")
+        return self._numbers[History.SKIPPED].long()
+
+    def window(self) -> list[float]:
+        """The norms that `skip_spikes` compares with, oldest first. Waits for the device."""
+        return [] if self._numbers is None else recent_norms(self._numbers)
+
+    def set_window(self, norms: Sequence[float]) -> None:
+        """This writes in place, since a CUDA graph may hold the address."""
+        if norms or self._numbers is not None:
+            numbers = self.on(torch.device("cpu")) if self._numbers is None else self._numbers
+            norms = norms[-SPIKE_WINDOW:]
+            values = torch.tensor([len(norms), *norms], dtype=torch.float64, device="cpu")
+            numbers[History.NORMS_SEEN : History.WINDOW + len(norms)] = values
+
+    def watch(self, step: Step, groups: Sequence[Group]) -> None:
+        """Warn once of each long run of skipped steps. Call this after every step that may skip.
+
+        Each look reads what the last one asked for, and only if that has arrived.
+        """
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_LOOKS or step.history is None:
+            return
+        last = self._look
+        if devices.is_capturing(step.history.device) or (last and not _has_arrived(last)):
+            return
+        run = int(last.in_a_row.read()) if last else 0
+        is_new = run >= _LONG_RUN and not self._has_warned
+        warns = is_new and bool(last and last.peaks)
+        self._has_warned = run >= _LONG_RUN and (self._has_warned or warns)
+        peaks = _peaks(step, groups) if is_new and not warns else {}
+        self._look = _Look(devices.Transfer(step.history[History.IN_A_ROW]), peaks)
+        if last and warns:
+            _warn(run, {name: peak.read() for name, peak in last.peaks.items()})
+
+
+def _has_arrived(look: _Look) -> bool:
+    return all(each.has_arrived() for each in (look.in_a_row, *look.peaks.values()))
+
+
+@torch.no_grad()
+def _peaks(step: Step, groups: Sequence[Group]) -> dict[str, devices.Transfer]:
+    """A step that only obeys a scaler's flag has no statistics, so torch measures the gradients."""
+    params = (param for group in groups for param in group["params"])
+    names = dict(zip(map(id, params), parameter_names(groups), strict=True))
+    return {
+        names[id(param)]: devices.Transfer(torch.linalg.vector_norm(local(grad), math.inf))
+        for param, grad in zip(step.params, step.grads, strict=True)
+        if local(grad).numel()
+    }
+
+
+def _warn(run: int, peaks: dict[str, float]) -> None:
+    if bad := [name for name, peak in peaks.items() if not math.isfinite(peak)]:
+        others = f", and so were {len(bad) - 1} more" * (len(bad) > 1)
+        clue = f"The gradient of {bad[0]} was infinite or NaN{others}"
+    else:
+        name = max(peaks, key=peaks.__getitem__)
+        clue = (
+            f"This process's gradients were finite, and that of {name} reached {peaks[name]:.3g}; "
+            "the cause may be another rank, or the scaler's other optimizers"
+        )
+    warnings.warn(f"at least {run} optimizer steps in a row were skipped. {clue}", stacklevel=2)

@@ -1,0 +1,72 @@
+"""Keeps the per-tensor sums of the last step on the device, until the user asks for them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedopt.backends import devices
+from fusedopt.backends.interface import Buffers, Region
+from fusedopt.plan.plan import StepPlan
+from fusedopt.step.graphs import Captures
+
+
+class TensorNorms(NamedTuple):
+    """The 2-norms of one whole tensor in one step."""
+
+    #: After unscaling, and before clipping.
+    grad: float
+    #: After the step. For a 16-bit weight this is its master, or its value before rounding.
+    weight: float
+    #: How far the step moved the weight, with its decay. It is 0 if the step was skipped.
+    update: float
+
+
+class Reading(NamedTuple):
+    is_finite: bool
+    #: None without `track_norms`.
+    norms: TensorNorms | None
+
+
+class Measurements:
+    """A small workspace is simply kept, so most steps pay nothing. A large one must be released."""
+
+    def __init__(
+        self, plan: StepPlan, buffers: dict[torch.device, Buffers], captures: Captures
+    ) -> None:
+        self._plan, self._buffers = plan, buffers
+        self._copies: dict[Region, Tensor] = {}
+        if captures.options or not plan.is_small:
+            for number, region in enumerate(plan.measurements):
+                self._copies[region] = captures.copy_of(self._of(region), number)
+            self._buffers = {}
+
+    def _of(self, region: Region) -> Tensor:
+        return (
+            region.within(self._buffers[region.device]) if self._buffers else self._copies[region]
+        )
+
+    @staticmethod
+    def read(parts: Sequence[Measurements]) -> dict[int, Reading]:
+        """A reading for each position that was measured, in order. Waits for the device once."""
+        transfers = [
+            {region: devices.Transfer(part._of(region)) for region in part._plan.measurements}
+            for part in parts
+        ]
+        readings = {}
+        for part, own in zip(parts, transfers, strict=True):
+            rows = {region: transfer.read() for region, transfer in own.items()}
+            for batch in part._plan.batches:
+                assert batch.statistics
+                grads, nonfinite = rows[batch.statistics]
+                squares = [grads, *rows[batch.norms]] if batch.norms else []
+                for position in (entry.position for entry in batch.entries):
+                    norms = [math.sqrt(row[position]) for row in squares]
+                    readings[position] = Reading(
+                        nonfinite[position] == 0, TensorNorms(*norms) if norms else None
+                    )
+        return dict(sorted(readings.items()))

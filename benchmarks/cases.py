@@ -23,6 +23,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "AdaBelief"], _DECAYING),
     **dict.fromkeys(["AdaBound", "Yogi", "SophiaG", "MADGRAD"], _DECAYING),
     **dict.fromkeys(["AdamWScheduleFree", "SGDScheduleFree", "NovoGrad", "AdamP"], _DECAYING),
+    **dict.fromkeys(["Lion", "RMSprop", "AdEMAMix", "StableAdamW"], _DECAYING),
     "SGDP": _WITH_MOMENTUM,
     "SM3": dict(lr=1e-4, momentum=0.9),
     "Adafactor": dict(weight_decay=0.01),

@@ -46,6 +46,11 @@ _UPSTREAMS: dict[str, dict[str, Any]] = {
     "NovoGrad": _packaged("torch_optimizer.NovoGrad", "timm.optim.NvNovoGrad"),
     "AdamP": _packaged("adamp.AdamP", "timm.optim.AdamP"),
     "SGDP": _packaged("adamp.SGDP", "timm.optim.SGDP"),
+    "Lion": _packaged("timm.optim.Lion", "optimi.Lion", "bitsandbytes.optim.Lion32bit"),
+    "RMSprop": _torchs("RMSprop", "loop", "foreach"),
+    # Its authors publish no package.
+    "AdEMAMix": _packaged("pytorch_optimizer.AdEMAMix", "bitsandbytes.optim.AdEMAMix32bit"),
+    "StableAdamW": _packaged("optimi.StableAdamW"),
     "SM3": _packaged("pytorch_optimizer.SM3"),
     "Adafactor": _packaged(
         "transformers.Adafactor", "timm.optim.Adafactor", "torch.optim.Adafactor"

@@ -38,6 +38,12 @@ class Switches(TypedDict, total=False):
     differentiable: bool
 
 
+class AfterMaximize(OwnKeywords, total=False):
+    capturable: bool
+    fused: bool | None
+    differentiable: bool
+
+
 class AfterForeach(OwnKeywords, Switches, total=False):
     capturable: bool
 

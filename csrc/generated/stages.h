@@ -11,15 +11,18 @@
 #include "generated/adamp.h"
 #include "generated/adamw_schedule_free.h"
 #include "generated/adan.h"
+#include "generated/ademamix.h"
 #include "generated/dummy.h"
 #include "generated/grad_statistics.h"
 #include "generated/lamb.h"
 #include "generated/lars.h"
+#include "generated/lion.h"
 #include "generated/madgrad.h"
 #include "generated/nadam.h"
 #include "generated/novograd.h"
 #include "generated/onebit_adam.h"
 #include "generated/radam.h"
+#include "generated/rmsprop.h"
 #include "generated/scale.h"
 #include "generated/schedule_free_switch.h"
 #include "generated/sgd.h"
@@ -28,6 +31,7 @@
 #include "generated/sm3.h"
 #include "generated/sophia.h"
 #include "generated/sophia_hessian.h"
+#include "generated/stable_adamw.h"
 #include "generated/weight_norm.h"
 #include "generated/yogi.h"
 
@@ -77,6 +81,8 @@ using Stages = List<
     AdamwScheduleFreeStage0,
     AdanStage0,
     AdanWithNormsStage0,
+    AdemamixStage0,
+    AdemamixSlowOnlyStage0,
     DummyStage0,
     GradStatisticsStage0,
     GradStatisticsZerosStage0,
@@ -92,6 +98,9 @@ using Stages = List<
     LarsWithNormsStage1,
     LarsMomentumWithNormsStage0,
     LarsMomentumWithNormsStage1,
+    LionStage0,
+    LionCautionStage0,
+    LionCautionStage1,
     MadgradStage0,
     MadgradMomentumStage0,
     NadamStage0,
@@ -101,6 +110,10 @@ using Stages = List<
     NovogradMaxNormStage1,
     OnebitAdamStage0,
     RadamStage0,
+    RmspropStage0,
+    RmspropCenteredStage0,
+    RmspropMomentumStage0,
+    RmspropMomentumCenteredStage0,
     ScaleStage0,
     ScheduleFreeSwitchStage0,
     SgdStage0,
@@ -153,6 +166,8 @@ using Stages = List<
     Sm3MomentumAxes5Stage5,
     SophiaStage0,
     SophiaHessianStage0,
+    StableAdamwStage0,
+    StableAdamwStage1,
     WeightNormStage0,
     YogiStage0>;
 
@@ -208,7 +223,12 @@ using RareStages = List<
     AdampProjectsWithNormsStage2,
     AdampProjectsWithNormsStage3,
     AdamwScheduleFreeWithNormsStage0,
+    AdemamixWithNormsStage0,
+    AdemamixSlowOnlyWithNormsStage0,
     DummyWithNormsStage0,
+    LionWithNormsStage0,
+    LionCautionWithNormsStage0,
+    LionCautionWithNormsStage1,
     MadgradWithNormsStage0,
     MadgradMomentumWithNormsStage0,
     NadamWithNormsStage0,
@@ -218,6 +238,10 @@ using RareStages = List<
     NovogradMaxNormWithNormsStage1,
     OnebitAdamWithNormsStage0,
     RadamWithNormsStage0,
+    RmspropWithNormsStage0,
+    RmspropCenteredWithNormsStage0,
+    RmspropMomentumWithNormsStage0,
+    RmspropMomentumCenteredWithNormsStage0,
     SgdScheduleFreeWithNormsStage0,
     SgdpWithNormsStage0,
     SgdpProjectsWithNormsStage0,
@@ -263,6 +287,8 @@ using RareStages = List<
     Sm3MomentumAxes5WithNormsStage4,
     Sm3MomentumAxes5WithNormsStage5,
     SophiaWithNormsStage0,
+    StableAdamwWithNormsStage0,
+    StableAdamwWithNormsStage1,
     YogiWithNormsStage0>;
 
 using RareTiledPrograms = List<

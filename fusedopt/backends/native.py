@@ -43,12 +43,21 @@ class NativeBackend(Backend):
                 "runs on Triton"
             )
         for needed in (program, trace(GradStatistics())):
-            if needed.stage_ids[0] not in self._stages:
+            if needed.stage_ids[0] in self._stages:
+                continue
+            if (
+                type(needed.rule).__module__.startswith("fusedopt.")
+                and needed.rule in type(needed.rule)().variants()
+            ):
                 raise UnavailableError(
                     f"it was not compiled from this version of the rule {needed.rule.name!r}; "
-                    "a rule of your own runs on Triton and the reference, and after changing a "
-                    "built-in one, run `make generate` and build again"
+                    "install fusedopt again, or in a clone run `make generate build`"
                 )
+            raise UnavailableError(
+                f"it holds only the built-in rules, and not {needed.rule.variant_name!r}. Such a "
+                "rule runs as Triton kernels on a GPU, and as the reference on a CPU; pass "
+                'backend="reference" to say that you expect this'
+            )
 
     def bind(self, device: torch.device, kernels: Sequence[ops.Kernel]) -> Callable[[Step], None]:
         launches = self._module.Launches(self._engine)

@@ -1,9 +1,9 @@
-"""bitsandbytes' `Adam8bit` and `AdamW8bit`, over fusedopt's own 8-bit format."""
+"""bitsandbytes' 8-bit optimizers, over fusedopt's own 8-bit format."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,6 +13,10 @@ from typing_extensions import Unpack
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.optim import checks
 from fusedopt.optim.adam import AdamFamily
+from fusedopt.optim.ademamix import AdEMAMix
+from fusedopt.optim.base import FusedOptimizer
+from fusedopt.optim.lion import Lion
+from fusedopt.optim.rmsprop import RMSprop
 from fusedopt.state import layout, plain
 from fusedopt.state.spec import StateSpec
 from fusedopt.state.types import Group, State
@@ -21,10 +25,71 @@ from fusedopt.state.types import Group, State
 _NESTED = "__bnb_optimizer_quant_state__"
 #: The elements that share a scale: 2,048 before bitsandbytes 0.44. A checkpoint does not say which.
 _BLOCK_SIZES = (256, 2048)
+#: The values that are accepted for arguments which have no effect here. The first is the default.
+_ACCEPTED: dict[str, tuple[object, ...]] = {
+    "optim_bits": (32, 8),
+    "args": (None,),
+    "percentile_clipping": (100,),
+    "block_wise": (True,),
+}
 _NO_PAGING = "fusedopt has no paged state, and keeps all of it in the parameter's own memory"
 
 
-class Adam8bit(AdamFamily):
+class _EightBit(FusedOptimizer):
+    """What bitsandbytes' classes share: 8-bit state by default, and its checkpoints."""
+
+    #: Our names for bitsandbytes' "state1" and "state2". A tuple names tensors that it stacks.
+    _their_state: ClassVar[tuple[str | tuple[str, ...], ...]]
+
+    def _set_storage(
+        self, common: Any, min_8bit_size: int, is_paged: bool = False, **idle: Any
+    ) -> None:
+        """Check bitsandbytes' own arguments, and put our defaults for storage into `common`."""
+        checks.switch("is_paged", is_paged)
+        if is_paged:
+            raise ValueError(f"is_paged=True is not supported: {_NO_PAGING}")
+        for name, given in idle.items():
+            if given not in (accepted := _ACCEPTED[name]):
+                raise ValueError(f"{name}={given!r} is not supported; leave it at {accepted[0]!r}")
+        self.min_8bit_size = plain.of(min_8bit_size)
+        checks.non_negative("min_8bit_size", self.min_8bit_size)
+        common.setdefault("state_dtype", "8bit")
+        has_masters = common.setdefault("master_weights", False)
+        common.setdefault("stochastic_rounding", not has_masters)
+
+    @property
+    def _least_8bit_numel(self) -> int:  # type: ignore[override]
+        return int(self.min_8bit_size)
+
+    def _adopt_options(self, group: Group) -> None:
+        """Translate a saved group's options in place, or raise if they are another algorithm's."""
+
+    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
+        self._adopt_options(group)
+        if not params:
+            return
+        own = self._group_of(params[0], "load_state_dict")
+        rule, settings = self._rule(own | group), self._settings().of_group(own)
+        for index, (state, param) in enumerate(zip(states, params, strict=True)):
+            state.update(state.pop(_NESTED, {}))
+            if "state1" in state:
+                name = f"parameter {index} of its group"
+                _translate(state, self._their_state, name)
+                spec = StateSpec.of(param, param.dtype, rule, settings)
+                # Narrowing each tensor at once spares memory an fp32 copy of all the moments.
+                spec.checked_copy(state, name)
+                spec.change_forms(state)
+
+
+def _drop_ademamix_options(group: Group) -> None:
+    """bitsandbytes saves these for every optimizer with two moments."""
+    if group.pop("alpha", 0):
+        raise ValueError("the checkpoint was saved by bitsandbytes' AdEMAMix")
+    for key in ("t_alpha", "t_beta3"):
+        group.pop(key, None)
+
+
+class Adam8bit(_EightBit, AdamFamily):
     """`bitsandbytes.optim.Adam8bit`. As there, weight decay is decoupled even in this class.
 
     There are no master weights unless you ask for them, and bf16 weights then round stochastically.
@@ -36,6 +101,8 @@ class Adam8bit(AdamFamily):
         is_paged: must be False.
         percentile_clipping, block_wise: older arguments, which must keep their defaults.
     """
+
+    _their_state = ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,
@@ -54,48 +121,14 @@ class Adam8bit(AdamFamily):
         block_wise: bool = True,
         **common: Unpack[AllKeywords],
     ) -> None:
-        checks.switch("is_paged", is_paged)
-        if is_paged:
-            raise ValueError(f"is_paged=True is not supported: {_NO_PAGING}")
-        for name, given, accepted in (
-            ("optim_bits", optim_bits, (32, 8)),
-            ("args", args, (None,)),
-            ("percentile_clipping", percentile_clipping, (100,)),
-            ("block_wise", block_wise, (True,)),
-        ):
-            if given not in accepted:
-                raise ValueError(f"{name}={given!r} is not supported; leave it at {accepted[0]!r}")
-        self.min_8bit_size = plain.of(min_8bit_size)
-        checks.non_negative("min_8bit_size", self.min_8bit_size)
-        common.setdefault("state_dtype", "8bit")
-        has_masters = common.setdefault("master_weights", False)
-        common.setdefault("stochastic_rounding", not has_masters)
+        idle = dict(percentile_clipping=percentile_clipping, block_wise=block_wise)
+        self._set_storage(common, min_8bit_size, is_paged, optim_bits=optim_bits, args=args, **idle)
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
         super().__init__(params, dict(defaults, decoupled_weight_decay=True), **common)
 
-    @property
-    def _least_8bit_numel(self) -> int:  # type: ignore[override]
-        return int(self.min_8bit_size)
-
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        if group.pop("alpha", 0):
-            raise ValueError("the checkpoint was saved by bitsandbytes' AdEMAMix, not by its Adam")
-        for key in ("t_alpha", "t_beta3"):
-            group.pop(key, None)
+    def _adopt_options(self, group: Group) -> None:
+        _drop_ademamix_options(group)
         group["decoupled_weight_decay"] = True
-        if not params:
-            return
-        own = self._group_of(params[0], "load_state_dict")
-        rule, settings = self._rule(own | group), self._settings().of_group(own)
-        for index, (state, param) in enumerate(zip(states, params, strict=True)):
-            state.update(state.pop(_NESTED, {}))
-            if "state1" in state:
-                name = f"parameter {index} of its group"
-                _translate(state, name)
-                spec = StateSpec.of(param, param.dtype, rule, settings)
-                # Narrowing each tensor at once spares memory an fp32 copy of all the moments.
-                spec.checked_copy(state, name)
-                spec.change_forms(state)
 
 
 class AdamW8bit(Adam8bit):
@@ -114,21 +147,132 @@ class AdamW8bit(Adam8bit):
         super().__init__(params, lr, betas, eps, weight_decay, *args, **keywords)
 
 
-def _translate(state: State, name: str) -> None:
-    """Replace bitsandbytes' keys with fp32 moments under torch's."""
+class Lion8bit(_EightBit, Lion):
+    """`bitsandbytes.optim.Lion8bit`, with the storage and the last arguments of `Adam8bit`."""
+
+    _their_state = ("exp_avg",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-4,
+        betas: tuple[Rate, Rate] = (0.9, 0.99),
+        weight_decay: float = 0,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        self._set_storage(common, min_8bit_size, is_paged, args=args)
+        super().__init__(params, lr, betas, weight_decay, **common)
+
+    def _adopt_options(self, group: Group) -> None:
+        # Its RMSprop and SGD have one state as well, but a nonzero eps or a second beta of 0.
+        if group.pop("eps", 0) or 0 in group.get("betas", ())[1:]:
+            raise ValueError(
+                "the checkpoint was saved by another optimizer than bitsandbytes' Lion"
+            )
+
+
+class RMSprop8bit(_EightBit, RMSprop):
+    """`bitsandbytes.optim.RMSprop8bit`, with the storage and the last arguments of `Adam8bit`.
+
+    `momentum` and `centered` work as in torch. bitsandbytes ignores the one and refuses the other.
+    """
+
+    _their_state = ("square_avg",)
+    _unsaved_options = ("momentum",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        self._set_storage(common, min_8bit_size, args=args)
+        super().__init__(params, lr, alpha, eps, weight_decay, momentum, centered, **common)
+
+    def _adopt_options(self, group: Group) -> None:
+        if "betas" in group:
+            group["alpha"], _ = group.pop("betas")
+            if not (group["alpha"] and group.get("eps")):
+                raise ValueError(
+                    "the checkpoint was saved by another optimizer than bitsandbytes' RMSprop"
+                )
+
+
+class AdEMAMix8bit(_EightBit, AdEMAMix):
+    """`bitsandbytes.optim.AdEMAMix8bit`, with the storage and the last arguments of `Adam8bit`.
+
+    `t_alpha` and `t_beta3` become the options `alpha_warmup` and `beta3_warmup`. The slow average
+    stays in fp32, so the state takes 6 bytes a parameter, where bitsandbytes' takes 3.
+    """
+
+    _their_state = (("exp_avg_fast", "exp_avg_slow"), "exp_avg_sq")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        betas: tuple[Rate, Rate, Rate] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        self._set_storage(common, min_8bit_size, is_paged)
+        super().__init__(params, lr, betas, alpha, t_beta3, t_alpha, eps, weight_decay, **common)
+
+    def _adopt_options(self, group: Group) -> None:
+        for theirs, ours in (("t_alpha", "alpha_warmup"), ("t_beta3", "beta3_warmup")):
+            if theirs in group:
+                group[ours] = group.pop(theirs)
+
+
+def _translate(state: State, keys: Sequence[str | tuple[str, ...]], name: str) -> None:
+    """Replace bitsandbytes' keys with fp32 tensors under `keys`."""
     if others := sorted(state.keys() & {"max1", "unorm_vec"}):
         raise ValueError(
             f"the saved state of {name} has {others[0]!r}, which bitsandbytes keeps for LAMB and "
             "under block_wise=False; fusedopt reads neither"
         )
-    for number, key in enumerate(("exp_avg", "exp_avg_sq"), 1):
+    for number, key in enumerate(keys, 1):
         parts = {part: state.pop(f"{part}{number}", None) for part in ("state", "qmap", "absmax")}
-        stored = parts["state"]
-        is_codes = isinstance(stored, Tensor) and stored.dtype == torch.uint8
-        if is_codes or parts["absmax"] is not None:
-            state[key] = _decoded(parts, f"'state{number}' of {name}")
-        elif stored is not None:
-            state[key] = stored
+        title = f"'state{number}' of {name}"
+        pieces = {key: parts} if isinstance(key, str) else _unstacked(parts, key, title)
+        for own_key, piece in pieces.items():
+            stored = piece["state"]
+            is_codes = isinstance(stored, Tensor) and stored.dtype == torch.uint8
+            if is_codes or piece["absmax"] is not None:
+                state[own_key] = _decoded(piece, title)
+            elif stored is not None:
+                state[own_key] = stored
+    if "state2" in state:
+        raise ValueError(f"the saved state of {name} has two moments, and this optimizer keeps one")
+
+
+def _unstacked(parts: Mapping[str, Any], keys: Sequence[str], name: str) -> dict[str, Any]:
+    """The tensors share their map, and have their values and scales stacked along axis 0."""
+    stacked = {part: parts[part] for part in ("state", "absmax") if parts[part] is not None}
+    if not all(
+        isinstance(each, Tensor) and each.shape[:1] == (len(keys),) for each in stacked.values()
+    ):
+        raise ValueError(f"{name} is no stack of {' and '.join(keys)}")
+    return {
+        key: {**parts, **{part: each[index] for part, each in stacked.items()}}
+        for index, key in enumerate(keys)
+    }
 
 
 def _decoded(parts: Mapping[str, Any], name: str) -> Tensor:
@@ -154,5 +298,5 @@ def _decoded(parts: Mapping[str, Any], name: str) -> Tensor:
 
 def __getattr__(name: str) -> NoReturn:
     if name.startswith("Paged"):
-        raise ImportError(f"there is no {name}: {_NO_PAGING}. Use Adam8bit or AdamW8bit")
+        raise ImportError(f"there is no {name}: {_NO_PAGING}. Use the class without Paged")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

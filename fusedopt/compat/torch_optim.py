@@ -6,7 +6,7 @@ from fusedopt.compat import redirect
 from fusedopt.optim import OPTIMIZERS
 
 #: torch's Adafactor is not among these, because it is another algorithm than fusedopt's.
-NAMES = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SGD")
+NAMES = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")
 
 
 def install() -> None:

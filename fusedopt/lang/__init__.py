@@ -1,7 +1,7 @@
 """The language that optimizer rules are written in."""
 
 from fusedopt.lang.contents import MAGNITUDES, SIGNED, SQUARES, Contents
-from fusedopt.lang.elementary import cbrt, power
+from fusedopt.lang.elementary import cbrt, exp, log, power
 from fusedopt.lang.extents import COLUMNS, ROWS, Extent, axis
 from fusedopt.lang.functions import (
     maximum,
@@ -34,6 +34,8 @@ __all__ = [
     "Value",
     "axis",
     "cbrt",
+    "exp",
+    "log",
     "maximum",
     "mean",
     "minimum",

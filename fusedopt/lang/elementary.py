@@ -1,4 +1,4 @@
-"""Powers and roots, as fixed sequences of exact operations. Libraries differ in the last bit."""
+"""Powers, roots and logarithms, as fixed sequences of exact operations. Libraries differ in the last bit."""
 
 from __future__ import annotations
 
@@ -36,6 +36,30 @@ def power(base: Operand, exponent: Value) -> Value:
     base = base if isinstance(base, Value) else where(exponent, base, base)
     of_zero = where(exponent > 0, 0, where(exponent < 0, math.inf, 1))
     return where(base == 0, of_zero, where(base > 0, _exp2(exponent * _log2(base)), math.nan))
+
+
+def exp(value: Value) -> Value:
+    """e to the power of a per-tensor value, to about 13 digits. Below 1e-307 it is 0."""
+    _require_per_tensor("exp", value)
+    exponent = value * (1 / _LN2)
+    return where(exponent < -1022, 0, where(exponent > 1022, math.inf, _exp2(exponent)))
+
+
+def log(value: Value) -> Value:
+    """The natural logarithm of a per-tensor value, to about 13 digits."""
+    _require_per_tensor("log", value)
+    # `_log2` reads the exponent off the bits, which fails at both ends of the range.
+    shift = where(value < 2.0**-1000, 100, where(value > 2.0**1000, -100, 0))
+    ordinary = (_log2(value * _two_to_the(shift)) - shift) * _LN2
+    special = where(value == 0, -math.inf, where(value > 0, math.inf, math.nan))
+    return where((value > 0) & (value < math.inf), ordinary, special)
+
+
+def _require_per_tensor(name: str, value: Value) -> None:
+    if not isinstance(value, Value):
+        raise RuleError(f"{name} of a constant: compute it in plain Python, with math.{name}")
+    if extent_of(value) != TENSOR:
+        raise RuleError(f"{name} takes per-tensor values, such as options, x.step and norms")
 
 
 def _log2(value: Value) -> Value:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
 
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
 from fusedopt.lang.values import (
     SCALAR,
     Operand,
+    Reduction,
     RuleError,
     Value,
     condition,
@@ -33,6 +33,7 @@ def powi(base: Operand, exponent: Value) -> Value:
 def where(test: Value, if_true: Operand, if_false: Operand) -> Value:
     """Select without branching: both sides are computed, and the other one is dropped."""
     if not isinstance(test, Value):
+        payload_of(test)
         raise RuleError("where takes a condition on the rule's values: for any other, write `if`")
     extent = extent_of(test, if_true, if_false)
     if extent != TENSOR:
@@ -62,15 +63,6 @@ def sign(value: Value) -> Value:
     return where(value > 0, 1, where(value < 0, -1, value))
 
 
-class Reduction(NamedTuple):
-    """A rule yields it, and is sent `result` of the reduced `term` in return."""
-
-    term: Value
-    per: Extent
-    is_peak: bool = False
-    result: Callable[[Value], Value] = lambda reduced: reduced
-
-
 def total(term: Value, per: Extent = TENSOR) -> Reduction:
     """The sum of `term` over the tensor, or over each line.
 
@@ -83,16 +75,16 @@ def total(term: Value, per: Extent = TENSOR) -> Reduction:
 
 def norm(value: Value, per: Extent = TENSOR) -> Reduction:
     """The 2-norm of `value`."""
-    return total(value * value, per)._replace(result=sqrt)
+    return replace(total(value * value, per), result=sqrt)
 
 
 def mean(value: Value, per: Extent = TENSOR) -> Reduction:
     """The mean of `value` over the elements."""
     length = Value(value.machine, SCALAR, value.machine.read("length", per))
     summed = total(spread(value.machine, value, ELEMENTS), per)
-    return summed._replace(result=lambda reduced: reduced / length)
+    return replace(summed, result=lambda reduced: reduced / length)
 
 
 def peak(value: Value, per: Extent = TENSOR) -> Reduction:
     """The largest magnitude of `value`; NaN if there is a NaN."""
-    return total(abs(value), per)._replace(is_peak=True)
+    return replace(total(abs(value), per), is_peak=True)

@@ -12,12 +12,13 @@ from typing import Any, ClassVar
 
 from fusedopt.lang.contents import Contents
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
-from fusedopt.lang.functions import Reduction, minimum, total, where
+from fusedopt.lang.functions import minimum, total, where
 from fusedopt.lang.values import (
     SCALAR,
     Kind,
     Machine,
     Operand,
+    Reduction,
     Request,
     RuleError,
     Value,
@@ -304,7 +305,7 @@ def execute(rule: Rule, machine: Machine, tracks_norms: bool = False) -> Iterato
             asked = sweeps.send(answer)
         except StopIteration:
             break
-        several = isinstance(asked, tuple | list) and not isinstance(asked, Reduction)
+        several = isinstance(asked, tuple | list)
         reductions: Any = tuple(asked) if several else (asked,)
         if not all(isinstance(reduction, Reduction) for reduction in reductions):
             raise RuleError("a rule yields total(...), mean(...), norm(...) or peak(...)")

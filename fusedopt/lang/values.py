@@ -6,7 +6,8 @@ vary, over the elements or over lines, are float32.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
@@ -142,7 +143,9 @@ class Value:
 
     __bool__ = _refusal(
         "a rule cannot branch on a value: write where(condition, a, b) for `if`; &, | and ~ for "
-        "`and`, `or` and `not`; and minimum and maximum for `min` and `max`"
+        "`and`, `or` and `not`; and minimum and maximum for `min` and `max`. For a switch that "
+        "plain `if` may test, as in `if self.nesterov:`, make it a field of the rule under "
+        "@dataclass(frozen=True); each setting is then compiled as a variant"
     )
     __pow__ = __rpow__ = _refusal(
         "** differs from platform to platform: write g * g, sqrt(v) or cbrt(v) for elements, and "
@@ -156,7 +159,7 @@ class Value:
     )
     _foreign = _refusal(
         "a rule's values are neither numbers nor tensors: use + - * /, abs, and the functions of "
-        "fusedopt.lang, such as sqrt(v), sign(v) and maximum(a, b)"
+        "fusedopt.lang, such as sqrt(v), sign(v), maximum(a, b) and exp(o.rate)"
     )
     __float__ = __int__ = __index__ = __array__ = _foreign
     __torch_function__: Any = classmethod(_foreign)
@@ -168,6 +171,24 @@ class Value:
 
 
 Operand = Value | float
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """A rule yields it, and is sent `result` of the reduced `term` in return."""
+
+    term: Value
+    per: Extent
+    is_peak: bool = False
+    result: Callable[[Value], Value] = lambda reduced: reduced
+
+    refuse = _refusal(
+        "total, mean, norm and peak have no value until you yield them: write "
+        "size = yield norm(x.grad), and then compute with size"
+    )
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = refuse
+    __truediv__ = __rtruediv__ = __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = refuse
+    __bool__ = __float__ = refuse
 
 
 def condition(value: Value) -> Value:
@@ -186,6 +207,8 @@ def payload_of(operand: Operand) -> Any:
         return operand.payload
     if isinstance(operand, int | float):
         return float(operand)
+    if isinstance(operand, Reduction):
+        operand.refuse()
     raise RuleError(f"a rule computes with its own values and numbers, not {type(operand)}")
 
 
@@ -197,6 +220,9 @@ def require_numbers(*operands: Operand) -> None:
 def primitive(op: str, *operands: Operand) -> Value:
     values = [operand for operand in operands if isinstance(operand, Value)]
     if not values:
+        # This names a better cause, if an operand is no constant either.
+        for operand in operands:
+            payload_of(operand)
         raise RuleError(f"{op} of constants alone: compute it in plain Python")
     if op not in _LOGIC:
         require_numbers(*(operands[1:] if op == "where" else operands))

@@ -51,7 +51,7 @@ _PRIVATE_SETTINGS = ("remainders", "least_8bit_numel")
 _settings_of = operator.attrgetter(*("_" * (n in _PRIVATE_SETTINGS) + n for n in Settings._fields))
 _NOT_DIFFERENTIABLE = "differentiable=True is not supported: autograd cannot see a kernel"
 #: torch takes None for False in these, and YAML gives None for an empty value.
-_TORCHS_SWITCHES = {"amsgrad", "maximize", "nesterov", "decoupled_weight_decay"}
+_TORCHS_SWITCHES = {"amsgrad", "maximize", "nesterov", "decoupled_weight_decay", "centered"}
 _UNSCALED = {"grad_scale": 1}
 _check_scale = checks.or_tensor(checks.positive)
 

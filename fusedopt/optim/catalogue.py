@@ -12,6 +12,7 @@ from fusedopt.optim.adam import Adam as Adam, AdamW as AdamW
 from fusedopt.optim.adamax import Adamax as Adamax
 from fusedopt.optim.adamp import SGDP as SGDP, AdamP as AdamP
 from fusedopt.optim.adan import Adan as Adan
+from fusedopt.optim.ademamix import AdEMAMix as AdEMAMix
 from fusedopt.optim.apex import (
     FusedAdagrad as FusedAdagrad,
     FusedAdam as FusedAdam,
@@ -23,11 +24,13 @@ from fusedopt.optim.apex import (
 from fusedopt.optim.custom import RuleOptimizer as RuleOptimizer
 from fusedopt.optim.lamb import Lamb as Lamb
 from fusedopt.optim.lars import LARS as LARS
+from fusedopt.optim.lion import Lion as Lion
 from fusedopt.optim.madgrad import MADGRAD as MADGRAD
 from fusedopt.optim.nadam import NAdam as NAdam
 from fusedopt.optim.novograd import NovoGrad as NovoGrad
 from fusedopt.optim.onebit import OnebitAdam as OnebitAdam
 from fusedopt.optim.radam import RAdam as RAdam
+from fusedopt.optim.rmsprop import RMSprop as RMSprop
 from fusedopt.optim.schedule_free import (
     AdamWScheduleFree as AdamWScheduleFree,
     SGDScheduleFree as SGDScheduleFree,
@@ -35,4 +38,5 @@ from fusedopt.optim.schedule_free import (
 from fusedopt.optim.sgd import SGD as SGD
 from fusedopt.optim.sm3 import SM3 as SM3
 from fusedopt.optim.sophia import SophiaG as SophiaG
+from fusedopt.optim.stable_adamw import StableAdamW as StableAdamW
 from fusedopt.optim.yogi import Yogi as Yogi

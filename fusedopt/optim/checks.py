@@ -125,6 +125,12 @@ def first_rate(group: Group) -> None:
     or_none(or_tensor(non_negative))("lr", on_host(group.get("lr")))
 
 
+def rate_as_float(lr: Any) -> float | None:
+    """The constructor's `lr` as a number that no scheduler changes. Waits for the GPU."""
+    first_rate({"lr": (lr := plain.of(lr))})
+    return None if lr is None else float(lr)
+
+
 def on_host(value: Any) -> Any:
     """`value` with its tensors copied to the CPU, so that checks read them. Waits for the GPU."""
     if isinstance(value, tuple | list):

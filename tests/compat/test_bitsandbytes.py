@@ -96,7 +96,7 @@ def test_what_is_not_supported_is_refused_by_name(option):
 def test_paged_classes_are_refused_by_name():
     with pytest.raises(ImportError, match="no PagedAdamW8bit: fusedopt has no paged state"):
         from fusedopt.compat.bitsandbytes import PagedAdamW8bit  # noqa: F401
-    assert not hasattr(bitsandbytes, "Lion8bit")
+    assert not hasattr(bitsandbytes, "LAMB8bit")
 
 
 DAMAGE = {

@@ -8,7 +8,19 @@ import torch
 import fusedopt
 from fusedopt.backends import table
 from fusedopt.codegen.cpp import headers
-from fusedopt.lang import Rule, RuleError, maximum, minimum, norm, powi, sqrt, total, where
+from fusedopt.lang import (
+    Rule,
+    RuleError,
+    exp,
+    log,
+    maximum,
+    minimum,
+    norm,
+    powi,
+    sqrt,
+    total,
+    where,
+)
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.tracer import trace
 from fusedopt.optim import COMPILED_RULES, compiled_programs
@@ -30,11 +42,11 @@ def test_generated_sources_are_current():
 
 #: Bytes an fp32 element, of each rule's plainest variant for a matrix.
 TRAFFIC = {
-    4: "grad_statistics", 8: "scale dummy", 12: "sgd sm3 sophia_hessian schedule_free_switch",
-    20: "adagrad lars sgd_schedule_free", 24: "adafactor novograd sophia",
+    4: "grad_statistics weight_norm", 8: "scale dummy", 12: "sgd sm3 sophia_hessian schedule_free_switch",
+    20: "adagrad lars lion rmsprop sgd_schedule_free", 24: "adafactor novograd sophia",
     28: "adabelief adabound adadelta adam adamax adamw_schedule_free madgrad nadam onebit_adam "
     "radam yogi",
-    32: "sgdp", 40: "lamb", 44: "adamp adan",
+    32: "sgdp", 36: "ademamix stable_adamw", 40: "lamb", 44: "adamp adan",
 }  # fmt: skip
 
 
@@ -81,6 +93,15 @@ def through_a_variable(x, o):
         (lambda x, o: x.param - x.grad, "assign to x.param"),
         (lambda x, o: None, "changes nothing"),
         (lambda x, o: (yield x.grad), "yields total"),
+        (lambda x, o: x.grad / norm(x.grad), "until you yield them"),
+        (lambda x, o: 2 * total(x.grad), "until you yield them"),
+        (lambda x, o: norm(x.grad) + 1e-8, "until you yield them"),
+        (lambda x, o: sqrt(total(x.grad)), "until you yield them"),
+        (lambda x, o: maximum(norm(x.grad), 1), "until you yield them"),
+        (lambda x, o: setattr(x, "s", norm(x.grad)), "until you yield them"),
+        (lambda x, o: 1 if o.nesterov else 0, "compiled as a variant"),
+        (lambda x, o: exp(x.grad), "per-tensor values"),
+        (lambda x, o: log(2.0), "math.log"),
         (across_a_yield, "compute it again"),
         (through_a_variable, r"write x.m \*= 0.9"),
     ],
@@ -127,6 +148,28 @@ def test_a_rule_that_reads_the_norm_gets_it_without_clipping(uncompiled):
 
     param, _ = step_once(uncompiled, update, [0.0, 0.0], [3.0, 4.0])
     assert param.tolist() == [-15, -20]
+
+
+@pytest.mark.parametrize(
+    ("function", "exact", "arguments"),
+    [
+        (exp, torch.exp, [-math.inf, -800, -700, -1e-9, 0, 1, 33.3, 700, 800, math.inf, math.nan]),
+        (log, torch.log, [-1, 0, 5e-324, 1e-300, 0.9999, 1, 1.49, 7, 1.7e308, math.inf, math.nan]),
+    ],
+)
+def test_exp_and_log(monkeypatch, function, exact, arguments):
+    def results(target):
+        params = [torch.ones(1) for _ in arguments]
+        rule = rule_of(lambda x, o: setattr(x, "s", function(x.s)))
+        optimizer = fusedopt.RuleOptimizer(params, rule, 1.0, backend=target.backend)
+        for param, argument in zip(params, arguments, strict=True):
+            param.grad, optimizer.state[param]["s"] = torch.ones(1), float(argument)
+        optimizer.step()
+        return torch.stack([optimizer.state[param]["s"] for param in params])
+
+    expected = exact(torch.tensor(arguments, dtype=torch.float64))
+    torch.testing.assert_close(results(REFERENCE), expected, rtol=2e-13, atol=0, equal_nan=True)
+    assert_same_bits(results(INTERPRETER.activate(monkeypatch)), results(REFERENCE))
 
 
 def test_minimum_and_maximum_at_nan_and_zero(uncompiled):

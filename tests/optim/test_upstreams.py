@@ -83,6 +83,7 @@ TORCHS = {
     "Adamax": _MOMENTS,
     "NAdam": dict(momentum_decay=[4e-3, 0.3], **_MOMENTS, **_DECOUPLED),
     "RAdam": dict(**_MOMENTS, **_DECOUPLED),
+    "RMSprop": dict(alpha=[0.8], eps=[1e-2], momentum=[0, 0.3], centered=[False, True]),
 }
 
 

@@ -32,6 +32,10 @@ TYPICAL = {
     "SGDP": dict(lr=0.05, weight_decay=0.1, momentum=0.9, delta=2.0),
     "SM3": dict(lr=0.1, momentum=0.5),
     "Adafactor": dict(lr=0.05, weight_decay=0.1, beta1=0.5, relative_step=False),
+    "Lion": dict(lr=0.01, weight_decay=0.1),
+    "RMSprop": dict(lr=0.01, weight_decay=0.1, momentum=0.5),
+    "AdEMAMix": dict(lr=0.01, weight_decay=0.1, beta3_warmup=5, alpha_warmup=3),
+    "StableAdamW": dict(lr=0.01, weight_decay=0.1),
     "FusedLAMB": dict(lr=0.01, master_weights=True, max_grad_norm=None),
     "FusedMixedPrecisionLamb": dict(lr=0.01, reduced_precision_dtype=BF16, max_grad_norm=None),
     "FusedSGD": dict(lr=0.05, weight_decay=0.1, momentum=0.9, master_weights=True),
@@ -53,7 +57,9 @@ REPRESENTATIVES = ["AdamW", "Lamb", "Adafactor"]
 TILED = ["AdamP", "SGDP", "SM3", "Adafactor"]
 
 #: Those whose rules add up a tensor's elements, in an order that follows its layout or its shards.
-SUMMING = [n for n in TYPICAL if re.search("Lamb|LAMB|LARS|NovoGrad|AdamP|SGDP|Adafactor", n)]
+SUMMING = [
+    n for n in TYPICAL if re.search("Lamb|LAMB|LARS|NovoGrad|AdamP|SGDP|Adafactor|Stable", n)
+]
 
 #: Between them, these turn every option of every class both ways.
 OPTIONS = [
@@ -130,6 +136,15 @@ OPTIONS = [
             decay_rate=-0.5,
         ),
     ),
+    ("Lion", {}),
+    ("Lion", dict(lr=0.02, weight_decay=0.5, caution=True, corrected_weight_decay=True)),
+    ("RMSprop", {}),
+    ("RMSprop", dict(alpha=0.8, eps=0.01, weight_decay=0.1, momentum=0.5, centered=True)),
+    ("RMSprop", dict(centered=True, maximize=True)),
+    ("AdEMAMix", {}),
+    ("AdEMAMix", dict(betas=(0.0, 0.9, 0.99), beta3_warmup=3, alpha_warmup=2, weight_decay=0.1)),
+    ("StableAdamW", dict(lr=0.02)),
+    ("StableAdamW", dict(lr=0.02, betas=(0.0, 0.9), eps=0.1, decouple_lr=True, max_lr=0.1)),
     ("FusedLAMB", dict(use_nvlamb=True, weight_decay=0.0, bias_correction=False)),
     ("FusedLAMB", dict(adam_w_mode=False, grad_averaging=False, max_grad_norm=0)),
     ("FusedMixedPrecisionLamb", dict(step=7)),
@@ -191,7 +206,7 @@ def typical_options(name, **others):
 
 def required(name):
     """The arguments that have no default."""
-    return {"lr": 0.05} if name in ("SGDP", "FusedSGD") else {}
+    return {"lr": 0.05} if name in ("SGDP", "FusedSGD", "StableAdamW") else {}
 
 
 def case_id(case):

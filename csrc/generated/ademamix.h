@@ -1,0 +1,636 @@
+// Generated from fusedopt.optim.ademamix.AdemamixRule by `make generate`. Do not edit.
+#pragma once
+
+#include "core/stage.h"
+
+namespace fusedopt {
+
+struct AdemamixStage0 : StageDefaults {
+  static constexpr const char* kId = "ademamix_0_2f6a052e44de";
+  static constexpr unsigned kReads = 0b11111;  // param, grad, exp_avg_fast, exp_avg_slow, exp_avg_sq
+  static constexpr unsigned kWrites = 0b11101;  // param, exp_avg_fast, exp_avg_slow, exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg_fast
+  static constexpr unsigned kHoldsSquares = 0b10000;  // exp_avg_sq
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kSlots = 5;
+
+  struct Coefficients {
+    float grad_factor;
+    float beta1;
+    float gain;
+    float factor;
+    float beta3;
+    float gain_2;
+    float beta2;
+    float square_gain;
+    float alpha;
+    float inverse_root;
+    float eps;
+    float weight_decay;
+    bool has_weight_decay;
+    float lr;
+  };
+
+  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+    const double step = tensor.step();
+    const double alpha_warmup = tensor.option(4);
+    const double alpha = tensor.option(5);
+    const double alpha_2 = select(step < alpha_warmup, step / alpha_warmup * alpha, alpha);
+    const double beta1 = tensor.option(6);
+    const double beta3 = tensor.option(7);
+    const double beta3_warmup = tensor.option(8);
+    const double share = step / beta3_warmup;
+    const double value = beta1 + 1e-08;
+    const double shift = select(value < 9.332636185032189e-302, 100.0, select(1.0715086071862673e+301 < value, -100.0, 0.0));
+    const double pattern = (shift + 1023.0) * 4503599627370496.0;
+    const double value_2 = value * from_bit_pattern(pattern);
+    const double value_3 = bit_pattern(value_2) * 2.220446049250313e-16 - 1023.0;
+    const double exponent = value_3 + 6755399441055744.0 - 6755399441055744.0;
+    const double shared = select((-1022.0 < exponent) || (exponent != exponent), exponent, -1022.0);
+    const double whole = select((shared < 1022.0) || (shared != shared), shared, 1022.0);
+    const double whole_2 = whole * -1.0;
+    const double pattern_2 = (whole_2 + 1023.0) * 4503599627370496.0;
+    const double mantissa = value_2 * from_bit_pattern(pattern_2);
+    const double ratio = (mantissa - 1.0) / (mantissa + 1.0);
+    const double argument = ratio * ratio;
+    const double horner = 0.047619047619047616 * argument + 0.05263157894736842;
+    const double horner_2 = horner * argument + 0.058823529411764705;
+    const double horner_3 = horner_2 * argument + 0.06666666666666667;
+    const double horner_4 = horner_3 * argument + 0.07692307692307693;
+    const double horner_5 = horner_4 * argument + 0.09090909090909091;
+    const double horner_6 = horner_5 * argument + 0.1111111111111111;
+    const double horner_7 = horner_6 * argument + 0.14285714285714285;
+    const double horner_8 = horner_7 * argument + 0.2;
+    const double horner_9 = horner_8 * argument + 0.3333333333333333;
+    const double ordinary = (whole + 2.8853900817779268 * ratio * (horner_9 * argument + 1.0) - shift) * 0.6931471805599453;
+    const double special = select(value == 0.0, -HUGE_VAL, select(0.0 < value, HUGE_VAL, double(NAN)));
+    const double value_4 = beta3 + 1e-08;
+    const double shift_2 = select(value_4 < 9.332636185032189e-302, 100.0, select(1.0715086071862673e+301 < value_4, -100.0, 0.0));
+    const double pattern_3 = (shift_2 + 1023.0) * 4503599627370496.0;
+    const double value_5 = value_4 * from_bit_pattern(pattern_3);
+    const double value_6 = bit_pattern(value_5) * 2.220446049250313e-16 - 1023.0;
+    const double exponent_2 = value_6 + 6755399441055744.0 - 6755399441055744.0;
+    const double shared_2 = select((-1022.0 < exponent_2) || (exponent_2 != exponent_2), exponent_2, -1022.0);
+    const double whole_3 = select((shared_2 < 1022.0) || (shared_2 != shared_2), shared_2, 1022.0);
+    const double whole_4 = whole_3 * -1.0;
+    const double pattern_4 = (whole_4 + 1023.0) * 4503599627370496.0;
+    const double mantissa_2 = value_5 * from_bit_pattern(pattern_4);
+    const double ratio_2 = (mantissa_2 - 1.0) / (mantissa_2 + 1.0);
+    const double argument_2 = ratio_2 * ratio_2;
+    const double horner_10 = 0.047619047619047616 * argument_2 + 0.05263157894736842;
+    const double horner_11 = horner_10 * argument_2 + 0.058823529411764705;
+    const double horner_12 = horner_11 * argument_2 + 0.06666666666666667;
+    const double horner_13 = horner_12 * argument_2 + 0.07692307692307693;
+    const double horner_14 = horner_13 * argument_2 + 0.09090909090909091;
+    const double horner_15 = horner_14 * argument_2 + 0.1111111111111111;
+    const double horner_16 = horner_15 * argument_2 + 0.14285714285714285;
+    const double horner_17 = horner_16 * argument_2 + 0.2;
+    const double horner_18 = horner_17 * argument_2 + 0.3333333333333333;
+    const double ordinary_2 = (whole_3 + 2.8853900817779268 * ratio_2 * (horner_18 * argument_2 + 1.0) - shift_2) * 0.6931471805599453;
+    const double special_2 = select(value_4 == 0.0, -HUGE_VAL, select(0.0 < value_4, HUGE_VAL, double(NAN)));
+    const double value_7 = 1.0 / ((1.0 - share) / select((0.0 < value) && (value < HUGE_VAL), ordinary, special) + share / select((0.0 < value_4) && (value_4 < HUGE_VAL), ordinary_2, special_2));
+    const double exponent_3 = value_7 * 1.4426950408889634;
+    const double shared_3 = select((-1022.0 < exponent_3) || (exponent_3 != exponent_3), exponent_3, -1022.0);
+    const double bounded = select((shared_3 < 1022.0) || (shared_3 != shared_3), shared_3, 1022.0);
+    const double whole_5 = select(bounded == bounded, bounded + 6755399441055744.0 - 6755399441055744.0, 0.0);
+    const double argument_3 = (bounded - whole_5) * 0.6931471805599453;
+    const double horner_19 = 2.08767569878681e-09 * argument_3 + 2.505210838544172e-08;
+    const double horner_20 = horner_19 * argument_3 + 2.755731922398589e-07;
+    const double horner_21 = horner_20 * argument_3 + 2.7557319223985893e-06;
+    const double horner_22 = horner_21 * argument_3 + 2.48015873015873e-05;
+    const double horner_23 = horner_22 * argument_3 + 0.0001984126984126984;
+    const double horner_24 = horner_23 * argument_3 + 0.001388888888888889;
+    const double horner_25 = horner_24 * argument_3 + 0.008333333333333333;
+    const double horner_26 = horner_25 * argument_3 + 0.041666666666666664;
+    const double horner_27 = horner_26 * argument_3 + 0.16666666666666666;
+    const double horner_28 = horner_27 * argument_3 + 0.5;
+    const double horner_29 = horner_28 * argument_3 + 1.0;
+    const double pattern_5 = (whole_5 + 1023.0) * 4503599627370496.0;
+    const double warming_beta3 = select(exponent_3 < -1022.0, 0.0, select(1022.0 < exponent_3, HUGE_VAL, (horner_29 * argument_3 + 1.0) * from_bit_pattern(pattern_5)));
+    const double beta3_2 = select(step < beta3_warmup, warming_beta3, beta3);
+    const double max_grad_norm = tensor.option(1);
+    const double grad_norm = tensor.grad_norm();
+    const double padded_norm = grad_norm + 1e-06;
+    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
+    const double tensor_grad_norm = tensor.tensor_grad_norm();
+    const double max_tensor_grad_norm = tensor.option(3);
+    const double padded_norm_2 = tensor_grad_norm + 1e-06;
+    const double own_clip = select(padded_norm_2 <= max_tensor_grad_norm, 1.0, max_tensor_grad_norm / padded_norm_2);
+    const double clip_2 = select(max_tensor_grad_norm != 0.0, select((own_clip < clip) || (own_clip != own_clip), own_clip, clip), clip);
+    const double maximize = tensor.option(2);
+    const double grad_scale = tensor.option(0);
+    const double grad_factor = select(maximize != 0.0, clip_2 * -1.0, clip_2) / grad_scale;
+    const double gain = 1.0 - beta1;
+    const double gain_2 = 1.0 - beta3_2;
+    const double beta2 = tensor.option(9);
+    const double square_gain = 1.0 - beta2;
+    const double correction = 1.0 - powi(beta2, step);
+    const double eps = tensor.option(10);
+    const double inverse_root = 1.0 / root(correction);
+    const double lr = tensor.option(11);
+    const double weight_decay = tensor.option(12);
+    k.grad_factor = float(grad_factor);
+    k.beta1 = float(beta1);
+    k.gain = float(gain);
+    k.factor = float(1.0 / (1.0 - powi(beta1, step)));
+    k.beta3 = float(beta3_2);
+    k.gain_2 = float(gain_2);
+    k.beta2 = float(beta2);
+    k.square_gain = float(square_gain);
+    k.alpha = float(alpha_2);
+    k.inverse_root = float(inverse_root);
+    k.eps = float(eps);
+    k.weight_decay = float(weight_decay);
+    k.has_weight_decay = weight_decay != 0.0;
+    k.lr = float(lr);
+  }
+
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
+    const Floats grad = x[1];
+    const Floats scaled_grad = grad * k.grad_factor;
+    const Floats exp_avg_fast = x[2];
+    const Floats new_exp_avg_fast = k.beta1 * exp_avg_fast + k.gain * scaled_grad;
+    const Floats fast = new_exp_avg_fast * k.factor;
+    const Floats exp_avg_slow = x[3];
+    const Floats new_exp_avg_slow = k.beta3 * exp_avg_slow + k.gain_2 * scaled_grad;
+    const Floats exp_avg_sq = x[4];
+    const Floats new_exp_avg_sq = k.beta2 * exp_avg_sq + k.square_gain * scaled_grad * scaled_grad;
+    const Floats direction = (fast + k.alpha * new_exp_avg_slow) / (root(new_exp_avg_sq) * k.inverse_root + k.eps);
+    const Floats param = x[0];
+    const Floats new_param = param - k.lr * select(k.has_weight_decay, direction + k.weight_decay * param, direction);
+    x[0] = new_param;
+    x[2] = new_exp_avg_fast;
+    x[3] = new_exp_avg_slow;
+    x[4] = new_exp_avg_sq;
+  }
+};
+
+struct AdemamixSlowOnlyStage0 : StageDefaults {
+  static constexpr const char* kId = "ademamix_slow_only_0_c654dc113a79";
+  static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg_slow, exp_avg_sq
+  static constexpr unsigned kWrites = 0b1101;  // param, exp_avg_slow, exp_avg_sq
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kSlots = 4;
+
+  struct Coefficients {
+    float grad_factor;
+    float beta3;
+    float gain;
+    float beta2;
+    float square_gain;
+    float alpha;
+    float inverse_root;
+    float eps;
+    float weight_decay;
+    bool has_weight_decay;
+    float lr;
+  };
+
+  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+    const double step = tensor.step();
+    const double alpha_warmup = tensor.option(4);
+    const double alpha = tensor.option(5);
+    const double alpha_2 = select(step < alpha_warmup, step / alpha_warmup * alpha, alpha);
+    const double beta1 = tensor.option(6);
+    const double beta3 = tensor.option(7);
+    const double beta3_warmup = tensor.option(8);
+    const double share = step / beta3_warmup;
+    const double value = beta1 + 1e-08;
+    const double shift = select(value < 9.332636185032189e-302, 100.0, select(1.0715086071862673e+301 < value, -100.0, 0.0));
+    const double pattern = (shift + 1023.0) * 4503599627370496.0;
+    const double value_2 = value * from_bit_pattern(pattern);
+    const double value_3 = bit_pattern(value_2) * 2.220446049250313e-16 - 1023.0;
+    const double exponent = value_3 + 6755399441055744.0 - 6755399441055744.0;
+    const double shared = select((-1022.0 < exponent) || (exponent != exponent), exponent, -1022.0);
+    const double whole = select((shared < 1022.0) || (shared != shared), shared, 1022.0);
+    const double whole_2 = whole * -1.0;
+    const double pattern_2 = (whole_2 + 1023.0) * 4503599627370496.0;
+    const double mantissa = value_2 * from_bit_pattern(pattern_2);
+    const double ratio = (mantissa - 1.0) / (mantissa + 1.0);
+    const double argument = ratio * ratio;
+    const double horner = 0.047619047619047616 * argument + 0.05263157894736842;
+    const double horner_2 = horner * argument + 0.058823529411764705;
+    const double horner_3 = horner_2 * argument + 0.06666666666666667;
+    const double horner_4 = horner_3 * argument + 0.07692307692307693;
+    const double horner_5 = horner_4 * argument + 0.09090909090909091;
+    const double horner_6 = horner_5 * argument + 0.1111111111111111;
+    const double horner_7 = horner_6 * argument + 0.14285714285714285;
+    const double horner_8 = horner_7 * argument + 0.2;
+    const double horner_9 = horner_8 * argument + 0.3333333333333333;
+    const double ordinary = (whole + 2.8853900817779268 * ratio * (horner_9 * argument + 1.0) - shift) * 0.6931471805599453;
+    const double special = select(value == 0.0, -HUGE_VAL, select(0.0 < value, HUGE_VAL, double(NAN)));
+    const double value_4 = beta3 + 1e-08;
+    const double shift_2 = select(value_4 < 9.332636185032189e-302, 100.0, select(1.0715086071862673e+301 < value_4, -100.0, 0.0));
+    const double pattern_3 = (shift_2 + 1023.0) * 4503599627370496.0;
+    const double value_5 = value_4 * from_bit_pattern(pattern_3);
+    const double value_6 = bit_pattern(value_5) * 2.220446049250313e-16 - 1023.0;
+    const double exponent_2 = value_6 + 6755399441055744.0 - 6755399441055744.0;
+    const double shared_2 = select((-1022.0 < exponent_2) || (exponent_2 != exponent_2), exponent_2, -1022.0);
+    const double whole_3 = select((shared_2 < 1022.0) || (shared_2 != shared_2), shared_2, 1022.0);
+    const double whole_4 = whole_3 * -1.0;
+    const double pattern_4 = (whole_4 + 1023.0) * 4503599627370496.0;
+    const double mantissa_2 = value_5 * from_bit_pattern(pattern_4);
+    const double ratio_2 = (mantissa_2 - 1.0) / (mantissa_2 + 1.0);
+    const double argument_2 = ratio_2 * ratio_2;
+    const double horner_10 = 0.047619047619047616 * argument_2 + 0.05263157894736842;
+    const double horner_11 = horner_10 * argument_2 + 0.058823529411764705;
+    const double horner_12 = horner_11 * argument_2 + 0.06666666666666667;
+    const double horner_13 = horner_12 * argument_2 + 0.07692307692307693;
+    const double horner_14 = horner_13 * argument_2 + 0.09090909090909091;
+    const double horner_15 = horner_14 * argument_2 + 0.1111111111111111;
+    const double horner_16 = horner_15 * argument_2 + 0.14285714285714285;
+    const double horner_17 = horner_16 * argument_2 + 0.2;
+    const double horner_18 = horner_17 * argument_2 + 0.3333333333333333;
+    const double ordinary_2 = (whole_3 + 2.8853900817779268 * ratio_2 * (horner_18 * argument_2 + 1.0) - shift_2) * 0.6931471805599453;
+    const double special_2 = select(value_4 == 0.0, -HUGE_VAL, select(0.0 < value_4, HUGE_VAL, double(NAN)));
+    const double value_7 = 1.0 / ((1.0 - share) / select((0.0 < value) && (value < HUGE_VAL), ordinary, special) + share / select((0.0 < value_4) && (value_4 < HUGE_VAL), ordinary_2, special_2));
+    const double exponent_3 = value_7 * 1.4426950408889634;
+    const double shared_3 = select((-1022.0 < exponent_3) || (exponent_3 != exponent_3), exponent_3, -1022.0);
+    const double bounded = select((shared_3 < 1022.0) || (shared_3 != shared_3), shared_3, 1022.0);
+    const double whole_5 = select(bounded == bounded, bounded + 6755399441055744.0 - 6755399441055744.0, 0.0);
+    const double argument_3 = (bounded - whole_5) * 0.6931471805599453;
+    const double horner_19 = 2.08767569878681e-09 * argument_3 + 2.505210838544172e-08;
+    const double horner_20 = horner_19 * argument_3 + 2.755731922398589e-07;
+    const double horner_21 = horner_20 * argument_3 + 2.7557319223985893e-06;
+    const double horner_22 = horner_21 * argument_3 + 2.48015873015873e-05;
+    const double horner_23 = horner_22 * argument_3 + 0.0001984126984126984;
+    const double horner_24 = horner_23 * argument_3 + 0.001388888888888889;
+    const double horner_25 = horner_24 * argument_3 + 0.008333333333333333;
+    const double horner_26 = horner_25 * argument_3 + 0.041666666666666664;
+    const double horner_27 = horner_26 * argument_3 + 0.16666666666666666;
+    const double horner_28 = horner_27 * argument_3 + 0.5;
+    const double horner_29 = horner_28 * argument_3 + 1.0;
+    const double pattern_5 = (whole_5 + 1023.0) * 4503599627370496.0;
+    const double warming_beta3 = select(exponent_3 < -1022.0, 0.0, select(1022.0 < exponent_3, HUGE_VAL, (horner_29 * argument_3 + 1.0) * from_bit_pattern(pattern_5)));
+    const double beta3_2 = select(step < beta3_warmup, warming_beta3, beta3);
+    const double max_grad_norm = tensor.option(1);
+    const double grad_norm = tensor.grad_norm();
+    const double padded_norm = grad_norm + 1e-06;
+    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
+    const double tensor_grad_norm = tensor.tensor_grad_norm();
+    const double max_tensor_grad_norm = tensor.option(3);
+    const double padded_norm_2 = tensor_grad_norm + 1e-06;
+    const double own_clip = select(padded_norm_2 <= max_tensor_grad_norm, 1.0, max_tensor_grad_norm / padded_norm_2);
+    const double clip_2 = select(max_tensor_grad_norm != 0.0, select((own_clip < clip) || (own_clip != own_clip), own_clip, clip), clip);
+    const double maximize = tensor.option(2);
+    const double grad_scale = tensor.option(0);
+    const double grad_factor = select(maximize != 0.0, clip_2 * -1.0, clip_2) / grad_scale;
+    const double gain = 1.0 - beta3_2;
+    const double beta2 = tensor.option(9);
+    const double square_gain = 1.0 - beta2;
+    const double correction = 1.0 - powi(beta2, step);
+    const double eps = tensor.option(10);
+    const double inverse_root = 1.0 / root(correction);
+    const double lr = tensor.option(11);
+    const double weight_decay = tensor.option(12);
+    k.grad_factor = float(grad_factor);
+    k.beta3 = float(beta3_2);
+    k.gain = float(gain);
+    k.beta2 = float(beta2);
+    k.square_gain = float(square_gain);
+    k.alpha = float(alpha_2);
+    k.inverse_root = float(inverse_root);
+    k.eps = float(eps);
+    k.weight_decay = float(weight_decay);
+    k.has_weight_decay = weight_decay != 0.0;
+    k.lr = float(lr);
+  }
+
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
+    const Floats grad = x[1];
+    const Floats scaled_grad = grad * k.grad_factor;
+    const Floats exp_avg_slow = x[2];
+    const Floats new_exp_avg_slow = k.beta3 * exp_avg_slow + k.gain * scaled_grad;
+    const Floats exp_avg_sq = x[3];
+    const Floats new_exp_avg_sq = k.beta2 * exp_avg_sq + k.square_gain * scaled_grad * scaled_grad;
+    const Floats direction = (scaled_grad + k.alpha * new_exp_avg_slow) / (root(new_exp_avg_sq) * k.inverse_root + k.eps);
+    const Floats param = x[0];
+    const Floats new_param = param - k.lr * select(k.has_weight_decay, direction + k.weight_decay * param, direction);
+    x[0] = new_param;
+    x[2] = new_exp_avg_slow;
+    x[3] = new_exp_avg_sq;
+  }
+};
+
+struct AdemamixWithNormsStage0 : StageDefaults {
+  static constexpr const char* kId = "ademamix_with_norms_0_d94786570dd5";
+  static constexpr unsigned kReads = 0b11111;  // param, grad, exp_avg_fast, exp_avg_slow, exp_avg_sq
+  static constexpr unsigned kWrites = 0b11101;  // param, exp_avg_fast, exp_avg_slow, exp_avg_sq
+  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg_fast
+  static constexpr unsigned kHoldsSquares = 0b10000;  // exp_avg_sq
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kSlots = 5;
+  static constexpr int kSums = 2;
+  static constexpr int kTerms = 2;
+  static constexpr bool kIsRare = true;
+
+  struct Coefficients {
+    float grad_factor;
+    float beta1;
+    float gain;
+    float factor;
+    float beta3;
+    float gain_2;
+    float beta2;
+    float square_gain;
+    float alpha;
+    float inverse_root;
+    float eps;
+    float weight_decay;
+    bool has_weight_decay;
+    float lr;
+  };
+
+  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+    const double step = tensor.step();
+    const double alpha_warmup = tensor.option(4);
+    const double alpha = tensor.option(5);
+    const double alpha_2 = select(step < alpha_warmup, step / alpha_warmup * alpha, alpha);
+    const double beta1 = tensor.option(6);
+    const double beta3 = tensor.option(7);
+    const double beta3_warmup = tensor.option(8);
+    const double share = step / beta3_warmup;
+    const double value = beta1 + 1e-08;
+    const double shift = select(value < 9.332636185032189e-302, 100.0, select(1.0715086071862673e+301 < value, -100.0, 0.0));
+    const double pattern = (shift + 1023.0) * 4503599627370496.0;
+    const double value_2 = value * from_bit_pattern(pattern);
+    const double value_3 = bit_pattern(value_2) * 2.220446049250313e-16 - 1023.0;
+    const double exponent = value_3 + 6755399441055744.0 - 6755399441055744.0;
+    const double shared = select((-1022.0 < exponent) || (exponent != exponent), exponent, -1022.0);
+    const double whole = select((shared < 1022.0) || (shared != shared), shared, 1022.0);
+    const double whole_2 = whole * -1.0;
+    const double pattern_2 = (whole_2 + 1023.0) * 4503599627370496.0;
+    const double mantissa = value_2 * from_bit_pattern(pattern_2);
+    const double ratio = (mantissa - 1.0) / (mantissa + 1.0);
+    const double argument = ratio * ratio;
+    const double horner = 0.047619047619047616 * argument + 0.05263157894736842;
+    const double horner_2 = horner * argument + 0.058823529411764705;
+    const double horner_3 = horner_2 * argument + 0.06666666666666667;
+    const double horner_4 = horner_3 * argument + 0.07692307692307693;
+    const double horner_5 = horner_4 * argument + 0.09090909090909091;
+    const double horner_6 = horner_5 * argument + 0.1111111111111111;
+    const double horner_7 = horner_6 * argument + 0.14285714285714285;
+    const double horner_8 = horner_7 * argument + 0.2;
+    const double horner_9 = horner_8 * argument + 0.3333333333333333;
+    const double ordinary = (whole + 2.8853900817779268 * ratio * (horner_9 * argument + 1.0) - shift) * 0.6931471805599453;
+    const double special = select(value == 0.0, -HUGE_VAL, select(0.0 < value, HUGE_VAL, double(NAN)));
+    const double value_4 = beta3 + 1e-08;
+    const double shift_2 = select(value_4 < 9.332636185032189e-302, 100.0, select(1.0715086071862673e+301 < value_4, -100.0, 0.0));
+    const double pattern_3 = (shift_2 + 1023.0) * 4503599627370496.0;
+    const double value_5 = value_4 * from_bit_pattern(pattern_3);
+    const double value_6 = bit_pattern(value_5) * 2.220446049250313e-16 - 1023.0;
+    const double exponent_2 = value_6 + 6755399441055744.0 - 6755399441055744.0;
+    const double shared_2 = select((-1022.0 < exponent_2) || (exponent_2 != exponent_2), exponent_2, -1022.0);
+    const double whole_3 = select((shared_2 < 1022.0) || (shared_2 != shared_2), shared_2, 1022.0);
+    const double whole_4 = whole_3 * -1.0;
+    const double pattern_4 = (whole_4 + 1023.0) * 4503599627370496.0;
+    const double mantissa_2 = value_5 * from_bit_pattern(pattern_4);
+    const double ratio_2 = (mantissa_2 - 1.0) / (mantissa_2 + 1.0);
+    const double argument_2 = ratio_2 * ratio_2;
+    const double horner_10 = 0.047619047619047616 * argument_2 + 0.05263157894736842;
+    const double horner_11 = horner_10 * argument_2 + 0.058823529411764705;
+    const double horner_12 = horner_11 * argument_2 + 0.06666666666666667;
+    const double horner_13 = horner_12 * argument_2 + 0.07692307692307693;
+    const double horner_14 = horner_13 * argument_2 + 0.09090909090909091;
+    const double horner_15 = horner_14 * argument_2 + 0.1111111111111111;
+    const double horner_16 = horner_15 * argument_2 + 0.14285714285714285;
+    const double horner_17 = horner_16 * argument_2 + 0.2;
+    const double horner_18 = horner_17 * argument_2 + 0.3333333333333333;
+    const double ordinary_2 = (whole_3 + 2.8853900817779268 * ratio_2 * (horner_18 * argument_2 + 1.0) - shift_2) * 0.6931471805599453;
+    const double special_2 = select(value_4 == 0.0, -HUGE_VAL, select(0.0 < value_4, HUGE_VAL, double(NAN)));
+    const double value_7 = 1.0 / ((1.0 - share) / select((0.0 < value) && (value < HUGE_VAL), ordinary, special) + share / select((0.0 < value_4) && (value_4 < HUGE_VAL), ordinary_2, special_2));
+    const double exponent_3 = value_7 * 1.4426950408889634;
+    const double shared_3 = select((-1022.0 < exponent_3) || (exponent_3 != exponent_3), exponent_3, -1022.0);
+    const double bounded = select((shared_3 < 1022.0) || (shared_3 != shared_3), shared_3, 1022.0);
+    const double whole_5 = select(bounded == bounded, bounded + 6755399441055744.0 - 6755399441055744.0, 0.0);
+    const double argument_3 = (bounded - whole_5) * 0.6931471805599453;
+    const double horner_19 = 2.08767569878681e-09 * argument_3 + 2.505210838544172e-08;
+    const double horner_20 = horner_19 * argument_3 + 2.755731922398589e-07;
+    const double horner_21 = horner_20 * argument_3 + 2.7557319223985893e-06;
+    const double horner_22 = horner_21 * argument_3 + 2.48015873015873e-05;
+    const double horner_23 = horner_22 * argument_3 + 0.0001984126984126984;
+    const double horner_24 = horner_23 * argument_3 + 0.001388888888888889;
+    const double horner_25 = horner_24 * argument_3 + 0.008333333333333333;
+    const double horner_26 = horner_25 * argument_3 + 0.041666666666666664;
+    const double horner_27 = horner_26 * argument_3 + 0.16666666666666666;
+    const double horner_28 = horner_27 * argument_3 + 0.5;
+    const double horner_29 = horner_28 * argument_3 + 1.0;
+    const double pattern_5 = (whole_5 + 1023.0) * 4503599627370496.0;
+    const double warming_beta3 = select(exponent_3 < -1022.0, 0.0, select(1022.0 < exponent_3, HUGE_VAL, (horner_29 * argument_3 + 1.0) * from_bit_pattern(pattern_5)));
+    const double beta3_2 = select(step < beta3_warmup, warming_beta3, beta3);
+    const double max_grad_norm = tensor.option(1);
+    const double grad_norm = tensor.grad_norm();
+    const double padded_norm = grad_norm + 1e-06;
+    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
+    const double tensor_grad_norm = tensor.tensor_grad_norm();
+    const double max_tensor_grad_norm = tensor.option(3);
+    const double padded_norm_2 = tensor_grad_norm + 1e-06;
+    const double own_clip = select(padded_norm_2 <= max_tensor_grad_norm, 1.0, max_tensor_grad_norm / padded_norm_2);
+    const double clip_2 = select(max_tensor_grad_norm != 0.0, select((own_clip < clip) || (own_clip != own_clip), own_clip, clip), clip);
+    const double maximize = tensor.option(2);
+    const double grad_scale = tensor.option(0);
+    const double grad_factor = select(maximize != 0.0, clip_2 * -1.0, clip_2) / grad_scale;
+    const double gain = 1.0 - beta1;
+    const double gain_2 = 1.0 - beta3_2;
+    const double beta2 = tensor.option(9);
+    const double square_gain = 1.0 - beta2;
+    const double correction = 1.0 - powi(beta2, step);
+    const double eps = tensor.option(10);
+    const double inverse_root = 1.0 / root(correction);
+    const double lr = tensor.option(11);
+    const double weight_decay = tensor.option(12);
+    k.grad_factor = float(grad_factor);
+    k.beta1 = float(beta1);
+    k.gain = float(gain);
+    k.factor = float(1.0 / (1.0 - powi(beta1, step)));
+    k.beta3 = float(beta3_2);
+    k.gain_2 = float(gain_2);
+    k.beta2 = float(beta2);
+    k.square_gain = float(square_gain);
+    k.alpha = float(alpha_2);
+    k.inverse_root = float(inverse_root);
+    k.eps = float(eps);
+    k.weight_decay = float(weight_decay);
+    k.has_weight_decay = weight_decay != 0.0;
+    k.lr = float(lr);
+  }
+
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
+    const Floats grad = x[1];
+    const Floats scaled_grad = grad * k.grad_factor;
+    const Floats exp_avg_fast = x[2];
+    const Floats new_exp_avg_fast = k.beta1 * exp_avg_fast + k.gain * scaled_grad;
+    const Floats fast = new_exp_avg_fast * k.factor;
+    const Floats exp_avg_slow = x[3];
+    const Floats new_exp_avg_slow = k.beta3 * exp_avg_slow + k.gain_2 * scaled_grad;
+    const Floats exp_avg_sq = x[4];
+    const Floats new_exp_avg_sq = k.beta2 * exp_avg_sq + k.square_gain * scaled_grad * scaled_grad;
+    const Floats direction = (fast + k.alpha * new_exp_avg_slow) / (root(new_exp_avg_sq) * k.inverse_root + k.eps);
+    const Floats param = x[0];
+    const Floats new_param = param - k.lr * select(k.has_weight_decay, direction + k.weight_decay * param, direction);
+    const Floats update = new_param - param;
+    x[0] = new_param;
+    x[2] = new_exp_avg_fast;
+    x[3] = new_exp_avg_slow;
+    x[4] = new_exp_avg_sq;
+    terms[0] = new_param * new_param;
+    terms[1] = update * update;
+  }
+};
+
+struct AdemamixSlowOnlyWithNormsStage0 : StageDefaults {
+  static constexpr const char* kId = "ademamix_slow_only_with_norms_0_b69e317a6900";
+  static constexpr unsigned kReads = 0b1111;  // param, grad, exp_avg_slow, exp_avg_sq
+  static constexpr unsigned kWrites = 0b1101;  // param, exp_avg_slow, exp_avg_sq
+  static constexpr unsigned kHoldsSquares = 0b1000;  // exp_avg_sq
+  static constexpr bool kAdvancesStep = true;
+  static constexpr int kSlots = 4;
+  static constexpr int kSums = 2;
+  static constexpr int kTerms = 2;
+  static constexpr bool kIsRare = true;
+
+  struct Coefficients {
+    float grad_factor;
+    float beta3;
+    float gain;
+    float beta2;
+    float square_gain;
+    float alpha;
+    float inverse_root;
+    float eps;
+    float weight_decay;
+    bool has_weight_decay;
+    float lr;
+  };
+
+  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+    const double step = tensor.step();
+    const double alpha_warmup = tensor.option(4);
+    const double alpha = tensor.option(5);
+    const double alpha_2 = select(step < alpha_warmup, step / alpha_warmup * alpha, alpha);
+    const double beta1 = tensor.option(6);
+    const double beta3 = tensor.option(7);
+    const double beta3_warmup = tensor.option(8);
+    const double share = step / beta3_warmup;
+    const double value = beta1 + 1e-08;
+    const double shift = select(value < 9.332636185032189e-302, 100.0, select(1.0715086071862673e+301 < value, -100.0, 0.0));
+    const double pattern = (shift + 1023.0) * 4503599627370496.0;
+    const double value_2 = value * from_bit_pattern(pattern);
+    const double value_3 = bit_pattern(value_2) * 2.220446049250313e-16 - 1023.0;
+    const double exponent = value_3 + 6755399441055744.0 - 6755399441055744.0;
+    const double shared = select((-1022.0 < exponent) || (exponent != exponent), exponent, -1022.0);
+    const double whole = select((shared < 1022.0) || (shared != shared), shared, 1022.0);
+    const double whole_2 = whole * -1.0;
+    const double pattern_2 = (whole_2 + 1023.0) * 4503599627370496.0;
+    const double mantissa = value_2 * from_bit_pattern(pattern_2);
+    const double ratio = (mantissa - 1.0) / (mantissa + 1.0);
+    const double argument = ratio * ratio;
+    const double horner = 0.047619047619047616 * argument + 0.05263157894736842;
+    const double horner_2 = horner * argument + 0.058823529411764705;
+    const double horner_3 = horner_2 * argument + 0.06666666666666667;
+    const double horner_4 = horner_3 * argument + 0.07692307692307693;
+    const double horner_5 = horner_4 * argument + 0.09090909090909091;
+    const double horner_6 = horner_5 * argument + 0.1111111111111111;
+    const double horner_7 = horner_6 * argument + 0.14285714285714285;
+    const double horner_8 = horner_7 * argument + 0.2;
+    const double horner_9 = horner_8 * argument + 0.3333333333333333;
+    const double ordinary = (whole + 2.8853900817779268 * ratio * (horner_9 * argument + 1.0) - shift) * 0.6931471805599453;
+    const double special = select(value == 0.0, -HUGE_VAL, select(0.0 < value, HUGE_VAL, double(NAN)));
+    const double value_4 = beta3 + 1e-08;
+    const double shift_2 = select(value_4 < 9.332636185032189e-302, 100.0, select(1.0715086071862673e+301 < value_4, -100.0, 0.0));
+    const double pattern_3 = (shift_2 + 1023.0) * 4503599627370496.0;
+    const double value_5 = value_4 * from_bit_pattern(pattern_3);
+    const double value_6 = bit_pattern(value_5) * 2.220446049250313e-16 - 1023.0;
+    const double exponent_2 = value_6 + 6755399441055744.0 - 6755399441055744.0;
+    const double shared_2 = select((-1022.0 < exponent_2) || (exponent_2 != exponent_2), exponent_2, -1022.0);
+    const double whole_3 = select((shared_2 < 1022.0) || (shared_2 != shared_2), shared_2, 1022.0);
+    const double whole_4 = whole_3 * -1.0;
+    const double pattern_4 = (whole_4 + 1023.0) * 4503599627370496.0;
+    const double mantissa_2 = value_5 * from_bit_pattern(pattern_4);
+    const double ratio_2 = (mantissa_2 - 1.0) / (mantissa_2 + 1.0);
+    const double argument_2 = ratio_2 * ratio_2;
+    const double horner_10 = 0.047619047619047616 * argument_2 + 0.05263157894736842;
+    const double horner_11 = horner_10 * argument_2 + 0.058823529411764705;
+    const double horner_12 = horner_11 * argument_2 + 0.06666666666666667;
+    const double horner_13 = horner_12 * argument_2 + 0.07692307692307693;
+    const double horner_14 = horner_13 * argument_2 + 0.09090909090909091;
+    const double horner_15 = horner_14 * argument_2 + 0.1111111111111111;
+    const double horner_16 = horner_15 * argument_2 + 0.14285714285714285;
+    const double horner_17 = horner_16 * argument_2 + 0.2;
+    const double horner_18 = horner_17 * argument_2 + 0.3333333333333333;
+    const double ordinary_2 = (whole_3 + 2.8853900817779268 * ratio_2 * (horner_18 * argument_2 + 1.0) - shift_2) * 0.6931471805599453;
+    const double special_2 = select(value_4 == 0.0, -HUGE_VAL, select(0.0 < value_4, HUGE_VAL, double(NAN)));
+    const double value_7 = 1.0 / ((1.0 - share) / select((0.0 < value) && (value < HUGE_VAL), ordinary, special) + share / select((0.0 < value_4) && (value_4 < HUGE_VAL), ordinary_2, special_2));
+    const double exponent_3 = value_7 * 1.4426950408889634;
+    const double shared_3 = select((-1022.0 < exponent_3) || (exponent_3 != exponent_3), exponent_3, -1022.0);
+    const double bounded = select((shared_3 < 1022.0) || (shared_3 != shared_3), shared_3, 1022.0);
+    const double whole_5 = select(bounded == bounded, bounded + 6755399441055744.0 - 6755399441055744.0, 0.0);
+    const double argument_3 = (bounded - whole_5) * 0.6931471805599453;
+    const double horner_19 = 2.08767569878681e-09 * argument_3 + 2.505210838544172e-08;
+    const double horner_20 = horner_19 * argument_3 + 2.755731922398589e-07;
+    const double horner_21 = horner_20 * argument_3 + 2.7557319223985893e-06;
+    const double horner_22 = horner_21 * argument_3 + 2.48015873015873e-05;
+    const double horner_23 = horner_22 * argument_3 + 0.0001984126984126984;
+    const double horner_24 = horner_23 * argument_3 + 0.001388888888888889;
+    const double horner_25 = horner_24 * argument_3 + 0.008333333333333333;
+    const double horner_26 = horner_25 * argument_3 + 0.041666666666666664;
+    const double horner_27 = horner_26 * argument_3 + 0.16666666666666666;
+    const double horner_28 = horner_27 * argument_3 + 0.5;
+    const double horner_29 = horner_28 * argument_3 + 1.0;
+    const double pattern_5 = (whole_5 + 1023.0) * 4503599627370496.0;
+    const double warming_beta3 = select(exponent_3 < -1022.0, 0.0, select(1022.0 < exponent_3, HUGE_VAL, (horner_29 * argument_3 + 1.0) * from_bit_pattern(pattern_5)));
+    const double beta3_2 = select(step < beta3_warmup, warming_beta3, beta3);
+    const double max_grad_norm = tensor.option(1);
+    const double grad_norm = tensor.grad_norm();
+    const double padded_norm = grad_norm + 1e-06;
+    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
+    const double tensor_grad_norm = tensor.tensor_grad_norm();
+    const double max_tensor_grad_norm = tensor.option(3);
+    const double padded_norm_2 = tensor_grad_norm + 1e-06;
+    const double own_clip = select(padded_norm_2 <= max_tensor_grad_norm, 1.0, max_tensor_grad_norm / padded_norm_2);
+    const double clip_2 = select(max_tensor_grad_norm != 0.0, select((own_clip < clip) || (own_clip != own_clip), own_clip, clip), clip);
+    const double maximize = tensor.option(2);
+    const double grad_scale = tensor.option(0);
+    const double grad_factor = select(maximize != 0.0, clip_2 * -1.0, clip_2) / grad_scale;
+    const double gain = 1.0 - beta3_2;
+    const double beta2 = tensor.option(9);
+    const double square_gain = 1.0 - beta2;
+    const double correction = 1.0 - powi(beta2, step);
+    const double eps = tensor.option(10);
+    const double inverse_root = 1.0 / root(correction);
+    const double lr = tensor.option(11);
+    const double weight_decay = tensor.option(12);
+    k.grad_factor = float(grad_factor);
+    k.beta3 = float(beta3_2);
+    k.gain = float(gain);
+    k.beta2 = float(beta2);
+    k.square_gain = float(square_gain);
+    k.alpha = float(alpha_2);
+    k.inverse_root = float(inverse_root);
+    k.eps = float(eps);
+    k.weight_decay = float(weight_decay);
+    k.has_weight_decay = weight_decay != 0.0;
+    k.lr = float(lr);
+  }
+
+  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
+    const Floats grad = x[1];
+    const Floats scaled_grad = grad * k.grad_factor;
+    const Floats exp_avg_slow = x[2];
+    const Floats new_exp_avg_slow = k.beta3 * exp_avg_slow + k.gain * scaled_grad;
+    const Floats exp_avg_sq = x[3];
+    const Floats new_exp_avg_sq = k.beta2 * exp_avg_sq + k.square_gain * scaled_grad * scaled_grad;
+    const Floats direction = (scaled_grad + k.alpha * new_exp_avg_slow) / (root(new_exp_avg_sq) * k.inverse_root + k.eps);
+    const Floats param = x[0];
+    const Floats new_param = param - k.lr * select(k.has_weight_decay, direction + k.weight_decay * param, direction);
+    const Floats update = new_param - param;
+    x[0] = new_param;
+    x[2] = new_exp_avg_slow;
+    x[3] = new_exp_avg_sq;
+    terms[0] = new_param * new_param;
+    terms[1] = update * update;
+  }
+};
+
+}  // namespace fusedopt

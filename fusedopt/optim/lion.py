@@ -1,0 +1,115 @@
+"""Lion.
+
+Chen et al., "Symbolic Discovery of Optimization Algorithms", arXiv:2302.06675.
+Liang et al., "Cautious Optimizers: Improving Training with One Line of Code", arXiv:2411.16085.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AfterMaximize, Rate
+from fusedopt.lang import (
+    SIGNED,
+    Options,
+    Parameter,
+    Rule,
+    Sweeps,
+    Value,
+    maximum,
+    mean,
+    sign,
+    where,
+)
+from fusedopt.optim import checks
+from fusedopt.optim.base import FusedOptimizer
+from fusedopt.optim.terms import moving_average
+from fusedopt.state.types import Group
+
+
+@dataclass(frozen=True)
+class LionRule(Rule):
+    caution: bool = False
+
+    state = ("exp_avg",)
+    holds = {"exp_avg": SIGNED}
+
+    def update(self, x: Parameter, o: Options) -> Sweeps:
+        def direction() -> Value:
+            return sign(moving_average(x.exp_avg, x.grad, o.beta1))
+
+        def agrees() -> Value:
+            return where(direction() * x.grad > 0, 1, 0)
+
+        if self.caution:
+            share = yield mean(agrees())
+            move = o.lr / maximum(share, 1e-3) * (direction() * agrees())
+        else:
+            move = o.lr * direction()
+        decay_rate = where(o.corrected_weight_decay, o.lr * o.lr / o.max_lr_snapshot, o.lr)
+        x.param = (1 - decay_rate * o.weight_decay) * x.param - move
+        x.exp_avg = moving_average(x.exp_avg, x.grad, o.beta2)
+
+
+class Lion(FusedOptimizer):
+    """timm's Lion, which moves every weight by `lr`, in the direction of its momentum's sign.
+
+    Args:
+        lr: the learning rate. Take a third to a tenth of AdamW's.
+        betas: the momentum's weight in this step's direction, and in the next momentum.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay`.
+        caution: move only the elements whose direction agrees with their gradient, and move
+            those further to make up for the others.
+        corrected_weight_decay: multiply the decay by the present rate over the constructor's.
+
+    Example:
+        >>> optimizer = fusedopt.Lion(model.parameters(), lr=1e-4, weight_decay=0.5)
+    """
+
+    _checks = checks.table(
+        betas=checks.betas(2),
+        weight_decay=checks.non_negative,
+        max_lr_snapshot=checks.or_none(checks.or_tensor(checks.non_negative)),
+        **checks.switches("caution", "corrected_weight_decay"),
+    )
+    _upstream_counts = False
+    _foreign_options = ("amsgrad", "momentum", "rho", "grad_averaging")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-4,
+        betas: tuple[Rate, Rate] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        caution: bool = False,
+        corrected_weight_decay: bool = False,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        **common: Unpack[AfterMaximize],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            weight_decay=weight_decay,
+            caution=caution,
+            corrected_weight_decay=corrected_weight_decay,
+            max_lr_snapshot=checks.rate_as_float(lr),
+        )
+        super().__init__(params, defaults, maximize=maximize, foreach=foreach, **common)
+
+    def _rule(self, group: Group) -> Rule:
+        return LionRule(caution=bool(group["caution"]))
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        return {**super()._rule_options(group), "max_lr_snapshot": group["max_lr_snapshot"] or 0}
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        if group["corrected_weight_decay"] and not group["max_lr_snapshot"]:
+            raise ValueError(
+                "corrected_weight_decay divides by the first lr, which must be above 0"
+            )

@@ -19,7 +19,8 @@ from fusedopt.state.types import StateDtype
 OPTIONS: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("AdamW", "Lamb", "Adan", "Adagrad", "Adadelta", "Adamax", "NAdam")},
     **{name: {} for name in ("RAdam", "AdaBelief", "AdaBound", "Yogi", "SophiaG", "NovoGrad")},
-    **{name: {} for name in ("AdamWScheduleFree", "AdamP")},
+    **{name: {} for name in ("AdamWScheduleFree", "AdamP", "Muon", "Lion", "RMSprop")},
+    **{name: {} for name in ("AdEMAMix", "StableAdamW")},
     **{name: dict(momentum=0.9) for name in ("SGD", "SGDP", "SM3")},
     "LARS": dict(momentum=0.9, always_adapt=True),
     "Adafactor": dict(beta1=0.9, relative_step=False),

@@ -25,6 +25,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["AdamWScheduleFree", "SGDScheduleFree", "NovoGrad", "AdamP"], _DECAYING),
     **dict.fromkeys(["Lion", "RMSprop", "AdEMAMix", "StableAdamW"], _DECAYING),
     "SGDP": _WITH_MOMENTUM,
+    "Muon": _DECAYING,
     "SM3": dict(lr=1e-4, momentum=0.9),
     "Adafactor": dict(weight_decay=0.01),
 }
@@ -150,6 +151,7 @@ def chosen_by(patterns: list[str]) -> list[Case]:
 #: No wildcard chooses these cases, because torch.compile takes minutes over each.
 BY_NAME_ONLY = [Case("AdamW", "gpt2", "compiled")]
 
+_FOR_MUON = ("small-matrices", "gpt2-matrices")
 _LISTED = [
     # The cases that matter most come first, so that a run that is cut short has them.
     *(Case(optimizer, "gpt2") for optimizer in CORE),
@@ -160,7 +162,7 @@ _LISTED = [
     Case("Lamb", "gpt2", "clipped"),
     *(Case(optimizer, model) for model in ("resnet50", "lora") for optimizer in CORE),
     *(Case(optimizer, model) for model in ("resnet50", "gpt2", *THIN) for optimizer in TILED),
-    *(Case("AdamW", model) for model in MODELS if model not in THIN),
+    *(Case("AdamW", model) for model in MODELS if model not in (*THIN, *_FOR_MUON)),
     Case("AdamW", "bert-large", "mixed"),
     Case("AdamW", "tiny-1", "clipped"),
     *(Case("AdamW", "tiny-200", condition) for condition in IN_GROUPS),
@@ -168,7 +170,8 @@ _LISTED = [
     Case("AdamW", "lora", "some-grads"),
     *(Case("AdamW", model, "dtensor") for model in ("tiny-500", "tiny-2000")),
     *(Case("AdamW", "gpt2", c) for c in ("misaligned", "zero-state", "denormal-state")),
-    *(Case(optimizer, "gpt2") for optimizer in OPTIONS),
+    *(Case(optimizer, "gpt2") for optimizer in OPTIONS if optimizer != "Muon"),
+    *(Case("Muon", model) for model in _FOR_MUON),
     *BY_NAME_ONLY,
 ]
 CASES = list(dict.fromkeys(_LISTED))

@@ -28,9 +28,10 @@ def measure(
     params = case.parameters(device)
     contenders = _warmed_up(case, params, by_name, failures)
     ours = contenders[baseline].optimizer
-    sweeps = limit.sweeps_of(ours)
     host_bound = case.numel < _HOST_BOUND * len(params)
-    has_limit = not host_bound and case.condition != "some-grads"
+    # Muon's time goes to its matrix products, and not to moving bytes.
+    has_limit = not host_bound and case.condition != "some-grads" and case.optimizer != "Muon"
+    sweeps = limit.sweeps_of(ours) if has_limit else []
     limits = {
         f"limit {i}": s for i, s in enumerate(limit.limits(sweeps, device) if has_limit else [])
     }

@@ -57,6 +57,8 @@ MODELS: dict[str, Shapes] = {
     "bert-large": _bert_large(),
     "llama-2-layers": _llama_7b_layers(2),
     "lora": [(8, 768)] * 512,
+    "small-matrices": [*[(64, 64), (128, 64), (64, 256), (128, 128)] * 40],
+    "gpt2-matrices": [shape for shape in _gpt2() if len(shape) == 2][2:],
     "tiny-1": [(16,)],
     "tiny-200": [(16,)] * 200,
     "tiny-500": [(16,)] * 500,

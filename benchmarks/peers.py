@@ -51,6 +51,7 @@ _UPSTREAMS: dict[str, dict[str, Any]] = {
     # Its authors publish no package.
     "AdEMAMix": _packaged("pytorch_optimizer.AdEMAMix", "bitsandbytes.optim.AdEMAMix32bit"),
     "StableAdamW": _packaged("optimi.StableAdamW"),
+    "Muon": _packaged("torch.optim.Muon"),
     "SM3": _packaged("pytorch_optimizer.SM3"),
     "Adafactor": _packaged(
         "transformers.Adafactor", "timm.optim.Adafactor", "torch.optim.Adafactor"
@@ -82,6 +83,8 @@ def contenders(case: Case, device: torch.device) -> Entries:
         yield label, ours(case, backend)
         if case.model in THIN:
             yield f"{label} square", partial(_on_a_square, ours(case, backend))
+    if case.optimizer == "Muon":
+        yield "fusedopt gram", ours(case, "auto", ns_gram=True)
     if case.condition == "in-backward":
         yield (
             "fusedopt in backward",

@@ -149,7 +149,18 @@ def catalogue(run: Run) -> str:
         | {"Extra over the parameters": f"{_extra_share(rows['fusedopt']):.1%}"}
         | _fastest_peer(rows)
         for case, rows in _cases(run)
-        if case.optimizer not in CORE and case.model not in THIN
+        if case.optimizer not in (*CORE, "Muon") and case.model not in THIN
+    ]
+    return _table(lines)
+
+
+def muon(run: Run) -> str:
+    lines = [
+        {"Model": case.model, "Contender": name, "ms": _ms(row)}
+        | {"Its time over ours": _times(_ratio(row)), "Extra MB": f"{row.peak_extra_mb:.0f}"}
+        for case, rows in _cases(run)
+        for name, row in rows.items()
+        if case.optimizer == "Muon"
     ]
     return _table(lines)
 
@@ -175,7 +186,7 @@ def chart(run: Run) -> str:
     return f"![The time of a step for fusedopt and its peers on {run.hardware}]({run.device}.png)"
 
 
-_TABLES = (core, clipping, eight_bit, training, in_backward, host, catalogue, thin)
+_TABLES = (core, clipping, eight_bit, training, in_backward, host, catalogue, muon, thin)
 #: By the name that a page's marker gives.
 BLOCKS: dict[str, Callable[[Run], str]] = {
     block.__name__: block for block in (provenance, summary, chart, *_TABLES)

@@ -9,7 +9,11 @@ from fusedopt.compat.apex import (
     multi_tensor_l2norm as multi_tensor_l2norm,
     multi_tensor_scale as multi_tensor_scale,
 )
-from fusedopt.factory import create as create, weight_decay_groups as weight_decay_groups
+from fusedopt.factory import (
+    create as create,
+    muon_groups as muon_groups,
+    weight_decay_groups as weight_decay_groups,
+)
 from fusedopt.lang import Rule as Rule
 from fusedopt.optim.catalogue import *  # noqa: F403
 from fusedopt.optimizer import FusedOptimizer as FusedOptimizer
@@ -20,4 +24,4 @@ __version__ = "0.1.0"
 if not typing.TYPE_CHECKING:
     __all__ = ["FusedOptimizer", "Rule", "create", "reference", "weight_decay_groups"]
     __all__ += ["clip_grad_norm_", "multi_tensor_applier", "multi_tensor_l2norm"]
-    __all__ += ["multi_tensor_scale", *optim.CLASSES]
+    __all__ += ["multi_tensor_scale", "muon_groups", *optim.CLASSES]

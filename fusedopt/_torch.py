@@ -6,6 +6,7 @@ Each comment ends with the releases in whose source that interface was checked.
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -93,6 +94,13 @@ def run_load_pre_hooks(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) 
 def run_load_post_hooks(optimizer: torch.optim.Optimizer) -> None:
     for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
         hook(optimizer)
+
+
+@functools.cache
+def cpu_multiplies_bf16() -> bool:
+    """Whether oneDNN multiplies bf16 matrices on this CPU, and not a slow loop. 2.6 to 2.13."""
+    has_onednn = torch.backends.mkldnn.is_available()
+    return bool(has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def has_scaled(scaler: Any) -> bool:

@@ -168,6 +168,7 @@ class Tensor {
   static FUSEDOPT_INLINE bool writes(int slot) { return Stage::kWrites >> slot & 1; }
   static FUSEDOPT_INLINE Encoding encoding(Format format, int slot) {
     if (slot < 2) return slot == 0 ? format.param : format.grad;
+    if (Stage::kBf16Scratch >> slot & 1) return Encoding::kBf16;
     if (kEightBit || Stage::kWeightCopies >> slot & 1) return Encoding::kFp32;
     // State without codes has two encodings. Spelling them out drops the code for the others.
     return format.state == Encoding::kBf16Stochastic ? Encoding::kBf16Stochastic : Encoding::kFp32;

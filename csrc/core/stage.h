@@ -27,6 +27,8 @@ struct StageDefaults {
   static constexpr int kSlots = 0;
   // The state that copies the weights. It is fp32 even where the other state is narrower.
   static constexpr unsigned kWeightCopies = 0;
+  // The scratch memory in which torch transforms a value between two sweeps. It is always bf16.
+  static constexpr unsigned kBf16Scratch = 0;
   // The state that can take eight bits, by what it holds.
   static constexpr unsigned kHoldsSigned = 0, kHoldsSquares = 0, kHoldsMagnitudes = 0;
 

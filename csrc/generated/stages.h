@@ -18,6 +18,7 @@
 #include "generated/lars.h"
 #include "generated/lion.h"
 #include "generated/madgrad.h"
+#include "generated/muon.h"
 #include "generated/nadam.h"
 #include "generated/novograd.h"
 #include "generated/onebit_adam.h"
@@ -103,6 +104,20 @@ using Stages = List<
     LionCautionStage1,
     MadgradStage0,
     MadgradMomentumStage0,
+    MuonStage0,
+    MuonStage1,
+    MuonStage2,
+    MuonStackedStage0,
+    MuonStackedStage1,
+    MuonStackedStage2,
+    MuonStackedStage3,
+    MuonWithNormsStage0,
+    MuonWithNormsStage1,
+    MuonWithNormsStage2,
+    MuonStackedWithNormsStage0,
+    MuonStackedWithNormsStage1,
+    MuonStackedWithNormsStage2,
+    MuonStackedWithNormsStage3,
     NadamStage0,
     NovogradStage0,
     NovogradStage1,
@@ -175,6 +190,8 @@ using TiledPrograms = List<
     AdafactorFactoredStages,
     AdafactorMomentumFactoredStages,
     AdampProjectsStages,
+    MuonStackedStages,
+    MuonStackedWithNormsStages,
     SgdpProjectsStages,
     Sm3Axes2Stages,
     Sm3Axes3Stages,

@@ -131,4 +131,8 @@ class AllReduce(Call):
     """Completes sums and peaks over the processes that hold the shards."""
 
 
+class AllToAll(Call):
+    """Gathers sharded tensors on their owners, transforms them, and returns the shards."""
+
+
 Operation = Kernel | Call

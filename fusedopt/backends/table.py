@@ -11,8 +11,10 @@ follows the slots depends on the table:
     slabs     the three numbers of a `slabs.Slabs`, then the address of each array that a pass
               loads or stores, or a `Lines` record where it gathers
 
+A rule with a `transform` has one more slot after its state, which is scratch memory.
+
 With 8-bit state, the slots hold the codes. A row of elements or of tiles then ends with one more
-word for each per-element state: the address of its exponents, or 0 if it stays in fp32.
+word for each slot after the gradient: the address of its exponents, or 0 if it has none.
 """
 
 from __future__ import annotations

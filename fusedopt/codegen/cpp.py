@@ -180,11 +180,12 @@ def _constants(program: Program, stage: Stage) -> Iterator[str]:
     masks = dict(kReads=stage.reads, kWrites=stage.writes)
     if stage.extent == ELEMENTS:
         masks["kWeightCopies"] = program.weight_copies
+        masks["kBf16Scratch"] = program.bf16_scratch
         masks |= {f"kHolds{each.name.title()}": program.slots_holding(each) for each in Contents}
     for name, bits in masks.items():
         chosen = ", ".join(slot or "scratch" for i, slot in enumerate(slots) if bits >> i & 1)
         yield from [f"unsigned {name} = {bits:#b};  // {chosen}"] if bits else []
-    states, scalars = len(program.rule.state), len(program.rule.scalars)
+    states, scalars = len(program.slots[ELEMENTS]) - 2, len(program.rule.scalars)
     counts = {
         "kAdvancesStep": stage.advances_step,
         "kSlots": len(slots),

@@ -201,8 +201,8 @@ class RMSprop8bit(_EightBit, RMSprop):
 
     def _adopt_options(self, group: Group) -> None:
         if "betas" in group:
-            group["alpha"], _ = group.pop("betas")
-            if not (group["alpha"] and group.get("eps")):
+            group["alpha"], *others = group.pop("betas")
+            if not (group["alpha"] and group.get("eps") and len(others) == 1):
                 raise ValueError(
                     "the checkpoint was saved by another optimizer than bitsandbytes' RMSprop"
                 )

@@ -11,13 +11,14 @@ from transformers import TrainerCallback
 
 from fusedopt.compat.trainer_backward import StepInBackward
 from fusedopt.compat.trainer_link import TrainerLink
-from fusedopt.factory import optimizer_class
+from fusedopt.factory import muon_groups, optimizer_class
 from fusedopt.lang import Rule
 from fusedopt.lang.tracer import trace
 from fusedopt.optim import checks
 from fusedopt.optim.adafactor import Adafactor
 from fusedopt.optim.adam import AdamFamily
 from fusedopt.optim.base import FusedOptimizer
+from fusedopt.optim.muon import Muon
 from fusedopt.state.types import Group
 
 
@@ -58,7 +59,10 @@ def use_optimizer(
 
     def build(trainers_groups: list[Group]) -> FusedOptimizer:
         chosen = trainers_groups if own_groups is None else [dict(group) for group in own_groups]
-        _add_names(chosen, trainer.model)
+        if own_groups is None and issubclass(kind, Muon) and "use_muon" not in options:
+            chosen = muon_groups(trainer.model, trainer.args.weight_decay)
+        else:
+            _add_names(chosen, trainer.model)
         built = kind(chosen, **{**_from_arguments(kind, trainer.args, options), **options})
         if trainer.is_fsdp_enabled:
             built.register_state_dict_post_hook(_without_names)
@@ -120,6 +124,8 @@ def _from_arguments(
         raise ValueError(f"{kind.__name__} has no weight decay: set weight_decay to 0")
     if issubclass(kind, AdamFamily):
         taken |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if issubclass(kind, Muon):
+        taken |= {"adamw_betas": (args.adam_beta1, args.adam_beta2), "adamw_eps": args.adam_epsilon}
     if issubclass(kind, Adafactor):
         # As the Trainer sets up its own, which would otherwise ignore the learning rate.
         taken |= {"relative_step": False, "scale_parameter": False}

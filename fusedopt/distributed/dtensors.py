@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from fusedopt._torch import local, split_factor, with_shard
 from fusedopt.lang.extents import BLOCK, ELEMENTS, TENSOR, Blocks, Extent
-from fusedopt.lang.program import Term
+from fusedopt.lang.program import Program, Term
 
 
 class Shard(NamedTuple):
@@ -38,10 +37,19 @@ class Peers(NamedTuple):
     device_type: str
 
 
+class Cut(NamedTuple):
+    """One dimension of a mesh, and the axis that it cuts."""
+
+    peers: Peers
+    axis: int
+
+
 class Sharding(NamedTuple):
     """For each dimension of a mesh: its processes, and the extents that are cut between them."""
 
     cuts: tuple[tuple[Peers, frozenset[Extent]], ...]
+    #: In the order in which they are made. Empty unless the rule needs whole tensors.
+    in_order: tuple[Cut, ...] = ()
 
     def holders(self, term: Term) -> tuple[Peers, ...]:
         """The processes that hold other parts of this sum. Replicas hold the same part."""
@@ -124,13 +132,18 @@ def check_whole_blocks(param: Any, blocks: Blocks, name: str) -> None:
             )
 
 
+def _cuts_in_order(param: Any) -> list[tuple[int, int]]:
+    """Each dimension of the mesh that cuts, with its axis. Strided placements cut last."""
+    cuts = [(dim, axis) for dim, axis in enumerate(_cut_axes(param)) if axis is not None]
+    plain = [cut for cut in cuts if split_factor(param.placements[cut[0]]) is None]
+    return [*plain, *reversed([cut for cut in cuts if cut not in plain])]
+
+
 def _offset(param: Any) -> tuple[int, ...]:
     """The index, in the whole tensor, of this process's first element."""
     starts, sizes = [0] * param.ndim, list(param.shape)
-    cuts = [(dim, axis) for dim, axis in enumerate(_cut_axes(param)) if axis is not None]
-    # Each dimension cuts as torch.chunk does. Strided placements cut after the plain ones.
-    plain = [cut for cut in cuts if split_factor(param.placements[cut[0]]) is None]
-    for dim, axis in [*plain, *reversed([cut for cut in cuts if cut not in plain])]:
+    # Each dimension cuts as torch.chunk does.
+    for dim, axis in _cuts_in_order(param):
         piece = -(-sizes[axis] // param.device_mesh.size(dim))
         skipped = min(piece * param.device_mesh.get_local_rank(dim), sizes[axis])
         starts[axis], sizes[axis] = starts[axis] + skipped, min(piece, sizes[axis] - skipped)
@@ -143,15 +156,16 @@ def peers_of(mesh: Any) -> dict[int, Peers]:
     return {dim: Peers(mesh.get_group(dim), mesh.device_type) for dim in dims}
 
 
-def sharding_of(param: Any, extents: Iterable[Extent]) -> Sharding | None:
+def sharding_of(param: Any, program: Program) -> Sharding | None:
     if not is_dtensor(param):
         return None
-    axes = _cut_axes(param)
+    axes, extents, by_dim = _cut_axes(param), program.slots, peers_of(param.device_mesh)
     cuts = (
         (peers, frozenset(each for each in extents if axes[dim] in each.kept_axes(param.ndim)))
-        for dim, peers in peers_of(param.device_mesh).items()
+        for dim, peers in by_dim.items()
     )
-    return Sharding(tuple(cuts))
+    in_order = (Cut(by_dim[dim], axis) for dim, axis in _cuts_in_order(param) if dim in by_dim)
+    return Sharding(tuple(cuts), tuple(in_order) if program.transforms else ())
 
 
 def state_placement(param: Any, extent: Extent) -> Any:

@@ -13,6 +13,7 @@ from fusedopt.lang.functions import (
     sign,
     sqrt,
     total,
+    transformed,
     where,
 )
 from fusedopt.lang.rule import Options, Parameter, Rule, Sweeps
@@ -46,5 +47,6 @@ __all__ = [
     "sign",
     "sqrt",
     "total",
+    "transformed",
     "where",
 ]

@@ -1,4 +1,7 @@
-"""Powers, roots and logarithms, as fixed sequences of exact operations. Libraries differ in the last bit."""
+"""Powers, roots and logarithms, as fixed sequences of exact operations.
+
+A library's versions would differ in the last bit from one platform to the next.
+"""
 
 from __future__ import annotations
 

@@ -10,9 +10,11 @@ from fusedopt.lang.values import (
     Operand,
     Reduction,
     RuleError,
+    Transform,
     Value,
     condition,
     extent_of,
+    payload_of,
     primitive,
     spread,
 )
@@ -83,6 +85,11 @@ def mean(value: Value, per: Extent = TENSOR) -> Reduction:
     length = Value(value.machine, SCALAR, value.machine.read("length", per))
     summed = total(spread(value.machine, value, ELEMENTS), per)
     return replace(summed, result=lambda reduced: reduced / length)
+
+
+def transformed(value: Value) -> Transform:
+    """`value` in bf16, after the rule's `transform` method has worked on it with torch."""
+    return Transform(value)
 
 
 def peak(value: Value, per: Extent = TENSOR) -> Reduction:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fusedopt.lang.contents import Contents
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
-from fusedopt.lang.rule import Rule
+from fusedopt.lang.rule import TRANSFORMED, Rule
 from fusedopt.lang.values import Kind
 
 
@@ -155,6 +155,8 @@ class Sweep(NamedTuple):
     stages: range
     #: In the order yielded.
     terms: tuple[Term, ...]
+    #: Whether the rule's `transform` follows.
+    transforms: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,6 +207,15 @@ class Program:
         slots = enumerate(self.slots[ELEMENTS])
         return sum(1 << slot for slot, name in slots if name in self.rule.starts_as_param)
 
+    @property
+    def transforms(self) -> bool:
+        return self.rule.transforms
+
+    @property
+    def bf16_scratch(self) -> int:
+        """A bit for the slot of the elements that `transform` works on, if there is one."""
+        return 1 << self.slots[ELEMENTS].index(TRANSFORMED) if self.transforms else 0
+
     def slots_holding(self, contents: Contents) -> int:
         """A bit for each slot of the elements that holds `contents`, and so can take eight bits."""
         held = map(self.rule.narrowable.get, map(str, self.slots[ELEMENTS]))
@@ -213,7 +224,7 @@ class Program:
     @functools.cached_property
     def has_terms(self) -> bool:
         """Whether the rule combines elements, as a norm does."""
-        return any(sweep.terms for sweep in self.sweeps)
+        return any(sweep.terms or sweep.transforms for sweep in self.sweeps)
 
     @functools.cached_property
     def sum_count(self) -> int:

@@ -10,6 +10,8 @@ import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from fusedopt.lang.contents import Contents
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
 from fusedopt.lang.functions import minimum, total, where
@@ -21,6 +23,7 @@ from fusedopt.lang.values import (
     Reduction,
     Request,
     RuleError,
+    Transform,
     Value,
     extent_of,
     payload_of,
@@ -28,7 +31,10 @@ from fusedopt.lang.values import (
     spread,
 )
 
-Sweeps = Generator[Reduction | Sequence[Reduction], Any, None]
+Sweeps = Generator[Reduction | Sequence[Reduction] | Transform, Any, None]
+
+#: The slot in which a value waits for `Rule.transform`. It is scratch memory, and always bf16.
+TRANSFORMED = "transformed"
 
 _RESERVED = {"param", "grad", "step", "grad_norm", "length", "master_param", "master_low_bits"}
 
@@ -97,6 +103,23 @@ class Rule:
         """
         raise NotImplementedError
 
+    def transform(self, tensors: Tensor, options: Mapping[str, Any]) -> None:
+        """Overwrite what `update` has yielded as `transformed(value)`, with torch's operations.
+
+        `tensors` stacks the bf16 values of several parameters of one shape and group, whose
+        `options` these are. Under sharding, each whole tensor reaches one process.
+        """
+        raise NotImplementedError
+
+    @property
+    def batch_axes(self) -> int:
+        """How many leading axes `transform` takes index by index. Shards may cut those."""
+        return 0
+
+    @property
+    def transforms(self) -> bool:
+        return type(self).transform is not Rule.transform
+
     def clip(self, grad_norm: Value, o: Options) -> Value:
         """The factor that brings the norm of all gradients within `o.max_grad_norm`."""
         return _clip_factor(grad_norm, o.max_grad_norm)
@@ -117,6 +140,7 @@ class Rule:
         for name in names:
             # The 8-bit form of another state would have that key.
             is_taken = any(name in (f"{n}_codes", f"{n}_exponents") for n in self.state)
+            is_taken |= name == TRANSFORMED and self.transforms
             if is_taken or name in _RESERVED or names.count(name) > 1 or not _is_plain_name(name):
                 raise RuleError(f"state cannot be called {name!r}: choose another name")
         by_element = dict.fromkeys(self.state, ELEMENTS)
@@ -135,7 +159,8 @@ class Rule:
 
     @functools.cached_property
     def extents(self) -> dict[str, Extent]:
-        return {"param": ELEMENTS, "grad": ELEMENTS, **self.stored}
+        scratch = {TRANSFORMED: ELEMENTS} if self.transforms else {}
+        return {"param": ELEMENTS, "grad": ELEMENTS, **self.stored, **scratch}
 
     @property
     def variant_name(self) -> str:
@@ -305,6 +330,13 @@ def execute(rule: Rule, machine: Machine, tracks_norms: bool = False) -> Iterato
             asked = sweeps.send(answer)
         except StopIteration:
             break
+        if isinstance(asked, Transform):
+            if not rule.transforms:
+                raise RuleError("a rule that yields transformed(...) needs a `transform` method")
+            setattr(x, TRANSFORMED, asked.value)
+            yield x._end_sweep(norms(False))
+            answer = Value(machine, Kind(ELEMENTS), machine.read("slot", TRANSFORMED))
+            continue
         several = isinstance(asked, tuple | list)
         reductions: Any = tuple(asked) if several else (asked,)
         if not all(isinstance(reduction, Reduction) for reduction in reductions):

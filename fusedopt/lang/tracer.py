@@ -12,7 +12,7 @@ from typing import Any
 
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
 from fusedopt.lang.program import Node, Program, Stage, Sweep, Term, crossings
-from fusedopt.lang.rule import Rule, execute
+from fusedopt.lang.rule import TRANSFORMED, Rule, execute
 from fusedopt.lang.values import SCALAR, Kind, Request, RuleError, Value
 
 #: Every program's options start with these, so that the gradient statistics can use the table
@@ -129,7 +129,8 @@ class _Tracer:
                 )
             )
         stages = range(len(self.stages) - len(order), len(self.stages))
-        self.sweeps.append(Sweep(stages, tuple(terms[i] for i in range(len(requests)))))
+        in_order = tuple(terms[i] for i in range(len(requests)))
+        self.sweeps.append(Sweep(stages, in_order, self.rule.transforms and TRANSFORMED in stores))
         return [self._result(term) for term in self.sweeps[-1].terms]
 
     def _hand_over(

@@ -191,6 +191,13 @@ class Reduction:
     __bool__ = __float__ = refuse
 
 
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """A rule yields it, and is sent what its `transform` method has made of `value`."""
+
+    value: Value
+
+
 def condition(value: Value) -> Value:
     """`value` as a condition. Switches travel as numbers, so any non-zero number is true."""
     return value if value.kind.boolean else value != 0

@@ -19,7 +19,7 @@ COMPILED_RULES = tuple(sorted(built_in_rules(), key=lambda rule: rule.name))
 
 # Each rule has a second set of kernels for `track_norms`, which would nearly double the build time.
 # So only these rules have theirs in full. The others' run on Triton, or in a CPU's general loops.
-_MOST_USED = ("adam", "adan", "lamb", "lars", "sgd")
+_MOST_USED = ("adam", "adan", "lamb", "lars", "muon", "sgd")
 # These rules take no optimizer's step.
 _NEVER_TRACKED = (
     "grad_statistics",
@@ -32,7 +32,9 @@ _NEVER_TRACKED = (
 
 def compiled_programs(rule: Rule) -> dict[Program, bool]:
     """The programs of `rule` in the native modules, each with whether it is compiled in full."""
-    programs = {trace(variant): True for variant in rule.variants()}
+    # A variant may be another rule, as Muon's for vectors is.
+    variants = [variant for variant in rule.variants() if variant.name == rule.name]
+    programs = {trace(variant): True for variant in variants}
     if rule.name not in _NEVER_TRACKED:
-        programs |= {trace(variant, True): rule.name in _MOST_USED for variant in rule.variants()}
+        programs |= {trace(variant, True): rule.name in _MOST_USED for variant in variants}
     return programs

@@ -447,7 +447,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
             self.param_groups = groups
         if any(id(param) in taken for param in param_group["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
-        self._check_backend(param_group)
+        self._check_parameters(param_group, len(groups))
         groups.append(param_group)
         # torch takes this setting for each group, but a CUDA graph captures the whole step.
         self.capturable = self.capturable or bool(param_group.get("capturable"))
@@ -490,7 +490,8 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
             {name: checks.on_host(group[name]) for name in self._checks.keys() & group}
         )
 
-    def _check_backend(self, group: Group) -> None:
+    def _check_parameters(self, group: Group, index: int) -> None:
+        """Refuse now what the first step would refuse in a new group's parameters."""
         if self.backend == "auto":
             return
         for device in {param.device for param in group["params"]}:

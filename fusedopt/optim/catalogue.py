@@ -26,6 +26,7 @@ from fusedopt.optim.lamb import Lamb as Lamb
 from fusedopt.optim.lars import LARS as LARS
 from fusedopt.optim.lion import Lion as Lion
 from fusedopt.optim.madgrad import MADGRAD as MADGRAD
+from fusedopt.optim.muon import Muon as Muon
 from fusedopt.optim.nadam import NAdam as NAdam
 from fusedopt.optim.novograd import NovoGrad as NovoGrad
 from fusedopt.optim.onebit import OnebitAdam as OnebitAdam

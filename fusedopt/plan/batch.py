@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,18 +18,30 @@ from fusedopt.backends.table import When, address_of
 from fusedopt.distributed.dtensors import Peers
 from fusedopt.lang.extents import TENSOR
 from fusedopt.lang.program import Program, Term
+from fusedopt.plan import stacks
 from fusedopt.plan.kernels import Kernels
 from fusedopt.plan.slab_tables import SlabTables
 from fusedopt.plan.tables import Tables, WorkspaceLayout
 
 #: A function that finds a tensor, the processes to reduce it over, and whether it is a peak.
 Part = tuple[Callable[[Step], Tensor], Sequence[Peers], bool]
-#: Some operations, and the results that an all-reduce must complete before the next round.
-Round = tuple[list[ops.Operation], list[Part]]
+
+
+class Round(NamedTuple):
+    """Some operations, and what the processes must then do together before the next round."""
+
+    operations: Sequence[ops.Operation] = ()
+    #: The results that an all-reduce must complete.
+    parts: Sequence[Part] = ()
+    #: The stacks of shards that must be transformed as whole tensors.
+    stacks: Sequence[stacks.Stack] = ()
 
 
 class Batch:
-    """`indices` are the places of the entries in a snapshot's lists."""
+    """`indices` are the places of the entries in a snapshot's lists.
+
+    If the rule has a `transform`, its scratch memory starts at byte `scratch` of the workspace.
+    """
 
     def __init__(
         self,
@@ -37,9 +50,15 @@ class Batch:
         indices: list[int],
         layout: WorkspaceLayout,
         groups: int,
+        scratch: int | None = None,
     ) -> None:
         self.name, self.entries, self.indices, self.kind = name, entries, indices, entries[0].kind
-        self.tables = (SlabTables if self.kind.slabbing else Tables)(entries, layout, groups)
+        self._stacks, self._transformed = (
+            ([], []) if scratch is None else stacks.lay_out(entries, scratch)
+        )
+        self.tables = (SlabTables if self.kind.slabbing else Tables)(
+            entries, layout, groups, self._transformed
+        )
         #: The plan fills in these arrays of whole-tensor sums if it computes them. Each has a
         #: column for every position. The statistics' rows are the squared gradients and a NaN for a
         #: gradient that is not finite. The norms' rows are the squared weights and updates.
@@ -89,17 +108,28 @@ class Batch:
         else:
             results = {term: self._results(term, sums) for sweep in sweeps for term in sweep.terms}
             statistics = total_statistics, self.statistics
-            eager = EagerRun(program, self.entries, self.indices, results, when, *statistics)
+            eager = EagerRun(
+                program, self.entries, self.indices, results, when, *statistics, self._transformed
+            )
             operations = partial(self._eager_call, eager)
+        listed: list[ops.Operation] = []
         for end, sweep in enumerate(sweeps, 1):
             parts: list[Part] = [
                 (self._results(term, sums).view, holders, term.is_peak)
                 for term in sweep.terms
                 if sharding and (holders := sharding.holders(term))
             ]
-            if (sharding and sweep.terms) or end == len(sweeps):
-                yield list(operations(range(first, end))), parts
+            travelling = self._stacks if sweep.transforms and stacks.cuts_of(self.kind) else []
+            ends_round = bool(sharding and sweep.terms) or bool(travelling) or end == len(sweeps)
+            if ends_round or sweep.transforms:
+                listed += operations(range(first, end))
                 first = end
+            if sweep.transforms and not travelling:
+                what = f"{self.name}: {program.name}'s transform of {len(self._stacks)} stack(s)"
+                listed.append(ops.Call(what, partial(stacks.transform, self._stacks)))
+            if ends_round:
+                yield Round(listed, parts, travelling)
+                listed = []
 
     def _eager_call(self, run: EagerRun, sweeps: range) -> Iterator[ops.Operation]:
         what = f"{self.name}: {run.program.name} in plain PyTorch"

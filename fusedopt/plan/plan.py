@@ -21,7 +21,8 @@ from fusedopt.distributed.meshes import Meshes
 from fusedopt.lang.gradients import GradStatistics, WeightNorm
 from fusedopt.lang.program import Program
 from fusedopt.lang.tracer import trace
-from fusedopt.plan.batch import Batch, Part
+from fusedopt.plan import stacks
+from fusedopt.plan.batch import Batch, Part, Round
 from fusedopt.plan.statistics import Combination, Source
 from fusedopt.plan.tables import WorkspaceLayout
 
@@ -59,10 +60,7 @@ class StepPlan:
     ) -> None:
         self.mode, self.meshes = mode, meshes
         self.workspaces: dict[torch.device, WorkspaceLayout] = defaultdict(WorkspaceLayout)
-        self.batches = [
-            Batch(f"batch {number}", *members, self.workspaces[kind.device], mode.groups)
-            for number, (kind, members) in enumerate(_by_kind(entries, indices).items())
-        ]
+        self.batches = list(self._batches(_by_kind(entries, indices)))
         kinds = [batch.kind for batch in self.batches]
         self.writes_params = mode.updates and any(kind.program.writes_param for kind in kinds)
         asks_norm = any(kind.program.reads_grad_norm for kind in kinds)
@@ -130,6 +128,24 @@ class StepPlan:
             lines += [f"  {type(operation).__name__:<16} {operation}" for operation in run]
         return "\n".join(lines)
 
+    def _batches(self, by_kind: dict[Kind, stacks.Members]) -> Iterator[Batch]:
+        turns = [
+            (k, turn) for k, members in by_kind.items() for turn in stacks.in_turns(k, members)
+        ]
+        # Batches that need no exchange run one after another, and so share their scratch memory.
+        sizes: dict[object, int] = defaultdict(int)
+        owners = [k if stacks.cuts_of(k) else k.device for k, _ in turns]
+        for owner, (kind, (entries, _)) in zip(owners, turns, strict=True):
+            if kind.program.transforms:
+                sizes[owner] = max(sizes[owner], stacks.nbytes_of(entries))
+        starts: dict[object, int] = {}
+        for number, (owner, (kind, members)) in enumerate(zip(owners, turns, strict=True)):
+            layout = self.workspaces[kind.device]
+            if kind.program.transforms and owner not in starts:
+                starts[owner] = layout.reserve(sizes[owner])
+            scratch = starts[owner] if kind.program.transforms else None
+            yield Batch(f"batch {number}", *members, layout, self.mode.groups, scratch)
+
     def _input_operations(self) -> Iterator[ops.Operation]:
         """These run first. They are built last, when the size of each upload is known."""
         for batch in (batch for batch in self.batches if batch.staged):
@@ -158,9 +174,9 @@ class StepPlan:
                 source = Source.of(holders, batch.entries[0].position, self.meshes)
                 parts[sums := self._sums(batch, program, source)] = source
                 # The sums are reduced below, together with the overflow flag.
-                ((operations, _),) = batch.rounds(program, sums, When.ALWAYS)
+                (only,) = batch.rounds(program, sums, When.ALWAYS)
                 batch.statistics = sums
-                yield from operations
+                yield from only.operations
 
         # Combining leaves the parts as they are. With no parts, the total is one position of zeros.
         has_others = self.meshes and (self.meshes.plain or self.meshes.on_sub_meshes)
@@ -192,10 +208,13 @@ class StepPlan:
             rounds.append(batch.rounds(batch.kind.program, sums, when, self._total_statistics))
             if batch.kind.program.tracks_norms:
                 yield from self._norm_operations(batch, sums)
-        for together in itertools.zip_longest(*rounds, fillvalue=([], [])):
-            yield from (operation for operations, _ in together for operation in operations)
-            if parts := [part for _, own in together for part in own]:
+        for together in itertools.zip_longest(*rounds, fillvalue=Round()):
+            yield from (operation for each in together for operation in each.operations)
+            if parts := [part for each in together for part in each.parts]:
                 yield ops.AllReduce("the sums and peaks of the shards", partial(_all_reduce, parts))
+            if shards := [stack for each in together for stack in each.stacks]:
+                what = f"the transform of {len(shards)} stack(s), each tensor on one rank"
+                yield ops.AllToAll(what, partial(stacks.transform, shards))
         for batch in self.batches:
             if self.writes_params and any("param" in batch.entries[i].staged for i in batch.staged):
                 yield ops.Copy(f"{batch.name}: parameters back from staging", batch.unstage_params)
@@ -207,8 +226,8 @@ class StepPlan:
         batch.norms = sums._replace(offset=offset, shape=(2, positions))
         if self.may_skip:
             # The update's own all-reduce completes these sums.
-            ((operations, _),) = batch.rounds(trace(WeightNorm()), batch.norms, When.SKIPPED)
-            yield from operations
+            (only,) = batch.rounds(trace(WeightNorm()), batch.norms, When.SKIPPED)
+            yield from only.operations
 
     def _sums(self, batch: Batch, program: Program, label: object) -> Region:
         """A row of zeros for each sum of `program`, shared by the batches with the same `label`."""

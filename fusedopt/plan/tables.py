@@ -16,6 +16,7 @@ from fusedopt.backends.table import CHUNK, LINES_WORDS, Column
 from fusedopt.backends.tiles import Matrices, spacing
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Stage, Term
+from fusedopt.lang.rule import TRANSFORMED
 from fusedopt.state import blocks
 
 #: The keys of the tables of tiles and slabs. The others have the key of the extent that they walk.
@@ -63,9 +64,17 @@ class ScratchOffsets(list[int]):
 class Tables:
     """The tables and the scratch memory of some entries of one kind, placed in a workspace."""
 
-    def __init__(self, entries: Sequence[Entry], workspace: WorkspaceLayout, groups: int) -> None:
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        workspace: WorkspaceLayout,
+        groups: int,
+        transformed: Sequence[Region] = (),
+    ) -> None:
+        """`transformed` has each entry's scratch memory for the rule's `transform`."""
         self.entries, self.workspace, self.kind = entries, workspace, entries[0].kind
         self.by_key: dict[Extent, Table] = {}
+        self._transformed = ScratchOffsets(region.offset for region in transformed)
         self._regions: dict[object, ScratchOffsets] = {}
         #: The words that each step fills in: the options, the addresses of the slots that move,
         #: and the addresses of scratch memory.
@@ -80,8 +89,12 @@ class Tables:
                 # Kernels always read a step count. With no state, they get the zero at offset 0.
                 self.scratch_columns.append(table.column(Column.STEP))
             self.slot_columns["step"] = [table.column(Column.STEP)]
-            for index, name in enumerate((*program.rule.state, *program.rule.scalars)):
-                self.slot_columns[name] = [table.column(Column.STATE + index)]
+            for index, name in enumerate((*program.slots[ELEMENTS][2:], *program.rule.scalars)):
+                self.slot_columns[str(name)] = [table.column(Column.STATE + index)]
+            if transformed:
+                (column,) = self.slot_columns[TRANSFORMED]
+                workspace.words[column] = array("q", self._transformed)
+                self.scratch_columns.append(column)
             if program.lines:
                 self._add_tables_for_lines()
             start = workspace.append(bytes(8 * groups * len(program.options)))
@@ -148,6 +161,8 @@ class Tables:
         end = Column.PARAM + len(self.kind.program.slots[ELEMENTS])
         columns = [self.column(ELEMENTS, index) for index in range(end)]
         columns[Column.FIRST_CHUNK] = counts
+        if self._transformed:
+            columns[-1] = self._transformed
         return columns
 
     def _matrices(self) -> list[Matrices]:
@@ -214,6 +229,7 @@ def element_row(entry: Entry, addresses: Mapping[str, int]) -> bytes:
     words[Column.STEP], words[Column.PARAM] = addresses.get("step", 0), addresses.get("param", 0)
     words[Column.MASTER] = addresses[master_key] if master_key else 0
     words += [addresses[entry.kind.storage.key_of(name)] for name in program.rule.state]
+    words += [0] * program.transforms
     words += [addresses[name] for name in program.rule.scalars]
     words += [extent.length(whole) for extent in program.lengths]
     return array("q", words + _exponent_addresses(entry.kind, addresses)).tobytes()
@@ -222,5 +238,5 @@ def element_row(entry: Entry, addresses: Mapping[str, int]) -> bytes:
 def _exponent_addresses(kind: Kind, addresses: Mapping[str, int]) -> list[int]:
     """The words with which a row ends."""
     eight_bit = kind.storage.eight_bit
-    names = kind.program.rule.state if eight_bit else ()
+    names = map(str, kind.program.slots[ELEMENTS][2:]) if eight_bit else ()
     return [addresses[blocks.keys_of(name)[1]] if name in eight_bit else 0 for name in names]

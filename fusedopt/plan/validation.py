@@ -221,10 +221,11 @@ def examine(
     spec = StateSpec.of(param, grad.dtype, program.rule, group.settings)
     if spec.storage.stochastic:
         dtensors.check_numbering(param, name)
-    shard, sharding = dtensors.Shard.of(param), dtensors.sharding_of(param, program.slots)
+    shard, sharding = dtensors.Shard.of(param), dtensors.sharding_of(param, program)
     spec.check_shards(name)
     # A slab may start in the middle of a block of 8-bit state, and a tile never does.
-    in_tiles = bool(spec.storage.eight_bit)
+    # A pass over slabs cannot pause for a transform.
+    in_tiles = bool(spec.storage.eight_bit) or program.transforms
     slabbing = None if in_tiles else choose_slabbing(program, shard.whole_shape, sharding)
     key = (group.rule, program, spec.storage, sharding, slabbing)
     if (kind := kinds.get(key)) is None:
@@ -271,9 +272,14 @@ def check_parameter(param: Tensor, grad: Tensor, name: str) -> None:
 
 
 def _check_lines(param: Tensor, program: Program, name: str) -> None:
+    if param.is_complex() and (program.lines or program.transforms):
+        raise TypeError(f"{name} is complex, and {program.rule.name!r} takes real tensors only")
+    if program.transforms and param.ndim < 2:
+        raise ValueError(
+            f"{name} has the shape {list(param.shape)}, and {program.rule.name.title()} takes "
+            "matrices. FSDP1 and ZeRO flatten parameters, and FSDP2 does not"
+        )
     for lines in program.lines:
-        if param.is_complex():
-            raise TypeError(f"{name} is complex, and {program.rule.name!r} takes real tensors only")
         if param.ndim < lines.least_rank:
             raise ValueError(
                 f"{name} has {param.ndim} axes, too few for the {lines.name} that "

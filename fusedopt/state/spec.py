@@ -109,9 +109,9 @@ class StateSpec(NamedTuple):
     def of(param: Tensor, grad_dtype: torch.dtype, rule: Rule, settings: Settings) -> StateSpec:
         device, in_blocks = local(param).device, _blocks_for(param, rule, settings)
         storage = storage_for(rule, param.dtype, grad_dtype, device, settings, in_blocks)
-        # Stochastic rounding and row statistics use an element's logical index. Kernels only know
-        # its memory offset, and the two agree only in row-major layout.
-        by_index, shard = storage.stochastic or trace(rule).lines, local(param)
+        # Stochastic rounding, row statistics and transforms use an element's logical index. Kernels
+        # only know its memory offset, and the two agree only in row-major layout.
+        by_index, shard = storage.stochastic or trace(rule).lines or rule.transforms, local(param)
         strides = layout.row_major(shard.shape) if by_index else layout.dense_like(shard)
         return StateSpec(param, rule, storage, strides)
 

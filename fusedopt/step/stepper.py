@@ -289,13 +289,13 @@ def _allocate(
 
 
 def _all_reduce_zeros(plan: StepPlan) -> None:
-    """Take part in the all-reduces of `plan`, without reading or writing any parameter."""
+    """Take part in the collectives of `plan`, without reading or writing any parameter."""
     flag = torch.zeros((), device=plan.status_device)
     step = Step([], [], [], None, flag, _allocate(plan, Captures()), {})
     for buffers in step.buffers.values():
         buffers.workspace.zero_()
     for operation in plan.operations:
-        if isinstance(operation, ops.AllReduce):
+        if isinstance(operation, ops.AllReduce | ops.AllToAll):
             operation(step)
 
 

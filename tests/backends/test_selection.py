@@ -99,8 +99,17 @@ def test_a_module_built_from_another_rule_is_not_run():
         def _rule(self, group):
             return EditedLars()
 
-    with pytest.raises(RuntimeError, match="make generate"):
+    with pytest.raises(RuntimeError, match="only the built-in rules") as refusal:
         stepped(Edited, backend="cpu")
+    assert "make generate" not in str(refusal.value)
+
+
+def test_a_built_in_rule_that_has_changed_asks_for_a_new_build(monkeypatch):
+    stages = selection.select("cpu", torch.device("cpu"))._stages
+    for stage_id in [stage_id for stage_id in stages if stage_id.startswith("lars")]:
+        monkeypatch.delitem(stages, stage_id)
+    with pytest.raises(RuntimeError, match="install fusedopt again"):
+        stepped(fusedopt.LARS, backend="cpu")
 
 
 @pytest.mark.parametrize(

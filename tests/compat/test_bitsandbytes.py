@@ -1,5 +1,7 @@
 """bitsandbytes' classes, against its real checkpoints."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -118,3 +120,39 @@ def test_other_checkpoints_are_refused(real, message):
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(checkpoint)
     assert not optimizer.state
+
+
+OTHERS = ["Lion8bit", "RMSprop8bit", "AdEMAMix8bit"]
+
+
+@pytest.fixture
+def others():
+    return torch.load(ROOT / "tests/data/bitsandbytes_others.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_other_classes_go_on_as_bitsandbytes_does(others, name):
+    real = others[name]
+    params = [weight.clone() for weight in real["weights"]]
+    optimizer = getattr(bitsandbytes, name)(params, state_dtype=torch.float32)
+    optimizer.load_state_dict(real["saved"])
+    step(optimizer, params, 7)
+    for param, before, expected in zip(params, real["weights"], real["next_weights"], strict=True):
+        assert (param - expected).norm() < 0.002 * (expected - before).norm()
+
+    # From the start, the small tensor has fp32 state on both sides.
+    params = normal([weight.shape for weight in params], 0)
+    optimizer = getattr(bitsandbytes, name)(params, **real["options"])
+    for seed in range(1, 8):
+        step(optimizer, params, seed)
+    assert any(key.endswith("_codes") for key in optimizer.state[params[0]])
+    torch.testing.assert_close(params[1], real["next_weights"][1], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader"), list(itertools.permutations([*OTHERS, "Adam8bit"], 2))
+)
+def test_no_class_takes_anothers_checkpoint(real, others, saver, loader):
+    own = others.get(saver, {"weights": real["weights"], "saved": checkpoint_of(real)})
+    with pytest.raises(ValueError, match=r"saved by|saved state|no stack|betas"):
+        getattr(bitsandbytes, loader)(own["weights"]).load_state_dict(own["saved"])

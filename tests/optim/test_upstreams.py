@@ -1,5 +1,6 @@
 """The mathematics is that of the upstream optimizers, up to rounding."""
 
+import copy
 import inspect
 import itertools
 
@@ -41,7 +42,9 @@ def test_every_class_is_tested_has_known_answers_and_a_reference():
 
     assert classes(fusedopt) == classes(fusedopt.reference) == set(OPTIMIZERS)
     assert classes(fusedopt) - set(TYPICAL) == {"OnebitAdam"}
-    assert set(TYPICAL) == {case["class"] for case in KNOWN} == {name for name, _ in OPTIONS}
+    assert set(TYPICAL) == {name for name, _ in OPTIONS}
+    # Muon's products round to bf16, so test_muon.py compares it with the live torch instead.
+    assert set(TYPICAL) - {case["class"] for case in KNOWN} == {"Muon"}
 
 
 @pytest.mark.parametrize("target", [REFERENCE, CPU], ids=lambda target: target.id)
@@ -69,6 +72,31 @@ def test_known_answer(case, target):
         optimizer.eval()
     assert not calls
     known_answers.assert_final(params, case)
+
+
+STEP_6 = torch.load(known_answers.DATA / "upstreams_step6.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("case_id", STEP_6)
+def test_an_upstreams_checkpoint_continues_its_trajectory(case_id):
+    case, params = known_answers.CASES[case_id], [p.clone() for p in STEP_6[case_id]["params"]]
+    optimizer = CPU.optimizer(case["class"], params, lr=123.0)
+    optimizer.load_state_dict(STEP_6[case_id]["state_dict"])
+    for grads in known_answers.GRADS[6:]:
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        optimizer.step()
+    known_answers.assert_final(params, case)
+
+
+def test_optimis_compensation_becomes_the_master():
+    saved = copy.deepcopy(STEP_6["optimi.StableAdamW.usual"])
+    params = [param.bfloat16() for param in saved["params"]]
+    for param, state in zip(params, saved["state_dict"]["state"].values(), strict=True):
+        state["kahan_comp"] = param * 2**-10
+    optimizer = fusedopt.StableAdamW(params, 1.0)
+    optimizer.load_state_dict(saved["state_dict"])
+    assert torch.equal(optimizer.master_param(params[0]), params[0].float() * (1 + 2**-10))
 
 
 _MOMENTS = dict(betas=[(0.8, 0.9)], eps=[1e-4])
@@ -150,7 +178,7 @@ def test_clipping_agrees_with_torch():
     torch.testing.assert_close(ours.params, params, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", TORCHS)
+@pytest.mark.parametrize("name", [*TORCHS, *["Muon"] * hasattr(torch.optim, "Muon")])
 def test_signature_is_torchs(name):
     def parameters(package, kind):
         found = inspect.signature(getattr(package, name)).parameters.values()
@@ -158,7 +186,7 @@ def test_signature_is_torchs(name):
 
     placed, keyword = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
     assert parameters(fusedopt, placed) == parameters(torch.optim, placed)
-    getattr(fusedopt, name)([torch.ones(1)], **dict(parameters(torch.optim, keyword)))
+    getattr(fusedopt, name)([torch.ones(1, 1)], **dict(parameters(torch.optim, keyword)))
 
 
 def test_fused_adam_has_apexs_surface():

@@ -32,6 +32,8 @@ TYPICAL = {
     "SGDP": dict(lr=0.05, weight_decay=0.1, momentum=0.9, delta=2.0),
     "SM3": dict(lr=0.1, momentum=0.5),
     "Adafactor": dict(lr=0.05, weight_decay=0.1, beta1=0.5, relative_step=False),
+    # Matrix products differ between devices, so tests/optim/test_muon.py has those.
+    "Muon": dict(lr=0.05, use_muon=None, ns_steps=0),
     "Lion": dict(lr=0.01, weight_decay=0.1),
     "RMSprop": dict(lr=0.01, weight_decay=0.1, momentum=0.5),
     "AdEMAMix": dict(lr=0.01, weight_decay=0.1, beta3_warmup=5, alpha_warmup=3),
@@ -58,7 +60,7 @@ TILED = ["AdamP", "SGDP", "SM3", "Adafactor"]
 
 #: Those whose rules add up a tensor's elements, in an order that follows its layout or its shards.
 SUMMING = [
-    n for n in TYPICAL if re.search("Lamb|LAMB|LARS|NovoGrad|AdamP|SGDP|Adafactor|Stable", n)
+    n for n in TYPICAL if re.search("Lamb|LAMB|LARS|NovoGrad|AdamP|SGDP|Adafactor|Stable|Muon", n)
 ]
 
 #: Between them, these turn every option of every class both ways.
@@ -136,6 +138,9 @@ OPTIONS = [
             decay_rate=-0.5,
         ),
     ),
+    ("Muon", dict(use_muon=None, ns_steps=0, adjust_lr_fn="match_rms_adamw", flatten=True)),
+    ("Muon", dict(use_muon=None, ns_steps=0, adjust_lr_fn="spectral_unclamped", nesterov=False)),
+    ("Muon", dict(use_muon=False, adamw_betas=(0.8, 0.9), adamw_eps=0.01)),
     ("Lion", {}),
     ("Lion", dict(lr=0.02, weight_decay=0.5, caution=True, corrected_weight_decay=True)),
     ("RMSprop", {}),
@@ -206,6 +211,8 @@ def typical_options(name, **others):
 
 def required(name):
     """The arguments that have no default."""
+    if name == "Muon":
+        return {"use_muon": None}
     return {"lr": 0.05} if name in ("SGDP", "FusedSGD", "StableAdamW") else {}
 
 

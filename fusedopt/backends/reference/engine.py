@@ -18,7 +18,7 @@ from fusedopt.backends.reference.reductions import fold
 from fusedopt.backends.table import When, skip_flag_of
 from fusedopt.lang.extents import TENSOR
 from fusedopt.lang.program import Program, Term
-from fusedopt.lang.rule import execute
+from fusedopt.lang.rule import TRANSFORMED, execute
 from fusedopt.state.codecs import Encoding
 from fusedopt.state.slots import Storage
 
@@ -60,6 +60,8 @@ class EagerRun:
     #: The gradient statistics of the whole model and of this batch, if the step computes them.
     total_statistics: Region | None
     statistics: Region | None
+    #: For each entry, the scratch memory on which the rule's `transform` works.
+    transformed: Sequence[Region]
 
     # Only in this mode can torch write to tensors that were created in it.
     @torch.inference_mode()
@@ -99,6 +101,8 @@ class EagerRun:
         entry, index = self.entries[row], self.indices[row]
         tensors = {**step.states[index], "param": step.params[index], "grad": step.grads[index]}
         tensors |= {name: step.carried[name, index] for name in entry.staged}
+        if self.program.transforms:
+            tensors[TRANSFORMED] = self.transformed[row].view(step)
         if self.program.rule.counts_steps:
             tensors["step"].add_(1)
         options = step.options.of_group(entry.group)

@@ -16,6 +16,7 @@ from fusedopt.backends.slabs import Slabbing
 from fusedopt.lang import SIGNED
 from fusedopt.lang.extents import ELEMENTS, TENSOR
 from fusedopt.lang.program import Program
+from fusedopt.lang.rule import TRANSFORMED
 from fusedopt.lang.values import Kind, Request
 from fusedopt.state import blocks, codecs
 from fusedopt.state.slots import Master
@@ -48,6 +49,8 @@ class EagerMachine:
             for name, slot in self._storage.slots.items()
             if slot.extent != TENSOR
         }
+        if program.transforms:
+            self._slots[TRANSFORMED] = tensors[TRANSFORMED]
         self._master = self._slots[key] if (key := self._storage.master_key) else None
 
     def read(self, source: str, name: Any) -> Any:
@@ -73,7 +76,7 @@ class EagerMachine:
             extent = self._program.rule.extents[name]
             if extent == TENSOR:
                 self._tensors[name].fill_(value)
-            elif extent == ELEMENTS:
+            elif extent == ELEMENTS and not (self._program.transforms and name == TRANSFORMED):
                 self._store_elements(name, value.expand(self._shape))
             else:
                 self._slots[name].copy_(value)

@@ -153,7 +153,7 @@ def _bind_stage(op: ops.StageKernel, known: dict[str, Any]) -> Callable[..., Non
     known.update(INPUTS=len(stage.line_inputs), COEFFICIENTS=len(stage.coefficients))
     known.update(FIRST_OPERAND=stage.first_operand, ROW_OPERANDS=stage.row_operands)
     known.update(ADVANCES_STEP=stage.advances_step, OPTION_COUNT=len(program.options))
-    known.update(STATES=len(program.rule.state), SCALARS=len(program.rule.scalars))
+    known.update(STATES=len(program.slots[ELEMENTS]) - 2, SCALARS=len(program.rule.scalars))
     known.update(
         SCALAR_WRITES=sum(1 << i for i in stage.scalar_stores), LENGTHS=len(program.lengths)
     )
@@ -168,6 +168,8 @@ def _encodings(program: Program, extent: Extent, frame: FrameOffsets) -> tuple[i
         state = [Encoding[each.name].value if each else fp32 for each in contents]
     else:
         state = [fp32 if program.weight_copies >> i & 1 else frame.state for i in range(2, slots)]
+    if program.transforms and extent == ELEMENTS:
+        state[len(program.rule.state) :] = [Encoding.BF16.value]
     return (frame.param, frame.grad, *state)[:slots]
 
 

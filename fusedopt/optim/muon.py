@@ -1,0 +1,221 @@
+"""Muon.
+
+Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
+Liu et al., "Muon is Scalable for LLM Training" (the rate that matches AdamW's), arXiv:2502.16982.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.lang import (
+    COLUMNS,
+    ROWS,
+    SIGNED,
+    Options,
+    Parameter,
+    Rule,
+    Sweeps,
+    Value,
+    axis,
+    maximum,
+    norm,
+    sqrt,
+    transformed,
+    where,
+)
+from fusedopt.optim import checks, newton_schulz
+from fusedopt.optim.adam import AdamRule
+from fusedopt.optim.base import FusedOptimizer
+from fusedopt.optim.terms import moving_average
+from fusedopt.state.types import Group, parameter_name
+
+_ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
+
+
+@dataclass(frozen=True)
+class MuonRule(Rule):
+    #: Whether a tensor with three axes is a stack of matrices. Any other tensor is one matrix, with
+    #: axis 0 for its rows and all further axes for its columns.
+    stacked: bool = False
+    #: Whether a parameter with fewer than two axes takes AdamW. If not, it is refused.
+    takes_vectors: bool = False
+
+    state = ("momentum_buffer",)
+    holds = {"momentum_buffer": SIGNED}
+
+    def for_rank(self, rank: int) -> Rule:
+        return (
+            AdamRule() if rank < 2 and self.takes_vectors else MuonRule(self.stacked and rank == 3)
+        )
+
+    @property
+    def batch_axes(self) -> int:
+        return int(self.stacked)
+
+    def update(self, x: Parameter, o: Options) -> Sweeps:
+        def direction() -> Value:
+            momentum = x.momentum_buffer
+            return where(o.nesterov, moving_average(momentum, x.grad, o.momentum), momentum)
+
+        x.momentum_buffer = moving_average(x.momentum_buffer, x.grad, o.momentum)
+        size = yield norm(direction(), axis(0)) if self.stacked else norm(direction())
+
+        orthogonal = yield transformed(direction() / maximum(size, o.least_norm))
+
+        columns = x.length(ROWS if self.stacked else axis(0))
+        rows = x.length(COLUMNS) if self.stacked else x.length() / columns
+        aspect = where(o.is_unclamped, rows / columns, maximum(rows / columns, 1))
+        adjustment = where(o.matches_adamw, 0.2 * sqrt(maximum(rows, columns)), sqrt(aspect))
+        x.param = (1 - o.lr * o.weight_decay) * x.param - o.lr * adjustment * orthogonal
+
+    def transform(self, tensors: Tensor, options: Mapping[str, Any]) -> None:
+        matrices = tensors.flatten(0, 1) if self.stacked else tensors.flatten(2)
+        newton_schulz.orthogonalize_(matrices, _schedule(options), options["ns_gram"])
+
+
+def _schedule(group: Mapping[str, Any]) -> newton_schulz.Schedule:
+    given = group["ns_coefficients"]
+    return given if _lists_steps(given) else [given] * int(group["ns_steps"])
+
+
+def _lists_steps(coefficients: Any) -> bool:
+    return isinstance(coefficients, tuple | list) and all(
+        isinstance(each, tuple | list) for each in coefficients
+    )
+
+
+def _check_coefficients(name: str, value: Any) -> None:
+    for triple in value if _lists_steps(value) else [value]:
+        checks.several(3, checks.finite)(name, triple)
+
+
+def _check_adjustment(name: str, value: Any) -> None:
+    if value not in _ADJUSTMENTS:
+        raise ValueError(f"{name} must be one of {_ADJUSTMENTS}, not {value!r}")
+
+
+class Muon(FusedOptimizer):
+    """`torch.optim.Muon` for the whole model, with AdamW on the groups that have `use_muon=False`.
+
+    Muon moves each matrix along its orthogonalised momentum. `muon_groups` makes the usual groups.
+
+    Args:
+        lr: the learning rate, of AdamW's groups too.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay`.
+        momentum: how much of the gradients' average each step keeps.
+        nesterov: mix this step's gradient into the average once more.
+        ns_coefficients: the (a, b, c) of every Newton-Schulz step, or a list of such triples.
+        eps: the least norm by which a matrix is divided before those steps.
+        ns_steps: how many such steps there are.
+        adjust_lr_fn: the factor on a matrix's rate. None and "original" give
+            sqrt(max(1, rows / columns)), and "spectral_unclamped" leaves out the max.
+            "match_rms_adamw" gives 0.2 sqrt(max(rows, columns)), which suits AdamW's rates.
+        use_muon: False takes AdamW. None takes Muon for matrices and AdamW for vectors.
+        flatten: take a tensor with three axes for a convolution's weight, and not for a stack of
+            matrices such as experts. One with more axes is always a convolution's.
+        ns_gram: iterate on the Gram matrix, which is quicker where one side is twice the other.
+        adamw_betas: AdamW's betas.
+        adamw_eps: AdamW's eps.
+
+    Example:
+        >>> groups = fusedopt.muon_groups(model, weight_decay=0.1)
+        >>> optimizer = fusedopt.Muon(groups, lr=1e-3, adjust_lr_fn="match_rms_adamw")
+    """
+
+    _checks = checks.table(
+        **dict.fromkeys(("weight_decay", "momentum", "eps", "adamw_eps"), checks.non_negative),
+        **checks.switches("nesterov", "flatten", "ns_gram"),
+        ns_coefficients=_check_coefficients,
+        ns_steps=checks.count,
+        adjust_lr_fn=_check_adjustment,
+        use_muon=checks.or_none(checks.switch),
+        adamw_betas=checks.betas(2),
+    )
+    _upstream_counts = False
+    _foreign_options = ("betas", "dampening", "alpha")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Sequence[float] | newton_schulz.Schedule = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        use_muon: bool | None = True,
+        flatten: bool = False,
+        ns_gram: bool = False,
+        adamw_betas: tuple[Rate, Rate] = (0.9, 0.95),
+        adamw_eps: float = 1e-8,
+        **common: Unpack[AllKeywords],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_coefficients=ns_coefficients,
+            eps=eps,
+            ns_steps=ns_steps,
+            adjust_lr_fn=adjust_lr_fn,
+            use_muon=use_muon,
+            flatten=flatten,
+            ns_gram=ns_gram,
+            adamw_betas=adamw_betas,
+            adamw_eps=adamw_eps,
+        )
+        super().__init__(params, defaults, **common)
+
+    def _rule(self, group: Group) -> Rule:
+        if (by_shape := group["use_muon"] is None) or group["use_muon"]:
+            return MuonRule(stacked=not group["flatten"], takes_vectors=by_shape)
+        return AdamRule()
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        return super()._rule_options(group | {"betas": group["adamw_betas"]}) | {
+            "least_norm": group["eps"],
+            "matches_adamw": group["adjust_lr_fn"] == "match_rms_adamw",
+            "is_unclamped": group["adjust_lr_fn"] == "spectral_unclamped",
+            "eps": group["adamw_eps"],
+            "bias_correction": True,
+            "decoupled_weight_decay": True,
+        }
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        if len(schedule := _schedule(group)) != group["ns_steps"]:
+            raise ValueError(
+                f"ns_coefficients lists {len(schedule)} steps, but ns_steps is {group['ns_steps']}"
+            )
+
+    def _check_keys(self, group: Group) -> None:
+        super()._check_keys(group)
+        # Other libraries take AdamW's options under these two names.
+        sets_eps = group.get("use_muon") is False and group.get("eps") not in (
+            None,
+            self.defaults["eps"],
+        )
+        if "betas" in group or (sets_eps and "adamw_eps" not in group):
+            raise ValueError("a group of Muon takes AdamW's options as adamw_betas and adamw_eps")
+
+    def _check_parameters(self, group: Group, index: int) -> None:
+        super()._check_parameters(group, index)
+        for position, param in enumerate(group["params"] if group["use_muon"] else ()):
+            if param.ndim < 2:
+                raise ValueError(
+                    f"{parameter_name(group, index, position)} has the shape {list(param.shape)}, "
+                    "and Muon takes matrices. Put it in a group with use_muon=False, as "
+                    "fusedopt.muon_groups(model, weight_decay) does"
+                )

@@ -1,0 +1,66 @@
+"""Orthogonalises matrices by Newton-Schulz iteration, with torch's batched matrix products.
+
+Each step maps a singular value s to a s + b s^3 + c s^5, which pushes those in (0, 1] towards 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusedopt._torch import cpu_multiplies_bf16
+
+#: The coefficients (a, b, c) of each step.
+Schedule = Sequence[Sequence[float]]
+
+#: One product takes matrices of at most this many elements in all, which bounds its temporaries.
+_MOST_ELEMENTS = 2**25
+
+
+def orthogonalize_(matrices: Tensor, schedule: Schedule, by_gram: bool) -> None:
+    """Overwrite a stack of bf16 matrices, whose singular values must be at most 1."""
+    # The products are cheapest with the shorter side as the rows.
+    wide = matrices.mT if matrices.shape[1] > matrices.shape[2] else matrices
+    _, rows, columns = wide.shape
+    iterate = _on_gram if by_gram and columns >= 2 * rows else _directly
+    if matrices.device.type != "cpu":
+        # The Gram matrix squares the condition number, and so needs fp16's three further bits.
+        dtype = torch.float16 if iterate is _on_gram else torch.bfloat16
+    else:
+        # On a CPU without instructions for it, a 16-bit product is far slower than one in fp32.
+        dtype = torch.bfloat16 if iterate is _directly and cpu_multiplies_bf16() else torch.float32
+    with torch.autocast(matrices.device.type, enabled=False):
+        for some in wide.split(max(1, _MOST_ELEMENTS // (rows * columns))):
+            some.copy_(iterate(some.to(dtype), schedule))
+
+
+def _directly(x: Tensor, schedule: Schedule) -> Tensor:
+    for a, b, c in schedule:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _on_gram(x: Tensor, schedule: Schedule) -> Tensor:
+    """Take several steps on the small square matrix x x^T, and only then multiply x itself.
+
+    Rounding gives that matrix negative eigenvalues, which each step enlarges. So it is computed
+    afresh after two steps, and then after every three.
+    """
+    for end in range(2, len(schedule) + 3, 3):
+        steps, gram, product = schedule[max(0, end - 3) : end], x @ x.mT, None
+        for number, (a, b, c) in enumerate(steps, 1):
+            # A step multiplies x by a I + rest. The products add the two, in higher precision.
+            rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            if product is None:
+                product = rest.clone()
+                product.diagonal(dim1=1, dim2=2).add_(a)
+            else:
+                product = torch.baddbmm(product, rest, product, beta=a)
+            if number < len(steps):
+                half = torch.baddbmm(gram, gram, rest, beta=a)
+                gram = torch.baddbmm(half, rest, half, beta=a)
+        x = x if product is None else product @ x
+    return x

@@ -68,14 +68,14 @@ class Launches {
   void prologue(const Fields& frame, int stage) { append(kernels_of(stage).prologue, frame); }
   void sweep(const Fields& frame, int stage) { append(kernels_of(stage).sweep, frame); }
 
-  void slab_pass(const Fields& frame, int first_stage, int64_t start, int body, int tail,
+  void slab_pass(const Fields& frame, int last_stage, int64_t start, int body, int tail,
                  int buffers, int shape_column, int summed_lines) {
     for (int i = 0; i < engine_.slab_kernel_count; ++i) {
-      if (std::strcmp(engine_.slab_kernels[i].id, kernels_of(first_stage).id) != 0) continue;
+      if (std::strcmp(engine_.slab_kernels[i].id, kernels_of(last_stage).id) != 0) continue;
       const SlabPass pass{start, body, tail, buffers, shape_column, Per(summed_lines)};
       return append(engine_.slab_kernels[i].run, frame, pass);
     }
-    throw py::index_error("no tiled program starts with this stage");
+    throw py::index_error("no tiled program ends with this stage");
   }
 
   void fold(const Fields& frame, int first_sum, int count, unsigned peaks) {

@@ -12,7 +12,7 @@ struct StageKernels {
   void (*sweep)(const Frame&, Target);
 };
 
-// One kernel runs every pass of a program. It has the id of the program's first stage.
+// One kernel runs every pass of a program. It has the id of the program's last stage.
 template <class Target>
 struct SlabKernel {
   const char* id;

@@ -6,6 +6,8 @@
 //   sweep(k, x, lines, terms)   updates a pack of each slot, and gives a pack of each term
 #pragma once
 
+#include <tuple>
+
 #include "core/primitives.h"
 
 namespace fusedopt {
@@ -54,6 +56,9 @@ template <class Stage>
 constexpr bool kHasEightBitKernel =
     kNarrowable<Stage> != 0 &&
     ((Stage::kReads & kNarrowable<Stage>) | (Stage::kWrites & (kNarrowable<Stage> | 1))) != 0;
+
+template <class... Stage>
+using LastOf = std::tuple_element_t<sizeof...(Stage) - 1, std::tuple<Stage...>>;
 
 // C++ has no empty arrays.
 template <int kCount>

@@ -116,9 +116,9 @@ void grad_status(const GradStatusInputs& inputs, Threads) {
 template <class... Stage>
 constexpr StageKernels<Threads> kKernels[] = {{Stage::kId, prologue<Stage>, sweep<Stage>}...};
 
-template <class First, class... Rest>
-constexpr SlabKernel<Threads> slab_kernel_of(List<First, Rest...>) {
-  return {First::kId, slab_pass<First, Rest...>};
+template <class... Stage>
+constexpr SlabKernel<Threads> slab_kernel_of(List<Stage...>) {
+  return {LastOf<Stage...>::kId, slab_pass<Stage...>};
 }
 
 template <class... Program>

@@ -15,6 +15,15 @@ constexpr Format kFp32Over8{Encoding::kFp32, Encoding::kFp32, Encoding::kEightBi
 constexpr Format kMasterOver8{Encoding::kBf16, Encoding::kBf16, Encoding::kEightBit, Master::kCopy};
 constexpr Format kStochasticOver8{Encoding::kBf16Stochastic, Encoding::kBf16, Encoding::kEightBit};
 
+// Hardly any x86 CPU lacks AVX2, so its portable engine makes do with the general loops.
+#if defined(__x86_64__) && !defined(__AVX2__)
+template <class Stage>
+constexpr bool kHasOwnLoops = false;
+#else
+template <class Stage>
+constexpr bool kHasOwnLoops = !Stage::kIsRare;
+#endif
+
 FUSEDOPT_INLINE bool operator==(Format a, Format b) {
   return a.param == b.param && a.grad == b.grad && a.state == b.state && a.master == b.master;
 }
@@ -28,7 +37,7 @@ FUSEDOPT_INLINE Format format_of(const Frame& frame) {
 // Calls `visit(format)`, which must be inlined so that it sees a common format as a constant.
 template <class Stage, bool kEightBit = false, class Visit>
 FUSEDOPT_INLINE void specialised(Format format, Visit visit) {
-  if constexpr (Stage::kIsRare) {
+  if constexpr (!kHasOwnLoops<Stage>) {
     // It has only the general loop below.
   } else if constexpr (!kEightBit) {
     if (Stage::kWalk == Walk::kLines || format == kAllFp32) return visit(kAllFp32);

@@ -65,7 +65,7 @@ class Buffers {
   __attribute__((noinline)) void run(const Frame& frame, int64_t row, const Slab& slab,
                                      const SlabInstruction& instruction) {
     // Only fp32 gets a loop of its own here, which keeps the build short.
-    if (format_of<Stage>(frame) == kAllFp32) {
+    if (Stage::kWalk == Walk::kLines || (kHasOwnLoops<Stage> && frame.format == kAllFp32)) {
       run_stage<Stage>(frame, kAllFp32, row, Slab(slab), instruction, *this);
     } else {
       run_stage<Stage>(frame, frame.format, row, Slab(slab), instruction, *this);

@@ -117,9 +117,9 @@ void grad_status(const GradStatusInputs& inputs, Target target) {
   launch(grad_status_kernel, {1}, target, inputs);
 }
 
-template <class First, class... Rest>
-SlabKernel<Target> slab_kernel_of(List<First, Rest...>) {
-  return {First::kId, slab_pass<First, Rest...>};
+template <class... Stage>
+SlabKernel<Target> slab_kernel_of(List<Stage...>) {
+  return {LastOf<Stage...>::kId, slab_pass<Stage...>};
 }
 
 template <class... Stage, class... Program>

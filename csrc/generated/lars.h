@@ -217,43 +217,6 @@ struct LarsMomentumStage1 : StageDefaults {
   }
 };
 
-struct LarsWithNormsStage0 : StageDefaults {
-  static constexpr const char* kId = "lars_with_norms_0_aec20585cdbf";
-  static constexpr unsigned kReads = 0b11;  // param, grad
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 2;
-  static constexpr int kSums = 2;
-  static constexpr int kTerms = 2;
-
-  struct Coefficients {
-    float grad_factor;
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
-    const double max_grad_norm = tensor.option(1);
-    const double grad_norm = tensor.grad_norm();
-    const double padded_norm = grad_norm + 1e-06;
-    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
-    const double tensor_grad_norm = tensor.tensor_grad_norm();
-    const double max_tensor_grad_norm = tensor.option(3);
-    const double padded_norm_2 = tensor_grad_norm + 1e-06;
-    const double own_clip = select(padded_norm_2 <= max_tensor_grad_norm, 1.0, max_tensor_grad_norm / padded_norm_2);
-    const double clip_2 = select(max_tensor_grad_norm != 0.0, select((own_clip < clip) || (own_clip != own_clip), own_clip, clip), clip);
-    const double maximize = tensor.option(2);
-    const double grad_scale = tensor.option(0);
-    const double grad_factor = select(maximize != 0.0, clip_2 * -1.0, clip_2) / grad_scale;
-    k.grad_factor = float(grad_factor);
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
-    const Floats param = x[0];
-    const Floats grad = x[1];
-    const Floats scaled_grad = grad * k.grad_factor;
-    terms[0] = param * param;
-    terms[1] = scaled_grad * scaled_grad;
-  }
-};
-
 struct LarsWithNormsStage1 : StageDefaults {
   static constexpr const char* kId = "lars_with_norms_1_aec20585cdbf";
   static constexpr unsigned kReads = 0b11;  // param, grad
@@ -315,44 +278,6 @@ struct LarsWithNormsStage1 : StageDefaults {
     x[0] = new_param;
     terms[0] = new_param * new_param;
     terms[1] = update * update;
-  }
-};
-
-struct LarsMomentumWithNormsStage0 : StageDefaults {
-  static constexpr const char* kId = "lars_momentum_with_norms_0_1e4f855e4c96";
-  static constexpr unsigned kReads = 0b11;  // param, grad
-  static constexpr unsigned kHoldsSigned = 0b100;  // momentum_buffer
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-  static constexpr int kSums = 2;
-  static constexpr int kTerms = 2;
-
-  struct Coefficients {
-    float grad_factor;
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
-    const double max_grad_norm = tensor.option(1);
-    const double grad_norm = tensor.grad_norm();
-    const double padded_norm = grad_norm + 1e-06;
-    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
-    const double tensor_grad_norm = tensor.tensor_grad_norm();
-    const double max_tensor_grad_norm = tensor.option(3);
-    const double padded_norm_2 = tensor_grad_norm + 1e-06;
-    const double own_clip = select(padded_norm_2 <= max_tensor_grad_norm, 1.0, max_tensor_grad_norm / padded_norm_2);
-    const double clip_2 = select(max_tensor_grad_norm != 0.0, select((own_clip < clip) || (own_clip != own_clip), own_clip, clip), clip);
-    const double maximize = tensor.option(2);
-    const double grad_scale = tensor.option(0);
-    const double grad_factor = select(maximize != 0.0, clip_2 * -1.0, clip_2) / grad_scale;
-    k.grad_factor = float(grad_factor);
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
-    const Floats param = x[0];
-    const Floats grad = x[1];
-    const Floats scaled_grad = grad * k.grad_factor;
-    terms[0] = param * param;
-    terms[1] = scaled_grad * scaled_grad;
   }
 };
 

@@ -252,52 +252,6 @@ struct LionWithNormsStage0 : StageDefaults {
   }
 };
 
-struct LionCautionWithNormsStage0 : StageDefaults {
-  static constexpr const char* kId = "lion_caution_with_norms_0_dc6e5f24f9e9";
-  static constexpr unsigned kReads = 0b110;  // grad, exp_avg
-  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-  static constexpr int kFirstLength = 1;
-  static constexpr int kSums = 1;
-  static constexpr int kTerms = 1;
-  static constexpr bool kIsRare = true;
-
-  struct Coefficients {
-    float grad_factor;
-    float beta1;
-    float gain;
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
-    const double max_grad_norm = tensor.option(1);
-    const double grad_norm = tensor.grad_norm();
-    const double padded_norm = grad_norm + 1e-06;
-    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
-    const double tensor_grad_norm = tensor.tensor_grad_norm();
-    const double max_tensor_grad_norm = tensor.option(3);
-    const double padded_norm_2 = tensor_grad_norm + 1e-06;
-    const double own_clip = select(padded_norm_2 <= max_tensor_grad_norm, 1.0, max_tensor_grad_norm / padded_norm_2);
-    const double clip_2 = select(max_tensor_grad_norm != 0.0, select((own_clip < clip) || (own_clip != own_clip), own_clip, clip), clip);
-    const double maximize = tensor.option(2);
-    const double grad_scale = tensor.option(0);
-    const double grad_factor = select(maximize != 0.0, clip_2 * -1.0, clip_2) / grad_scale;
-    const double beta1 = tensor.option(4);
-    const double gain = 1.0 - beta1;
-    k.grad_factor = float(grad_factor);
-    k.beta1 = float(beta1);
-    k.gain = float(gain);
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
-    const Floats exp_avg = x[2];
-    const Floats grad = x[1];
-    const Floats scaled_grad = grad * k.grad_factor;
-    const Floats shared = k.beta1 * exp_avg + k.gain * scaled_grad;
-    terms[0] = select(float(0.0) < select(float(0.0) < shared, splat(float(1.0)), select(shared < float(0.0), splat(float(-1.0)), shared)) * scaled_grad, splat(float(1.0)), splat(float(0.0)));
-  }
-};
-
 struct LionCautionWithNormsStage1 : StageDefaults {
   static constexpr const char* kId = "lion_caution_with_norms_1_dc6e5f24f9e9";
   static constexpr unsigned kReads = 0b111;  // param, grad, exp_avg

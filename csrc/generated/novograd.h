@@ -256,44 +256,6 @@ struct NovogradMaxNormStage1 : StageDefaults {
   }
 };
 
-struct NovogradWithNormsStage0 : StageDefaults {
-  static constexpr const char* kId = "novograd_with_norms_0_f2e04455c766";
-  static constexpr unsigned kReads = 0b10;  // grad
-  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-  static constexpr int kFirstScalar = 1;
-  static constexpr int kSums = 1;
-  static constexpr int kTerms = 1;
-  static constexpr bool kIsRare = true;
-
-  struct Coefficients {
-    float grad_factor;
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
-    const double max_grad_norm = tensor.option(1);
-    const double grad_norm = tensor.grad_norm();
-    const double padded_norm = grad_norm + 1e-06;
-    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
-    const double tensor_grad_norm = tensor.tensor_grad_norm();
-    const double max_tensor_grad_norm = tensor.option(3);
-    const double padded_norm_2 = tensor_grad_norm + 1e-06;
-    const double own_clip = select(padded_norm_2 <= max_tensor_grad_norm, 1.0, max_tensor_grad_norm / padded_norm_2);
-    const double clip_2 = select(max_tensor_grad_norm != 0.0, select((own_clip < clip) || (own_clip != own_clip), own_clip, clip), clip);
-    const double maximize = tensor.option(2);
-    const double grad_scale = tensor.option(0);
-    const double grad_factor = select(maximize != 0.0, clip_2 * -1.0, clip_2) / grad_scale;
-    k.grad_factor = float(grad_factor);
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
-    const Floats grad = x[1];
-    const Floats scaled_grad = grad * k.grad_factor;
-    terms[0] = scaled_grad * scaled_grad;
-  }
-};
-
 struct NovogradWithNormsStage1 : StageDefaults {
   static constexpr const char* kId = "novograd_with_norms_1_f2e04455c766";
   static constexpr unsigned kReads = 0b111;  // param, grad, exp_avg
@@ -384,45 +346,6 @@ struct NovogradWithNormsStage1 : StageDefaults {
     x[2] = new_exp_avg;
     terms[0] = new_param * new_param;
     terms[1] = update * update;
-  }
-};
-
-struct NovogradMaxNormWithNormsStage0 : StageDefaults {
-  static constexpr const char* kId = "novograd_max_norm_with_norms_0_e2c72ffe47e1";
-  static constexpr unsigned kReads = 0b10;  // grad
-  static constexpr unsigned kHoldsSigned = 0b100;  // exp_avg
-  static constexpr bool kAdvancesStep = true;
-  static constexpr int kSlots = 3;
-  static constexpr int kFirstScalar = 1;
-  static constexpr int kSums = 1;
-  static constexpr int kTerms = 1;
-  static constexpr unsigned kPeaks = 0b1;
-  static constexpr bool kIsRare = true;
-
-  struct Coefficients {
-    float grad_factor;
-  };
-
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
-    const double max_grad_norm = tensor.option(1);
-    const double grad_norm = tensor.grad_norm();
-    const double padded_norm = grad_norm + 1e-06;
-    const double clip = select(max_grad_norm != 0.0, select(padded_norm <= max_grad_norm, 1.0, max_grad_norm / padded_norm), 1.0);
-    const double tensor_grad_norm = tensor.tensor_grad_norm();
-    const double max_tensor_grad_norm = tensor.option(3);
-    const double padded_norm_2 = tensor_grad_norm + 1e-06;
-    const double own_clip = select(padded_norm_2 <= max_tensor_grad_norm, 1.0, max_tensor_grad_norm / padded_norm_2);
-    const double clip_2 = select(max_tensor_grad_norm != 0.0, select((own_clip < clip) || (own_clip != own_clip), own_clip, clip), clip);
-    const double maximize = tensor.option(2);
-    const double grad_scale = tensor.option(0);
-    const double grad_factor = select(maximize != 0.0, clip_2 * -1.0, clip_2) / grad_scale;
-    k.grad_factor = float(grad_factor);
-  }
-
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
-    const Floats grad = x[1];
-    const Floats scaled_grad = grad * k.grad_factor;
-    terms[0] = magnitude(scaled_grad);
   }
 };
 

@@ -36,14 +36,14 @@ class NativeBackend(Backend):
 
     def check(self, program: Program, storage: Storage) -> None:
         super().check(program, storage)
-        is_built_in = trace(program.rule).stage_ids[0] in self._stages
-        if is_built_in and program.stage_ids[0] not in self._stages:
+        is_built_in = trace(program.rule).stage_ids[-1] in self._stages
+        if is_built_in and program.stage_ids[-1] not in self._stages:
             raise UnavailableError(
                 f"it has no kernels for track_norms with the rule {program.rule.name!r}, which "
                 "runs on Triton"
             )
         for needed in (program, trace(GradStatistics())):
-            if needed.stage_ids[0] in self._stages:
+            if needed.stage_ids[-1] in self._stages:
                 continue
             if (
                 type(needed.rule).__module__.startswith("fusedopt.")
@@ -79,7 +79,7 @@ class NativeBackend(Backend):
             case ops.FoldLines(frame=frame, column=column, slot=slot):
                 launches.fold_lines(frame, column, slot, kernel.is_peak)
             case ops.SlabPass(program=program, code=code, frame=frame):
-                first_stage = self._stages[program.stage_ids[0]]
+                last_stage = self._stages[program.stage_ids[-1]]
                 place = (
                     (kernel.offset - frame.table) // 8,
                     len(code.body),
@@ -87,7 +87,7 @@ class NativeBackend(Backend):
                     code.buffers,
                 )
                 launches.slab_pass(
-                    frame, first_stage, *place, kernel.shape_column, code.summed_lines
+                    frame, last_stage, *place, kernel.shape_column, code.summed_lines
                 )
             case ops.GradStatus(statistics=sums, controls=controls):
                 launches.grad_status(sums.offset, sums.shape[1], kernel.skip_nonfinite, controls)

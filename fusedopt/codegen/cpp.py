@@ -67,8 +67,8 @@ def headers(rules: Mapping[Rule, Mapping[Program, bool]]) -> dict[str, str]:
         for program, in_full in programs.items():
             indices, prefix = range(len(program.stages)), "" if in_full else "Rare"
             stages = [_struct_name(program, index) for index in indices]
-            lists[f"{prefix}Stages"] += stages
-            for index in indices:
+            lists[f"{prefix}Stages"] += stages[program.shared_stages :]
+            for index in indices[program.shared_stages :]:
                 body += [*_stage(program, index, in_full), ""]
             if program.lines:
                 lists[f"{prefix}TiledPrograms"].append(title := f"{_title(program)}Stages")
@@ -126,7 +126,8 @@ def _title(program: Program) -> str:
 
 
 def _struct_name(program: Program, index: int) -> str:
-    return f"{_title(program)}Stage{index}"
+    owner = program.untracked if program.untracked and index < program.shared_stages else program
+    return f"{_title(owner)}Stage{index}"
 
 
 def _stage(program: Program, index: int, in_full: bool) -> list[str]:

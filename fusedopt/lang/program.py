@@ -175,8 +175,13 @@ class Program:
     reads_grad_norm: bool
     #: The scalars whose value from an earlier step the rule reads.
     scalars_read: frozenset[str]
-    #: Whether the program also sums the squares of the new weights and of their change.
-    tracks_norms: bool
+    #: If this program also sums the squares of the new weights and of their change, the same
+    #: program without those sums.
+    untracked: Program | None
+
+    @property
+    def tracks_norms(self) -> bool:
+        return self.untracked is not None
 
     @property
     def name(self) -> str:
@@ -185,9 +190,16 @@ class Program:
     @functools.cached_property
     def first_norm(self) -> int:
         """With `tracks_norms`, the number of the first of those two sums."""
-        writers = [s for s in self.stages if s.extent == ELEMENTS and s.writes & 1]
-        stage = (writers or self.stages)[-1]
+        stage = self.stages[self.shared_stages]
         return stage.first_sum + stage.sums - 2
+
+    @functools.cached_property
+    def shared_stages(self) -> int:
+        """How many stages come before those two sums, and so use the kernels of `untracked`."""
+        if not self.untracked:
+            return 0
+        writers = (i for i, s in enumerate(self.stages) if s.extent == ELEMENTS and s.writes & 1)
+        return next(writers, len(self.stages) - 1)
 
     @functools.cached_property
     def lines(self) -> list[Extent]:
@@ -232,4 +244,6 @@ class Program:
 
     @functools.cached_property
     def stage_ids(self) -> list[str]:
-        return [f"{self.name}_{i}_{self.digest}" for i in range(len(self.stages))]
+        shared = self.untracked.stage_ids[: self.shared_stages] if self.untracked else []
+        own = range(len(shared), len(self.stages))
+        return [*shared, *(f"{self.name}_{i}_{self.digest}" for i in own)]

@@ -44,7 +44,7 @@ def _trace(rule: Rule, tracks_norms: bool) -> Program:
         hashlib.sha256(repr(tracer.log).encode()).hexdigest()[:12],
         tracer.reads_grad_norm,
         frozenset(tracer.scalars_read),
-        tracks_norms,
+        trace(rule) if tracks_norms else None,
     )
 
 

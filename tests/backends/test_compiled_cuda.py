@@ -17,7 +17,7 @@ ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
 PROGRAMS = [
     p for rule in COMPILED_RULES for p, in_full in compiled_programs(rule).items() if in_full
 ]
-STAGES = [stage for program in PROGRAMS for stage in program.stages]
+STAGES = [stage for program in PROGRAMS for stage in program.stages[program.shared_stages :]]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,9 @@ def test_sweeps_move_sixteen_bytes_at_a_time(ptx):
 def _eight_bit_kernels():
     """One for each stage that touches 8-bit state, or stores the weight beside it."""
     masks = ((p, sum(map(p.slots_holding, Contents))) for p in PROGRAMS if p.rule.narrowable)
-    stages = ((s, mask) for p, mask in masks for s in p.stages if s.extent == ELEMENTS)
+    stages = (
+        (s, mask) for p, mask in masks for s in p.stages[p.shared_stages :] if s.extent == ELEMENTS
+    )
     return sum(bool(s.reads & mask or s.writes & (mask | 1)) for s, mask in stages)
 
 

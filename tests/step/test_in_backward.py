@@ -68,7 +68,7 @@ def train(model, optimizer, inside, steps=3, micro_batches=1):
             loss.backward()
         assert inside == all(param.grad is None for param in model.parameters())
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=True)
         schedule.step()
     return optimizer
 

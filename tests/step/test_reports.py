@@ -138,7 +138,8 @@ class Idle(fusedopt.Rule):
 class Early(Idle):
     def update(self, x, o):
         x.param -= o.lr * x.grad
-        x.seen += yield total(x.param)
+        size = yield total(x.param)
+        x.seen += size
 
 
 class Twice(fusedopt.Rule):

@@ -95,9 +95,9 @@ class _Launches:
             count = struct.pack("I", slices)
             self._append(chunks, [frame.chunks * slices], frame, count, stage=stage)
 
-    def slab_pass(self, frame, first_stage, *fields):
+    def slab_pass(self, frame, last_stage, *fields):
         code = struct.pack("q5i4x", *fields)
-        self._append("slab_kernel", [frame.chunks], frame, code, stage=first_stage)
+        self._append("slab_kernel", [frame.chunks], frame, code, stage=last_stage)
 
     def fold(self, frame, first_sum, count, peaks):
         fold = struct.pack("iiI", first_sum, count, peaks)

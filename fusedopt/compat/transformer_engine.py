@@ -43,7 +43,10 @@ class _Keywords(Switches, total=False):
     stochastic_rounding: bool
     rounding_seed: int
     skip_nonfinite: bool
+    skip_spikes: float | None
+    track_norms: bool
     max_grad_norm: float | None
+    max_tensor_grad_norm: float | None
     foreach: bool | None
 
 

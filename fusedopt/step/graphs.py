@@ -44,6 +44,12 @@ class Captures:
         self.options: list[list[Group]] = []
         self._shared: dict[object, Tensor] = {}
 
+    def sibling(self) -> Captures:
+        """The same captures, for a stepper whose results must not overwrite this one's."""
+        other = Captures(self._names)
+        other.options = self.options
+        return other
+
     def record(self, plan: StepPlan, groups: Sequence[Group], settings: Settings) -> None:
         """Note a capture of `plan`. Raise unless its replays would equal ordinary steps."""
         if not settings.capturable:

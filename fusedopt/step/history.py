@@ -57,12 +57,9 @@ class StepHistory:
     def prepare_for_capture(self, lr: object) -> None:
         """Go to the GPU that has this learning rate, unless the numbers are on a GPU already."""
         is_ready = self._numbers is not None and not devices.is_host(self._numbers.device)
-        is_on_gpu = isinstance(lr, Tensor) and not (devices.is_host(lr.device) or lr.is_meta)
-        if (
-            isinstance(lr, Tensor)
-            and is_on_gpu
-            and not (is_ready or devices.is_capturing(lr.device))
-        ):
+        if is_ready or not isinstance(lr, Tensor) or lr.is_meta:
+            return
+        if not (devices.is_host(lr.device) or devices.is_capturing(lr.device)):
             self.on(lr.device)
 
     def skipped(self) -> Tensor:

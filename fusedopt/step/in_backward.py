@@ -15,6 +15,7 @@ from torch import Tensor, distributed
 from fusedopt._torch import disable_dynamo, has_scaled
 from fusedopt.backends import devices
 from fusedopt.distributed.dtensors import is_dtensor
+from fusedopt.lang import Rule
 from fusedopt.lang.tracer import trace
 from fusedopt.plan.options import OptionTable
 from fusedopt.state.types import Group, States, parameter_names
@@ -147,13 +148,15 @@ def _refuse_what_needs_all_gradients(options: OptionTable) -> None:
         ("max_grad_norm", any(group.values["max_grad_norm"] for group in groups)),
         ("skip_spikes", options.settings.skip_spikes),
         ("skip_nonfinite", options.settings.skip_nonfinite),
-        (
-            "a rule that reads x.grad_norm",
-            any(trace(g.rule.for_rank(2)).reads_grad_norm for g in groups),
-        ),
+        ("a rule that reads x.grad_norm", any(map(_reads_grad_norm, {g.rule for g in groups}))),
     ):
         if is_present:
             raise needs_all_gradients(cause)
+
+
+@functools.cache
+def _reads_grad_norm(rule: Rule) -> bool:
+    return any(trace(rule.for_rank(rank)).reads_grad_norm for rank in range(6))
 
 
 def needs_all_gradients(cause: str, remedy: str = "") -> RuntimeError:

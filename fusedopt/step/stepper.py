@@ -68,6 +68,7 @@ class Stepper:
     def sibling(self) -> Stepper:
         """A stepper that keeps a plan of its own, and shares all that this one has validated."""
         other = copy.copy(self)
+        other.captures = self.captures.sibling()
         other._forget_last_step()
         return other
 

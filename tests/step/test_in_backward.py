@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedopt
 from fusedopt.compat import transformer_engine
 from fusedopt.step import in_backward
+from tests.support import graphs
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.cases import BF16, EIGHT_BIT_STORAGE, FP32, STORAGE, TYPICAL
 from tests.support.ranks import on_ranks, shards_of
@@ -119,6 +120,19 @@ def test_an_ordinary_step_may_follow_one_inside_backward():
     assert_same_outcome(*results)
 
 
+def test_buckets_keep_their_reports_apart_after_a_capture(streamed, monkeypatch):
+    if streamed.device == "cpu":
+        graphs.treat_cpu_as_gpu(monkeypatch)
+    optimizers = []
+    for inside in (True, False):
+        model, optimizer = built(streamed, capturable=True, track_norms=True)
+        model(1).backward()
+        optimizer.step()
+        graphs.capture(streamed, optimizer.step)
+        optimizers.append(train(model, optimizer, inside, steps=1))
+    assert optimizers[0].tensor_norms() == optimizers[1].tensor_norms()
+
+
 def test_non_reentrant_checkpointing():
     assert_as_ordinary(reentrant=False)
 
@@ -181,7 +195,16 @@ class DividesByTheNorm(fusedopt.Rule):
         x.param -= o.lr * x.grad / x.grad_norm
 
 
+class ForVectorsOnly(fusedopt.Rule):
+    def for_rank(self, rank):
+        return DividesByTheNorm() if rank == 1 else self
+
+    def update(self, x, o):
+        x.param -= o.lr * x.grad
+
+
 REFUSED = {
+    "reads x.grad_norm": lambda params: fusedopt.RuleOptimizer(params, ForVectorsOnly(), lr=0.1),
     "max_grad_norm": lambda params: fusedopt.AdamW(params, max_grad_norm=1.0),
     "cannot go with max_grad_norm": fusedopt.FusedLAMB,
     "skip_nonfinite": lambda params: fusedopt.AdamW(params, skip_nonfinite=True),

@@ -7,7 +7,6 @@ second takes the results back. So the number of collectives does not depend on t
 from __future__ import annotations
 
 import heapq
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -21,6 +20,8 @@ class Job(NamedTuple):
     #: This process's shards of several tensors of one shape, stacked along a new first axis.
     shards: Tensor
     whole_shape: tuple[int, ...]
+    #: The work on one tensor, in any unit that all jobs share.
+    cost: int
     #: Overwrites a stack of whole tensors.
     function: Callable[[Tensor], None]
 
@@ -41,7 +42,7 @@ def run_on_whole_tensors(jobs: Sequence[Job], cuts: Sequence[Cut]) -> None:
     padded = [
         _resized(job.shards, dim, -(-n // size)) for job, n in zip(jobs, lengths, strict=True)
     ]
-    counts = share_out([(len(job.shards), _cost(job.whole_shape)) for job in jobs], size)
+    counts = share_out([(len(job.shards), job.cost) for job in jobs], size)
     # For each rank, a view of those of each job's shards that the rank is to own.
     by_owner = list(zip(*map(torch.split, padded, counts), strict=True))
     pieces = [piece for own in by_owner for piece in own if piece.numel()]
@@ -83,11 +84,6 @@ def share_out(stacks: Sequence[tuple[int, int]], ranks: int) -> list[list[int]]:
             heapq.heapreplace(loads, (load + cost, rank))
             counts[number][rank] += 1
     return counts
-
-
-def _cost(shape: Sequence[int]) -> int:
-    """The work of multiplying a matrix by its transpose, along its longer side."""
-    return math.prod(shape) * min(shape[0], math.prod(shape[1:]))
 
 
 def _length_after(cuts: Sequence[Cut], axis: int, length: int) -> int:

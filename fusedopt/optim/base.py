@@ -266,8 +266,8 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
     def step_in_backward(self, *, gradients_are_final: bool = False) -> Iterator[None]:
         """Step during the backward pass within this block, and free each gradient after its use.
 
-        The step has the bits of an ordinary one, and is finished when the block ends. A `step()`
-        that follows finds no gradients, and changes nothing.
+        The step has the bits of an ordinary one, except in Muon's matrix products. It is finished
+        when the block ends, so a `step()` that follows finds no gradients and changes nothing.
 
         Args:
             gradients_are_final: promises that no GradScaler has scaled these gradients, and that no

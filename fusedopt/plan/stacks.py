@@ -91,10 +91,16 @@ def transform(stacks: Sequence[Stack], step: Step) -> None:
                 first.kind.program.rule.transform, options=step.options.of_group(first.group)
             )
         if math.prod(first.shard.whole_shape):
-            job = owners.Job(region.view(step), first.shard.whole_shape, function)
+            job = owners.Job(region.view(step), first.shard.whole_shape, _cost(first), function)
             jobs.setdefault(cuts_of(first.kind), []).append(job)
     for cuts, own in jobs.items():
         owners.run_on_whole_tensors(own, cuts)
+
+
+def _cost(entry: Entry) -> int:
+    """The work of multiplying each matrix by its transpose, along its longer side."""
+    rows, *columns = entry.shard.whole_shape[entry.kind.program.rule.batch_axes :]
+    return math.prod(entry.shard.whole_shape) * min(rows, math.prod(columns))
 
 
 def _leave(tensors: torch.Tensor) -> None:

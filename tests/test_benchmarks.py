@@ -14,7 +14,7 @@ from benchmarks import (
     training,
     tuning,
 )
-from benchmarks.cases import CASES, EIGHT_BIT, OPTIONS, TILED, Case, chosen_by
+from benchmarks.cases import CASES, EIGHT_BIT, OPTIONS, TILED, TRAINING, Case, chosen_by
 from benchmarks.contender import LEFT_OUT, NOT_INSTALLED, Contender, FaultError
 from benchmarks.measure import measure
 from benchmarks.peers import contenders, ours
@@ -88,7 +88,7 @@ def test_every_chain_takes_our_step(condition, monkeypatch):
 
 
 # The conditions that are left out need a compiler, a process group, or a model of their own.
-CONDITIONS = {case.condition for case in CASES} - {"compiled", "dtensor", "training"}
+CONDITIONS = {case.condition for case in CASES} - {"compiled", "dtensor", *TRAINING}
 
 
 @pytest.mark.parametrize("condition", sorted(CONDITIONS))

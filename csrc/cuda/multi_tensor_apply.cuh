@@ -51,7 +51,7 @@ __global__ void prologue_kernel(const __grid_constant__ Frame frame) {
 
 // `slices` neighbouring blocks for each chunk.
 template <class Stage, bool kEightBit = false>
-__global__ void __launch_bounds__(kThreads, kLeastBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kThreads, (kLeastSweepBlocks<Stage, kEightBit>))
     sweep_kernel(const __grid_constant__ Frame frame, unsigned slices) {
   if (frame.status->skip) return;
   const unsigned number = blockIdx.x / slices;

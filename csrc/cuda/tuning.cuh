@@ -15,6 +15,19 @@ constexpr int kThreads = kLanes / kWidth;
 // it 128 registers, in which no rule spills, and keep 64 KB of AdamW's loads in flight.
 constexpr int kLeastBlocksPerMultiprocessor = 4;
 
+// Some kernels would spill from 128 registers, and get three blocks: those that hold five inputs
+// beside the totals of a sum, and on sm_120 those for 8-bit state.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+constexpr bool kCodesNeedMoreRegisters = true;
+#else
+constexpr bool kCodesNeedMoreRegisters = false;
+#endif
+template <class Stage, bool kEightBit>
+constexpr int kLeastSweepBlocks =
+    (Stage::kSums > 0 && Stage::kReads >= 0b11111) || (kEightBit && kCodesNeedMoreRegisters)
+        ? 3
+        : kLeastBlocksPerMultiprocessor;
+
 // A tile's thread also holds the inputs and the totals of its columns: 168 registers.
 constexpr int kLeastTileBlocksPerMultiprocessor = 3;
 

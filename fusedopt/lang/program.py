@@ -185,7 +185,7 @@ class Program:
 
     @property
     def name(self) -> str:
-        return self.rule.variant_name + "_with_norms" * self.tracks_norms
+        return "_".join([self.rule.variant_name, *["with_norms"] * self.tracks_norms])
 
     @functools.cached_property
     def first_norm(self) -> int:

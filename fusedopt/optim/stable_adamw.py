@@ -120,12 +120,8 @@ class StableAdamW(FusedOptimizer):
             raise ValueError("decouple_lr divides by max_lr, which must be above 0")
 
     def _foreign_options_in(self, saved: Group) -> list[str]:
-        # AdamW has the same state keys, but its moments are biased. optimi saves no "betas".
-        if "betas" in saved:
-            raise ValueError(
-                "the checkpoint has 'betas', so it is not that of optimi's StableAdamW"
-            )
-        return ["decouple_wd"] * ("decouple_wd" in saved)
+        # AdamW has the same state keys, but its moments are biased.
+        return ["betas, but no decouple_lr"] * ("betas" in saved and "decouple_lr" not in saved)
 
     def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
         if "beta1" in group:

@@ -415,7 +415,7 @@ def _is_prefilled(entry: SavedState) -> bool:
 @functools.cache
 def _variants(rule: Rule, rank: int) -> list[Rule]:
     """A checkpoint may hold the state of any variant, since options such as momentum can change."""
-    return rule.variants([rank])
+    return [each for each in rule.variants([rank]) if each.name == rule.for_rank(rank).name]
 
 
 def _keys_read(rule: Rule) -> set[str]:

@@ -66,7 +66,13 @@ def test_sweeps_move_sixteen_bytes_at_a_time(ptx):
     ]
     for direction, slots in (("ld", "reads"), ("st", "writes")):
         found = sorted(machine_code.wide_accesses(text, direction) for text in sweeps)
-        least = sorted((2 + (s.extent == ELEMENTS)) * getattr(s, slots).bit_count() for s in STAGES)
+        least = sorted(
+            (2 + (stage.extent == ELEMENTS)) * (used := getattr(stage, slots)).bit_count()
+            # Scratch memory for a transform has no fp32 form.
+            - 2 * bool(stage.extent == ELEMENTS and used & program.bf16_scratch)
+            for program in PROGRAMS
+            for stage in program.stages[program.shared_stages :]
+        )
         assert all(count >= wanted for count, wanted in zip(found, least, strict=True))
 
 

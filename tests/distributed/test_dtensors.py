@@ -168,7 +168,7 @@ def count_collectives(name, options):
 @pytest.mark.parametrize("size", [2, 4])
 def test_one_collective_for_each_stage_and_group(size):
     stages = dict.fromkeys(KERNELS, 0) | dict(Lamb=1, LARS=1, NovoGrad=1, SM3=1)
-    stages |= dict(AdamP=2, SGDP=2, Adafactor=3)
+    stages |= dict(AdamP=2, SGDP=2, Adafactor=3, Muon=1, StableAdamW=1)
     for name, expected in stages.items():
         for options in ({}, dict(max_grad_norm=1.0, skip_nonfinite=True)):
             count = on_ranks(size, count_collectives, name, options)[0]

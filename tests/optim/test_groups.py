@@ -79,7 +79,11 @@ lookahead_step weight_decay_mult layer_id group_name use_muon base_lr""".split()
 
 
 def test_other_keys_are_kept_in_silence(name):
-    keys = {key: 0.5 for key in USUAL_KEYS if key != "base_lr" or name != "AdaBound"}
+    keys = {
+        key: 0.5
+        for key in USUAL_KEYS
+        if key != {"AdaBound": "base_lr", "Muon": "use_muon"}.get(name)
+    }
     run = typical(CPU, name, groups=lambda params: [{"params": params, **keys}]).train([1])
     assert_same_contents(run.optimizer, typical(CPU, name).train([1]).optimizer)
     group = resume(typical(CPU, name), saved(run)).optimizer.param_groups[0]

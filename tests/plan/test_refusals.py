@@ -119,6 +119,9 @@ class Model:
 @pytest.mark.parametrize("spoil", BAD_TENSORS)
 def test_bad_tensors_in_every_optimizer(name, spoil):
     model = Model(CPU, name)
+    if name == "Muon":
+        # Otherwise a matrix that has become a vector would simply take AdamW.
+        model.group["use_muon"] = True
     spoil(model.group, model.bad)
     model.assert_refused("parameter 'bad.weight'")
 

@@ -38,6 +38,8 @@ from fusedopt.state.types import Group
 
 @dataclass(frozen=True)
 class AdabeliefRule(Rule):
+    """AdaBelief's update. With `amsgrad`, it also keeps the running maximum of the variance."""
+
     amsgrad: bool = False
 
     @property
@@ -46,8 +48,9 @@ class AdabeliefRule(Rule):
 
     @property
     def holds(self) -> Mapping[str, Contents]:
-        # As in Adam, the average below a maximum stays in fp32. `rectify` divides by that average,
-        # which then has no floor to hold the first moment's rounding errors in check.
+        # With `amsgrad`, `exp_avg_var` stays in fp32, because the maximum would keep every upward
+        # rounding error of an 8-bit average. So does `exp_avg`: `rectify` divides it by the root of
+        # `exp_avg_var`, which lacks the 8-bit format's floor and could magnify its rounding errors.
         if self.amsgrad:
             return {"max_exp_avg_var": SQUARES}
         return {"exp_avg": SIGNED, "exp_avg_var": SQUARES}
@@ -71,13 +74,32 @@ class AdabeliefRule(Rule):
 
 
 class AdaBelief(FusedOptimizer):
-    """AdaBelief with the arguments of its authors' implementation, which is also LMFlow's.
+    """AdaBelief, an Adam that divides by how far the gradient strays from its moving average.
+
+    It has the signature of its authors' implementation, which is also LMFlow's. Unlike Adam, it
+    decouples the weight decay and rectifies the early steps by default.
 
     Args:
-        fixed_decay: leave `lr` out of the decoupled decay.
-        rectify: as RAdam does. `amsgrad` then has no effect.
-        degenerated_to_sgd: until it can rectify, step by the momentum; otherwise only decay.
-        print_change_log: accepted; nothing is printed.
+        lr: the learning rate.
+        betas: the decay rates of the moving averages of the gradient and of its squared deviation
+            from that average, which is the variance.
+        eps: is added to the variance in every step, and again to its root. The first addition is
+            under the root, which is why the default is far below Adam's.
+        weight_decay: the strength of the weight decay. The next options choose its form.
+        amsgrad: divide by the largest variance so far, instead of the current one. It affects the
+            step only with `rectify=False`.
+        weight_decouple: shrink each weight by `lr * weight_decay` of itself. If False,
+            `weight_decay` times the weight is added to the gradient.
+        fixed_decay: leave `lr` out of the decoupled decay, so that each step shrinks a weight by
+            `weight_decay` of itself.
+        rectify: shorten the early steps, as RAdam does, while the variance rests on few samples. At
+            the default betas, the first five steps do not use the variance at all.
+        degenerated_to_sgd: take those first steps as SGD with momentum. If False, they only apply
+            decoupled weight decay.
+        print_change_log: has no effect. Nothing is printed.
+
+    Example:
+        >>> optimizer = fusedopt.AdaBelief(model.parameters(), lr=1e-3, weight_decay=0.01)
     """
 
     _checks = checks.table(

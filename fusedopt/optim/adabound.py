@@ -37,6 +37,8 @@ from fusedopt.state.types import Group
 
 @dataclass(frozen=True)
 class AdaboundRule(Rule):
+    """AdaBound's update. With `amsbound`, it divides by the largest second moment so far."""
+
     amsbound: bool = False
 
     @property
@@ -45,7 +47,8 @@ class AdaboundRule(Rule):
 
     @property
     def holds(self) -> Mapping[str, Contents]:
-        # A running maximum would keep every upward rounding error of the average below it.
+        # With a running maximum, `exp_avg_sq` stays in fp32, because the maximum would keep every
+        # upward rounding error of an 8-bit average.
         return {"exp_avg": SIGNED, "max_exp_avg_sq" if self.amsbound else "exp_avg_sq": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> None:
@@ -63,12 +66,23 @@ class AdaboundRule(Rule):
 
 
 class AdaBound(FusedOptimizer):
-    """AdaBound with LMFlow's arguments.
+    """LMFlow's AdaBound, which starts as Adam and gradually turns into SGD with momentum.
+
+    Each element's adaptive rate is clamped between two bounds, which both converge to `final_lr`.
 
     Args:
-        final_lr: the rate of the SGD that it turns into. A schedule scales it as it scales `lr`
-            from its first value, which each group keeps as `base_lr`.
-        gamma: how fast the bounds close in.
+        lr: the learning rate of the Adam that it starts as. It must begin above 0.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        final_lr: the learning rate of the SGD that it turns into. It follows a schedule: each step
+            multiplies it by `lr` over the group's first rate, which is kept as `group["base_lr"]`.
+        gamma: how fast the bounds converge. After `1 / gamma` steps, they are half and twice
+            `final_lr`.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
+        amsbound: divide by the largest second moment so far, as AMSGrad does.
+
+    Example:
+        >>> optimizer = fusedopt.AdaBound(model.parameters(), lr=1e-3, final_lr=0.1)
     """
 
     _checks = checks.table(
@@ -104,6 +118,11 @@ class AdaBound(FusedOptimizer):
         super().__init__(params, defaults, **common)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a group of parameters, and record its learning rate as `base_lr` if it has none.
+
+        Args:
+            param_group: a dict with "params", and any options that differ from the constructor's.
+        """
         if isinstance(param_group, dict) and "base_lr" not in param_group:
             lr = param_group.get("lr", self.defaults["lr"])
             lr = lr.item() if isinstance(lr, Tensor) else lr

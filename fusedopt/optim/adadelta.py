@@ -26,6 +26,8 @@ from fusedopt.state.types import Group
 
 
 class AdadeltaRule(Rule):
+    """Adadelta's update. `acc_delta` is the moving average of the squared updates before `lr`."""
+
     state = ("square_avg", "acc_delta")
     holds = {"square_avg": SQUARES, "acc_delta": SQUARES}
 
@@ -38,7 +40,21 @@ class AdadeltaRule(Rule):
 
 
 class Adadelta(FusedOptimizer):
-    """`torch.optim.Adadelta`, fused."""
+    """`torch.optim.Adadelta`, which sizes each element's step by its recent steps and gradients.
+
+    It multiplies the gradient by the root mean square of recent updates over that of recent
+    gradients.
+
+    Args:
+        lr: a factor on the update. The published algorithm has none, so the default is 1.
+        rho: the decay rate of the moving averages of the squared gradient and the squared update.
+        eps: is added to both averages before their roots are taken. It also sets the size of the
+            first updates, since the average of the updates starts at zero.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
+
+    Example:
+        >>> optimizer = fusedopt.Adadelta(model.parameters(), rho=0.95)
+    """
 
     _checks = checks.table(
         rho=checks.fraction, eps=checks.non_negative, weight_decay=checks.non_negative

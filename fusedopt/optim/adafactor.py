@@ -42,6 +42,8 @@ from fusedopt.state.types import Group, State
 
 @dataclass(frozen=True)
 class AdafactorRule(Rule):
+    """Adafactor's update. `for_rank` sets `factored` for a parameter with two or more axes."""
+
     momentum: bool = False
     factored: bool = False
 
@@ -66,14 +68,16 @@ class AdafactorRule(Rule):
         def direction() -> Value:
             if not self.factored:
                 return x.grad / sqrt(x.exp_avg_sq)
-            # Roots first: the product of a row and a column can underflow.
+            # Take the roots first, because the product of a row's and a column's average can
+            # underflow.
             return x.grad * (1 / sqrt(x.exp_avg_sq_row)) * (sqrt(mean_row) / sqrt(x.exp_avg_sq_col))
 
         if self.factored:
             rows, columns = yield mean(square, ROWS), mean(square, COLUMNS)
             x.exp_avg_sq_row = moving_average(x.exp_avg_sq_row, rows, beta)
             x.exp_avg_sq_col = moving_average(x.exp_avg_sq_col, columns, beta)
-            # Down each column, so that each matrix of a stack has its own. It reads no element.
+            # This is the mean of the row averages. Reducing down the columns gives each matrix of a
+            # stack its own mean. The reduction reads neither weights nor gradients.
             mean_row = yield mean(x.exp_avg_sq_row, COLUMNS)
         else:
             x.exp_avg_sq = moving_average(x.exp_avg_sq, square, beta)
@@ -93,12 +97,35 @@ class AdafactorRule(Rule):
 
 
 class Adafactor(FusedOptimizer):
-    """Adafactor with the arguments of transformers', which are not those of torch's.
+    """transformers' Adafactor, which keeps a matrix's second moment only per row and per column.
+
+    `torch.optim.Adafactor` has other arguments and another update. By default this class chooses
+    its own learning rate. To use yours as it is, pass `relative_step=False` and
+    `scale_parameter=False`.
+
+    The last two axes are the ones that are factored. On a convolution's weight they are the
+    kernel's height and width, so little memory is saved there.
 
     Args:
-        eps: added to the squared gradient; and the least scale of a parameter.
-        scale_parameter: multiply the rate by the parameter's root mean square.
-        relative_step: take the rate from the step count. To give `lr`, turn this off.
+        lr: the learning rate. It must be None with `relative_step`, and is required without it.
+        eps: two numbers. The first is added to the squared gradient. The second is the least factor
+            that `scale_parameter` applies, so that a parameter of zeros can still move.
+        clip_threshold: a tensor's update is scaled down if its root mean square, before the rate is
+            applied, exceeds this.
+        decay_rate: the second moment decays by `1 - step ** decay_rate`, so its memory lengthens as
+            training goes on. It must be at most 0.
+        beta1: the decay rate of a moving average of the updates. That average takes a number for
+            each element, and None does without it.
+        weight_decay: decoupled, so each step shrinks a weight by `weight_decay` times the rate that
+            results from the next three options.
+        scale_parameter: multiply the rate by the root mean square of the parameter.
+        relative_step: use `min(0.01, 1 / sqrt(step))` as the rate, instead of `lr`.
+        warmup_init: use `min(1e-6 * step, 1 / sqrt(step))` as the rate. It needs `relative_step`.
+
+    Example:
+        >>> optimizer = fusedopt.Adafactor(
+        ...     model.parameters(), lr=1e-3, relative_step=False, scale_parameter=False
+        ... )
     """
 
     _checks = checks.table(
@@ -125,7 +152,8 @@ class Adafactor(FusedOptimizer):
         warmup_init: bool = False,
         **common: Unpack[AllKeywords],
     ) -> None:
-        # Only here: transformers' AdafactorSchedule writes the relative rate into each group.
+        # Only the constructor checks this, because transformers' AdafactorSchedule later writes the
+        # relative rate into each group's `lr`.
         if lr is not None and relative_step:
             raise ValueError("lr is not used with relative_step; pass relative_step=False")
         defaults = dict(
@@ -143,7 +171,7 @@ class Adafactor(FusedOptimizer):
 
     @staticmethod
     def _get_lr(group: Group, state: State) -> float:
-        """The last step's rate, for which transformers' AdafactorSchedule asks."""
+        """Return the last step's rate. transformers' AdafactorSchedule calls this method."""
         # After a skipped first step there is no count yet, or no state at all.
         lr, step = group["lr"], max(float(state.get("step", 0)), 1)
         if group["relative_step"]:

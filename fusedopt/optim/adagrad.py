@@ -29,6 +29,8 @@ from fusedopt.state.types import Group
 
 
 class AdagradRule(Rule):
+    """Adagrad's update. `sum` is the sum of all squared gradients so far."""
+
     state = ("sum",)
     holds = {"sum": SQUARES}
 
@@ -41,6 +43,8 @@ class AdagradRule(Rule):
 
 
 class AdagradFamily(FusedOptimizer):
+    """The base of `Adagrad` and `FusedAdagrad`, which run one rule under two signatures."""
+
     _checks = checks.table(
         lr_decay=checks.non_negative,
         weight_decay=checks.non_negative,
@@ -54,7 +58,7 @@ class AdagradFamily(FusedOptimizer):
         "decoupled_weight_decay": False,
     }
 
-    # apex's does not.
+    # apex's FusedAdagrad saves no step count.
     _upstream_counts = False
 
     def _rule(self, group: Group) -> Rule:
@@ -62,7 +66,20 @@ class AdagradFamily(FusedOptimizer):
 
 
 class Adagrad(AdagradFamily):
-    """`torch.optim.Adagrad`, fused. Gradients must be dense."""
+    """`torch.optim.Adagrad`, which divides each gradient by the root of its sum of squares so far.
+
+    Unlike torch's class, it refuses sparse gradients, and creates its state at the first step.
+
+    Args:
+        lr: the learning rate.
+        lr_decay: step t uses the rate `lr / (1 + (t - 1) * lr_decay)`.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
+        initial_accumulator_value: the value at which each sum of squares starts.
+        eps: is added to the root of the sum, so that the divisor is never zero.
+
+    Example:
+        >>> optimizer = fusedopt.Adagrad(model.parameters(), lr=1e-2)
+    """
 
     def __init__(
         self,
@@ -87,7 +104,8 @@ class Adagrad(AdagradFamily):
     def share_memory(self) -> None:
         """Create the state and move it to shared memory, for Hogwild training.
 
-        Processes share their step counts too, so `lr_decay` counts the steps of them all.
+        Call this before you start the processes. They share their step counts too, so `lr_decay`
+        counts the steps of them all. 8-bit state cannot be shared, and raises a RuntimeError.
         """
         every = [self._settings().of_group(group) for group in self.param_groups]
         if any(settings.state_dtype == "8bit" for settings in every):
@@ -100,7 +118,8 @@ class Adagrad(AdagradFamily):
                 state = self.state[param]
                 spec = StateSpec.of(param, param.dtype, AdagradRule(), settings)
                 spec.set_weight(spec.fulfil(state, 0))
-                # Processes may race through their first steps, so none must rely on being first.
+                # The rule fills in the initial value only at step 1, which processes that share a
+                # count can race past. So it is filled in here.
                 if state["step"] == 0 and not state["sum"].any():
                     state["sum"].fill_(group["initial_accumulator_value"])
                 for key in state.keys() & {"step", "sum", *MASTER_KEYS.values()}:

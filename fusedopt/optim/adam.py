@@ -24,6 +24,8 @@ from fusedopt.state.types import Group, State
 
 @dataclass(frozen=True)
 class AdamRule(Rule):
+    """The update of Adam and AdamW. With `amsgrad`, it divides by the largest second moment."""
+
     amsgrad: bool = False
 
     @property
@@ -32,7 +34,8 @@ class AdamRule(Rule):
 
     @property
     def holds(self) -> Mapping[str, Contents]:
-        # A running maximum would keep every upward rounding error of the average below it.
+        # With a running maximum, `exp_avg_sq` stays in fp32, because the maximum would keep every
+        # upward rounding error of an 8-bit average.
         return {"exp_avg": SIGNED, "max_exp_avg_sq" if self.amsgrad else "exp_avg_sq": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> None:
@@ -49,7 +52,7 @@ class AdamRule(Rule):
 
 
 class AdamFamily(FusedOptimizer):
-    """What every signature over `AdamRule` shares, so that each reads the others' checkpoints."""
+    """The base of every class that runs `AdamRule`, so that each loads the others' checkpoints."""
 
     _checks = checks.table(
         **checks.MOMENTS, **checks.switches("amsgrad", "bias_correction", "decoupled_weight_decay")
@@ -75,7 +78,22 @@ class AdamFamily(FusedOptimizer):
 
 
 class Adam(AdamFamily):
-    """`torch.optim.Adam`, fused. Weight decay is added to the gradient unless it is decoupled."""
+    """`torch.optim.Adam`, which divides the gradient's moving average by its root mean square.
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient, unless
+            `decoupled_weight_decay` is set.
+        amsgrad: divide by the largest second moment so far, instead of the current one. This keeps
+            one more state tensor for each parameter.
+        decoupled_weight_decay: shrink each weight by `lr * weight_decay` of itself, as AdamW does,
+            and add nothing to the gradient.
+
+    Example:
+        >>> optimizer = fusedopt.Adam(model.parameters(), lr=1e-3)
+    """
 
     def __init__(
         self,
@@ -115,7 +133,22 @@ class Adam(AdamFamily):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW`, fused: Adam with decoupled weight decay."""
+    """`torch.optim.AdamW`: Adam whose weight decay shrinks the weights, apart from the gradient.
+
+    The decay is on by default, and applies to biases and norms too. `fusedopt.weight_decay_groups`
+    makes groups that exempt them.
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
+        amsgrad: divide by the largest second moment so far, instead of the current one. This keeps
+            one more state tensor for each parameter.
+
+    Example:
+        >>> optimizer = fusedopt.AdamW(model.parameters(), lr=3e-4, weight_decay=0.1)
+    """
 
     def __init__(
         self,

@@ -28,6 +28,8 @@ from fusedopt.state.types import Group
 
 
 class AdamaxRule(Rule):
+    """Adamax's update. `exp_inf` is a decaying maximum of the gradient's magnitude."""
+
     state = ("exp_avg", "exp_inf")
     holds = {"exp_avg": SIGNED, "exp_inf": MAGNITUDES}
 
@@ -41,7 +43,17 @@ class AdamaxRule(Rule):
 
 
 class Adamax(FusedOptimizer):
-    """`torch.optim.Adamax`, fused."""
+    """`torch.optim.Adamax`, an Adam that divides by a decaying maximum of the gradient's size.
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the gradient's moving average and of the maximum.
+        eps: is added to the gradient's magnitude, so that the divisor is never zero.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
+
+    Example:
+        >>> optimizer = fusedopt.Adamax(model.parameters(), lr=2e-3)
+    """
 
     _checks = checks.table(**checks.MOMENTS)
     _foreign_options = ("amsgrad", "decoupled_weight_decay")

@@ -44,7 +44,7 @@ CHANNELS = axis(0)
 
 @dataclass(frozen=True)
 class ProjectingRule(Rule):
-    """Where a weight looks scale-invariant, removes the part of the update that is along it."""
+    """The base of the rules that project the update of a scale-invariant weight off that weight."""
 
     projects: bool = False
 
@@ -54,7 +54,11 @@ class ProjectingRule(Rule):
     def project(
         self, x: Parameter, o: Options, direction: Callable[[], Value]
     ) -> Generator[Any, Any, tuple[Value, Value]]:
-        """Returns the final direction and the weight decay. Calls `direction` in each sweep."""
+        """Return the update's direction, projected if need be, and the weight decay to apply.
+
+        Call it with `yield from`. `direction` computes the unprojected direction. It is a function
+        because a per-element value does not survive a `yield`, and has to be computed again.
+        """
         if not self.projects:
             return direction(), o.weight_decay
 
@@ -83,11 +87,14 @@ class ProjectingRule(Rule):
 
 
 class AdampRule(ProjectingRule):
+    """AdamP's update, which projects Adam's direction."""
+
     state = ("exp_avg", "exp_avg_sq")
     holds = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> Sweeps:
-        # Stored in the last sweep only: reading the old moments twice moves no more bytes.
+        # The new moments are computed twice, and stored only in the last sweep. Storing them in the
+        # first and reading them back would move just as many bytes.
         def moments() -> tuple[Value, Value]:
             return moving_average(x.exp_avg, x.grad, o.beta1), moving_square(
                 x.exp_avg_sq, x.grad, o.beta2
@@ -104,6 +111,8 @@ class AdampRule(ProjectingRule):
 
 
 class SgdpRule(ProjectingRule):
+    """SGDP's update, which projects the direction of SGD with momentum."""
+
     state = ("momentum",)
     holds = {"momentum": SIGNED}
 
@@ -116,7 +125,8 @@ class SgdpRule(ProjectingRule):
             return where(o.nesterov, x.grad + o.momentum * b, b)
 
         d, decay = yield from self.project(x, o, direction)
-        # As in the authors' code, the projection reaches the buffer where that is the direction.
+        # Without Nesterov momentum the direction is the buffer itself, so the buffer is stored
+        # projected, as in the authors' code.
         x.momentum = where(o.nesterov, buffer(), d)
         x.param = (1 - o.lr * decay / (1 - o.momentum)) * x.param - o.lr * d
 
@@ -127,11 +137,29 @@ _COMMON_CHECKS = dict(
 
 
 class AdamP(FusedOptimizer):
-    """AdamP with the arguments of its authors' implementation.
+    """AdamP, an Adam that keeps momentum from inflating the norms of scale-invariant weights.
+
+    It has the signature of its authors' implementation.
+
+    A weight counts as scale-invariant when its gradient is almost orthogonal to it, as it is before
+    a normalisation layer. The update then loses its component along the weight, which would only
+    grow the weight's norm. Only parameters with two or more axes are tested: first each slice along
+    axis 0, and then the whole tensor.
 
     Args:
-        delta: the bound on the cosine of weight and gradient below which it projects.
-        wd_ratio: the factor on the weight decay where it does.
+        lr: the learning rate.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, and keeps the norms in the projection away
+            from zero.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
+        delta: a weight counts as scale-invariant if the magnitude of its cosine with the gradient
+            is below `delta / sqrt(n)`, where n is the number of elements compared.
+        wd_ratio: the factor on `weight_decay` for a scale-invariant weight.
+        nesterov: use Nesterov momentum, which mixes the gradient into the first moment once more
+            for this step's direction.
+
+    Example:
+        >>> optimizer = fusedopt.AdamP(model.parameters(), lr=1e-3, weight_decay=0.01)
     """
 
     _checks = checks.table(**checks.MOMENTS, **_COMMON_CHECKS)
@@ -165,7 +193,32 @@ class AdamP(FusedOptimizer):
 
 
 class SGDP(FusedOptimizer):
-    """SGDP with the arguments of its authors' implementation, whose order is not LMFlow's."""
+    """SGDP, an SGD that keeps momentum from inflating the norms of scale-invariant weights.
+
+    It has the signature of its authors' implementation. LMFlow's class orders the arguments
+    differently, so pass them by name if you come from there.
+
+    A weight counts as scale-invariant when its gradient is almost orthogonal to it, as it is before
+    a normalisation layer. The update then loses its component along the weight, which would only
+    grow the weight's norm. Only parameters with two or more axes are tested: first each slice along
+    axis 0, and then the whole tensor.
+
+    Args:
+        lr: the learning rate. It has no default.
+        momentum: the factor by which the momentum buffer decays in each step. It must be below 1.
+        dampening: each gradient enters the momentum buffer times `1 - dampening`.
+        weight_decay: decoupled. Each step shrinks a weight by `lr * weight_decay / (1 - momentum)`
+            of itself, so a momentum of 0.9 makes the decay ten times as strong.
+        nesterov: use Nesterov momentum, which steps along the gradient plus `momentum` times the
+            new buffer.
+        eps: keeps the norms in the projection away from zero.
+        delta: a weight counts as scale-invariant if the magnitude of its cosine with the gradient
+            is below `delta / sqrt(n)`, where n is the number of elements compared.
+        wd_ratio: the factor on `weight_decay` for a scale-invariant weight.
+
+    Example:
+        >>> optimizer = fusedopt.SGDP(model.parameters(), lr=0.1, momentum=0.9, nesterov=True)
+    """
 
     _checks = checks.table(
         momentum=checks.fraction,

@@ -1,7 +1,7 @@
 """Adan.
 
 Xie et al., "Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing Deep Models",
-arXiv:2208.06677. The betas here are the authors' code's: one minus the paper's.
+arXiv:2208.06677. As in the authors' code, each beta here is one minus the paper's.
 """
 
 from __future__ import annotations
@@ -21,8 +21,10 @@ from fusedopt.state.types import Group, MasterWeights, State
 
 
 class AdanRule(Rule):
+    """Adan's update. `neg_pre_grad` is the previous gradient, negated as in the authors' code."""
+
     state = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
-    # With a beta of 0.98, `exp_avg` would gather too many rounding errors.
+    # `exp_avg` stays in fp32: with a beta of 0.98, it would gather too many 8-bit rounding errors.
     holds = {"exp_avg_sq": SQUARES, "exp_avg_diff": SIGNED, "neg_pre_grad": SIGNED}
 
     def clip(self, grad_norm: Value, o: Options) -> Value:
@@ -48,10 +50,29 @@ class AdanRule(Rule):
 
 
 class Adan(FusedOptimizer):
-    """Adan with the arguments of its authors' implementation (sail-sg/Adan).
+    """Adan, an Adam-like optimizer that also averages the change from one gradient to the next.
+
+    It has the signature of its authors' implementation (sail-sg/Adan). It keeps four state tensors
+    for each parameter, which is twice the memory of Adam's.
 
     Args:
-        no_prox: decay the weights before the update, as AdamW does, not by the proximal step.
+        lr: the learning rate.
+        betas: the decay rates of three moving averages: of the gradient, of its change since the
+            last step, and of the square of `gradient + betas[1] * change`. Each is one minus the
+            paper's beta.
+        eps: is added to the root of the third average, so that the divisor is never zero.
+        weight_decay: decoupled. After the update, each weight is divided by
+            `1 + lr * weight_decay`.
+        max_grad_norm: clip the gradients to this total norm, to which `eps` is added first. The
+            default of 0 turns clipping off.
+        no_prox: instead of that division, shrink each weight by `lr * weight_decay` of itself
+            before the update, as AdamW does.
+        foreach: defaults to True, as in the authors' code, and changes nothing.
+        fused: lets `torch.amp.GradScaler` leave unscaling and skipping to the step. Unlike in the
+            authors' code it selects no kernel, because every step is fused.
+
+    Example:
+        >>> optimizer = fusedopt.Adan(model.parameters(), lr=1e-3, weight_decay=0.02)
     """
 
     _checks = checks.table(
@@ -95,7 +116,7 @@ class Adan(FusedOptimizer):
         )
 
     def restart_opt(self) -> None:
-        """Forget the moments and the step counts. Master weights stay."""
+        """Reset the moving averages and the step counts to zero. Master weights stay."""
         with self._guard.lock:
             self._guard.check()
             with self._guard.writing("restart_opt"):
@@ -109,7 +130,7 @@ class Adan(FusedOptimizer):
         return AdanRule()
 
     def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        # LMFlow's Adan keeps the previous gradient itself.
+        # LMFlow's Adan saves the previous gradient without negating it.
         for state in states:
             if "pre_grad" in state:
                 state["neg_pre_grad"] = -state.pop("pre_grad")

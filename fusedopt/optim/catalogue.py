@@ -1,4 +1,4 @@
-"""The one list of the optimizers.
+"""The list of all optimizer classes.
 
 A class that is imported here appears in `fusedopt`, in `fusedopt.reference` and in `create`.
 """

@@ -20,11 +20,27 @@ from fusedopt.state.types import Group
 
 
 class RuleOptimizer(FusedOptimizer):
-    """Runs `rule`: as Triton kernels on a GPU, and as the reference on the CPU.
+    """An optimizer that runs a `fusedopt.Rule` which you have written.
+
+    On a GPU, the rule is compiled to Triton kernels. On the CPU it runs on the slow reference back
+    end, which warns once unless you pass `backend="reference"`.
 
     Args:
-        options: a default for each `o.name` that the rule reads, with `betas` for `o.beta1`,
-            `o.beta2` and so on; and any keyword of `FusedOptimizer`.
+        rule: an instance of your subclass of `fusedopt.Rule`.
+        lr: the learning rate, which the rule reads as `o.lr`. It has no default.
+        options: a keyword for each other `o.name` that the rule reads, whose value is the default
+            for all groups. Pass `o.beta1`, `o.beta2` and so on together, as `betas`. A missing
+            option is a TypeError, and so is one that the rule never reads.
+
+    Example:
+        >>> from fusedopt.lang import sign
+        >>> class Signum(fusedopt.Rule):
+        ...     state = ("exp_avg",)
+        ...
+        ...     def update(self, x, o):
+        ...         x.exp_avg = o.momentum * x.exp_avg + (1 - o.momentum) * x.grad
+        ...         x.param -= o.lr * sign(x.exp_avg)
+        >>> optimizer = fusedopt.RuleOptimizer(model.parameters(), Signum(), lr=1e-4, momentum=0.9)
     """
 
     def __init__(self, params: ParamsT, rule: Rule, lr: Rate, **options: Any) -> None:
@@ -52,7 +68,8 @@ class RuleOptimizer(FusedOptimizer):
         return self.rule
 
     def _step(self) -> None:
-        # An unchanged group is not read again, so a new `self.rule` has to discard the options.
+        # The cached options hold each group's rule, and are refreshed only when the group changes.
+        # So they have to be discarded if the user has assigned another `self.rule`.
         if self._options and any(group.rule != self.rule for group in self._options.groups[:1]):
             self._options = None
         super()._step()
@@ -66,14 +83,15 @@ def _number_or_switch(name: str, value: Any) -> None:
 def _check_rule(rule: Rule) -> None:
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be an instance of fusedopt.Rule, not {rule!r}")
-    # Equal rules share their kernels, and only fields take part in equality.
+    # Rules that compare equal share their kernels, and only dataclass fields are compared. Two
+    # rules that differed in another attribute would silently run the same kernel.
     declared = {field.name for field in dataclasses.fields(rule)} | set(dir(Rule))
     if loose := sorted(vars(rule).keys() - declared):
         raise RuleError(
             f"the rule has the attribute {loose[0]!r}: pass it as an option and read "
             f"o.{loose[0]}, or make it a field under @dataclass(frozen=True)"
         )
-    # An inherited `holds` may name state that this rule has done away with.
+    # Only the class's own `holds` is checked. An inherited one may name state that it has dropped.
     for name in rule.holds if "holds" in vars(type(rule)) else ():
         if not any(name in variant.state for variant in rule.variants()):
             raise RuleError(f"holds names {name!r}, which is not among the rule's state")

@@ -17,6 +17,8 @@ from fusedopt.state.types import Group
 
 
 class DummyRule(Rule):
+    """Decoupled weight decay alone. The state is allocated, but never read or written."""
+
     state = ("exp_avg", "exp_avg2")
 
     def update(self, x: Parameter, o: Options) -> None:
@@ -24,7 +26,20 @@ class DummyRule(Rule):
 
 
 class Dummy(FusedOptimizer):
-    """LMFlow's Dummy. It keeps two moments, which stay zero, so as to take Adam's memory."""
+    """LMFlow's Dummy, a baseline that ignores the gradients' values and only decays the weights.
+
+    It allocates two moments, which stay zero, so that it takes as much memory as Adam. With the
+    default arguments, a step changes no weight.
+
+    Args:
+        lr: the learning rate, which only scales the weight decay.
+        betas: has no effect.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
+
+    Example:
+        >>> from fusedopt.compat.lmflow import Dummy
+        >>> optimizer = Dummy(model.parameters())
+    """
 
     _checks = checks.table(betas=checks.betas(2), weight_decay=checks.non_negative)
 

@@ -34,6 +34,8 @@ from fusedopt.state.types import Group
 
 
 class LambRule(Rule):
+    """The update of every Lamb here. Its options cover the variants of LMFlow, timm and apex."""
+
     state = ("exp_avg", "exp_avg_sq")
     scalars = ("weight_norm", "adam_norm", "trust_ratio")
     holds = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
@@ -46,7 +48,7 @@ class LambRule(Rule):
         l2, decay = where(o.adam_w_mode, 0, o.weight_decay), where(o.adam_w_mode, o.weight_decay, 0)
         gain = where(o.grad_averaging, 1 - o.beta1, 1)
 
-        # Computed in both sweeps: that moves fewer bytes than keeping it would.
+        # Both sweeps compute the direction, which moves fewer bytes than storing it in between.
         def direction() -> Value:
             inverse_c1 = where(o.bias_correction, 1 / c1, 1)
             rms = root_mean_square(x.exp_avg_sq, where(o.bias_correction, c2, 1), o.eps)
@@ -68,6 +70,8 @@ class LambRule(Rule):
 
 
 class LambFamily(FusedOptimizer):
+    """The base of `Lamb` and of apex's two LAMBs, which run one rule under different signatures."""
+
     _checks = checks.table(
         **checks.MOMENTS,
         clamp_value=checks.limit,
@@ -88,15 +92,33 @@ class LambFamily(FusedOptimizer):
 
 
 class Lamb(LambFamily):
-    """Lamb with the arguments of LMFlow and torch-optimizer, and timm's as keywords.
+    """Lamb, an Adam for large batches that scales each tensor's step to the norm of its weights.
+
+    The factor is the trust ratio: the norm of the weights over the norm of Adam's update. The
+    positional arguments are those of LMFlow and torch-optimizer, and the keywords are timm's.
+
+    By default the weights' norm is capped at 10, which almost any real matrix exceeds, and there is
+    no bias correction. For timm's Lamb, pass `clamp_value=None`, `bias_correction=True`,
+    `always_adapt=False` and `max_grad_norm=1.0`.
 
     Args:
-        clamp_value: the cap on the weight's norm in the trust ratio; None for no cap.
-        adam: use a trust ratio of 1.
-        debias: scale the step by Adam's bias correction, after the trust ratio.
-        bias_correction: correct the moments, before the trust ratio.
-        always_adapt: use the trust ratio also where `weight_decay` is 0.
+        lr: the learning rate.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: this multiple of the weight is added to Adam's update, before the trust ratio
+            is taken.
+        clamp_value: the cap on the weights' norm in the trust ratio, or None for no cap.
+        adam: step with a trust ratio of 1, which leaves Adam.
+        debias: multiply the finished step by Adam's bias correction, which is `sqrt(1 - betas[1] **
+            step) / (1 - betas[0] ** step)`.
+        bias_correction: correct the bias of both moments before the trust ratio is taken. Use this
+            or `debias`, because together they correct twice.
+        always_adapt: apply the trust ratio in groups without weight decay too. If False, those
+            groups take Adam's step.
         trust_clip: cap the trust ratio at 1.
+
+    Example:
+        >>> optimizer = fusedopt.Lamb(model.parameters(), weight_decay=0.01, clamp_value=None)
     """
 
     def __init__(

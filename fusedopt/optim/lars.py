@@ -20,6 +20,8 @@ from fusedopt.state.types import Group, State
 
 
 class LarsRule(SgdRule):
+    """LARS's update, which is SGD on a gradient that is scaled by its tensor's trust ratio."""
+
     def update(self, x: Parameter, o: Options) -> Sweeps:
         param_norm, g_norm = yield norm(x.param), norm(x.grad)
 
@@ -36,13 +38,33 @@ class LarsRule(SgdRule):
 
 
 class LARS(SgdFamily):
-    """LARS with the arguments of LMFlow and torch-optimizer, and timm's as keywords.
+    """LARS, an SGD for large batches that scales each tensor's gradient to its weights' norm.
 
-    With no weight decay this is plain SGD, unless `always_adapt` is set.
+    With w the norm of the weights and g that of the gradient, the factor is the trust ratio
+    `trust_coefficient * w / (g + weight_decay * w + eps)`. The positional arguments are those of
+    LMFlow and torch-optimizer, and the keywords are timm's.
+
+    With the default `weight_decay` of 0 this is plain SGD, unless you set `always_adapt`. A tensor
+    whose weights or gradient are all zero takes a plain SGD step, with no decay.
 
     Args:
-        always_adapt: use the trust ratio also where `weight_decay` is 0.
-        trust_clip: divide the trust ratio by `lr` and cap it at 1 (LARC).
+        lr: the learning rate.
+        momentum: the factor by which the momentum buffer decays in each step. At 0 there is no
+            buffer.
+        dampening: each gradient after the first enters the momentum buffer times `1 - dampening`.
+        weight_decay: this multiple of the weight is added to the gradient, and the sum is then
+            multiplied by the trust ratio.
+        nesterov: use Nesterov momentum, which steps along the gradient plus `momentum` times the
+            new buffer. It needs a `momentum` above 0 and no `dampening`.
+        trust_coefficient: the factor in the trust ratio. Without momentum, a step moves a tensor by
+            about `lr * trust_coefficient` of its norm.
+        eps: is added to the trust ratio's divisor.
+        always_adapt: apply the trust ratio in groups without weight decay too.
+        trust_clip: use the smaller of the trust ratio and `lr` as a tensor's rate, instead of their
+            product. This variant is known as LARC.
+
+    Example:
+        >>> optimizer = fusedopt.LARS(model.parameters(), lr=1.0, momentum=0.9, weight_decay=1e-4)
     """
 
     _checks = checks.table(
@@ -90,6 +112,6 @@ class LARS(SgdFamily):
         return LarsRule(momentum=bool(group["momentum"]))
 
     def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        # timm's name for the coefficient.
+        # timm saves the coefficient under a shorter name.
         if "trust_coeff" in group:
             group["trust_coefficient"] = group.pop("trust_coeff")

@@ -33,9 +33,11 @@ from fusedopt.state.types import Group
 
 @dataclass(frozen=True)
 class MadgradRule(Rule):
+    """MADGRAD's update. It stores the starting weights `x0` only with `momentum`."""
+
     momentum: bool = False
 
-    # The sums measure the distance from x0, so x0 cannot be taken after they have begun.
+    # The sums give the distance from x0, so they must start again if x0 is created in mid-run.
     restarts_with_new_state = True
 
     @property
@@ -47,7 +49,8 @@ class MadgradRule(Rule):
         return ("x0",) if self.momentum else ()
 
     def update(self, x: Parameter, o: Options) -> None:
-        # `shrink_first` is GPT-NeoX's variant.
+        # Both upstreams add eps to the rate. The authors leave a rate of 0 alone, but GPT-NeoX's
+        # variant, which `shrink_first` selects, does not.
         lr = where(o.lr | o.shrink_first, o.lr + o.eps, 0)
         weight = lr * sqrt(x.step)
         shrink = where(o.shrink_first, 1 - lr * o.weight_decay, 1)
@@ -64,12 +67,15 @@ class MadgradRule(Rule):
         x.s += weight * g
         z = start - distance()
         averaged = moving_average(param, z, o.momentum) if self.momentum else z
-        # Rounding would move a weight even in the step at lr 0 with which torch creates the state.
+        # torch.distributed.checkpoint creates the state with a step at lr 0, which must not move
+        # the weights. Averaging a weight with itself could change its last bit.
         averaged = where((lr == 0) & (z == param), param, averaged)
         x.param = add_decay(averaged, x.param, late_decay)
 
 
 class MadgradFamily(FusedOptimizer):
+    """The base of `MADGRAD` and GPT-NeoX's `madgrad_wd`, which differ in how they decay weights."""
+
     _checks = checks.table(
         momentum=checks.fraction,
         weight_decay=checks.non_negative,
@@ -79,7 +85,8 @@ class MadgradFamily(FusedOptimizer):
     _fixed_options = {"decouple_decay": False, "shrink_first": False}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # The upstreams keep one count beside the parameters' states.
+        """Load a checkpoint of this class, of the authors' MADGRAD or of GPT-NeoX's."""
+        # Both upstreams keep one step count for all parameters, as `state["k"]`.
         if (count := state_dict.get("state", {}).get("k")) is not None:
             groups = [{**group, "step": int(count)} for group in state_dict["param_groups"]]
             states = {key: state for key, state in state_dict["state"].items() if key != "k"}
@@ -91,7 +98,28 @@ class MadgradFamily(FusedOptimizer):
 
 
 class MADGRAD(MadgradFamily):
-    """MADGRAD with the arguments of its authors' implementation. Gradients must be dense."""
+    """MADGRAD, which sets each weight to its starting value minus a scaled sum of all gradients.
+
+    It has the signature of its authors' implementation, but refuses sparse gradients. Learning
+    rates that suit Adam do not carry over, so tune `lr` afresh.
+
+    With momentum, the state holds a copy of the starting weights, and pulls weights that you
+    overwrite back towards the old run. Build a new optimizer for new weights.
+
+    Args:
+        lr: the learning rate. The gradient of step t enters the sums times `lr * sqrt(t)`.
+        momentum: the share of the old weight that each step keeps, while the rest moves to the
+            newly computed value. It must be below 1.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient, unless
+            `decouple_decay` is set.
+        eps: is added to the divisor, which is the cube root of the sum of squared gradients. As in
+            the authors' code, it is also added to any `lr` other than 0.
+        decouple_decay: subtract `lr * weight_decay` times the old weight after the update, and add
+            nothing to the gradient.
+
+    Example:
+        >>> optimizer = fusedopt.MADGRAD(model.parameters(), lr=1e-2, momentum=0.9)
+    """
 
     def __init__(
         self,

@@ -31,6 +31,8 @@ from fusedopt.state.types import Group
 
 
 class NadamRule(Rule):
+    """NAdam's update. `mu_product` is the product of the momentum factors of all steps so far."""
+
     state = ("exp_avg", "exp_avg_sq")
     scalars = ("mu_product",)
     holds = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
@@ -51,7 +53,22 @@ class NadamRule(Rule):
 
 
 class NAdam(FusedOptimizer):
-    """`torch.optim.NAdam`, fused."""
+    """`torch.optim.NAdam`: Adam with Nesterov momentum, whose strength rises during training.
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient, unless
+            `decoupled_weight_decay` is set.
+        momentum_decay: how fast the momentum's weight in the step rises from half of `betas[0]` to
+            all of it. At step t it is `betas[0] * (1 - 0.5 * 0.96 ** (t * momentum_decay))`.
+        decoupled_weight_decay: shrink each weight by `lr * weight_decay` of itself, as AdamW does,
+            and add nothing to the gradient.
+
+    Example:
+        >>> optimizer = fusedopt.NAdam(model.parameters(), lr=2e-3)
+    """
 
     _checks = checks.table(
         **checks.MOMENTS, momentum_decay=checks.non_negative, decoupled_weight_decay=checks.switch

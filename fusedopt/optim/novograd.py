@@ -40,6 +40,8 @@ from fusedopt.state.types import Group, State
 
 @dataclass(frozen=True)
 class NovogradRule(Rule):
+    """The update of LMFlow's and apex's NovoGrad. The second moment is one number per tensor."""
+
     #: Average the gradient's largest magnitude, and not its squared 2-norm.
     max_norm: bool = False
 
@@ -75,6 +77,8 @@ def _check_norm_type(name: str, value: Any) -> None:
 
 
 class NovogradFamily(FusedOptimizer):
+    """The base of `NovoGrad` and `FusedNovoGrad`, which run one rule with different options."""
+
     _checks = checks.table(
         **checks.MOMENTS,
         norm_type=_check_norm_type,
@@ -99,10 +103,24 @@ class NovogradFamily(FusedOptimizer):
 
 
 class NovoGrad(NovogradFamily):
-    """NovoGrad with the arguments of LMFlow and torch-optimizer.
+    """NovoGrad, an SGD with momentum that divides each tensor's gradient by its recent norm.
+
+    It has the signature of LMFlow and torch-optimizer. The second moment is one number for each
+    tensor, so the state is half as large as Adam's. There is no bias correction.
 
     Args:
-        grad_averaging: weigh each normalised gradient by 1 - beta1 in the momentum.
+        lr: the learning rate.
+        betas: the decay rates of the momentum and of the moving average of the gradient's squared
+            norm. That average starts at the first squared norm that is not zero.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: this multiple of the weight is added to the normalised gradient, before that
+            enters the momentum.
+        grad_averaging: each normalised gradient enters the momentum times `1 - betas[0]`. If False,
+            it enters whole.
+        amsgrad: divide by the largest second moment so far, instead of the current one.
+
+    Example:
+        >>> optimizer = fusedopt.NovoGrad(model.parameters(), lr=1e-2, betas=(0.95, 0.98))
     """
 
     _fixed_options = dict(

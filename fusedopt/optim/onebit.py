@@ -30,40 +30,66 @@ from fusedopt.step import agreement, tensor_lists
 
 
 class OnebitAdamRule(Rule):
-    """`x.grad` is what the ranks have agreed on: the gradient, or after the freeze the momentum."""
+    """1-bit Adam's update, which runs after the exchange between the ranks.
+
+    `x.grad` is the exchanged average: of the gradients during the warm-up, and of the momenta after
+    the second moment has frozen.
+    """
 
     state = ("exp_avg", "exp_avg_sq")
 
     def grad_factor(self, x: Parameter, o: Options) -> float:
-        # Unscaled before the exchange, since each rank may have a loss scale of its own.
+        # The gradients were unscaled before the exchange, as each rank may have its own loss scale.
         return 1
 
     def update(self, x: Parameter, o: Options) -> None:
         frozen = x.step > o.freeze_step
 
         x.exp_avg_sq = v = where(frozen, x.exp_avg_sq, moving_square(x.exp_avg_sq, x.grad, o.beta2))
-        # One bit cannot say zero, and an element with no variance would step by momentum / eps.
+        # One bit cannot encode a zero. An element whose second moment is zero would therefore get
+        # some momentum, and step by that momentum over eps.
         agreed = where(v == 0, 0, x.grad)
         x.exp_avg = m = where(frozen, agreed, moving_average(x.exp_avg, x.grad, o.beta1))
         x.param -= o.lr * add_decay(m / (sqrt(v) + o.eps), x.param, o.weight_decay)
 
 
 class _Local(NamedTuple):
+    """A parameter with its group and this rank's gradient, unscaled and in at least fp32."""
+
     param: Tensor
     group: Group
     grad: Tensor
 
 
 class OnebitAdam(FusedOptimizer):
-    """1-bit Adam, with DeepSpeed's mathematics: decoupled decay, and no bias correction.
+    """1-bit Adam, a data-parallel Adam that sends one bit per element after a warm-up.
 
-    It exchanges the gradients itself, so use no DDP, or DDP under `no_sync`. All ranks start from
-    the same weights, and have gradients for the same parameters.
+    It has DeepSpeed's mathematics, with decoupled weight decay and no bias correction, but not
+    DeepSpeed's signature. It exchanges the gradients itself, so do not use DDP, or run DDP under
+    `no_sync()`. All ranks must start from the same weights, step together, and have gradients for
+    the same parameters. Each rank saves and loads its own checkpoint.
+
+    It refuses DTensors and complex parameters, and the keywords `max_grad_norm`,
+    `max_tensor_grad_norm`, `skip_spikes` and `capturable`.
+
+    A group may have two more keys. With `non_freeze=True`, the group stays in the warm-up for good.
+    The tensor `exp_avg_mask` multiplies the momentum after each compressed exchange.
 
     Args:
-        freeze_step: for this many updates gradients are averaged. Then the second moment freezes,
-            and momenta travel as one bit an element.
-        process_group: the default is all ranks, or this process alone if there are none.
+        lr: the learning rate.
+        freeze_step: the number of warm-up steps, at least 1, in which the gradients are averaged
+            exactly. After them the second moment is frozen, and the ranks exchange the signs of
+            their momenta. What that compression loses is added to the next step's exchange.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
+        process_group: the ranks that train together. The default is all ranks, or this process
+            alone if `torch.distributed` is not initialised.
+        fused: has no effect. `torch.amp.GradScaler` always leaves unscaling and skipping to this
+            step, so that all ranks skip together.
+
+    Example:
+        >>> optimizer = fusedopt.OnebitAdam(model.parameters(), lr=1e-3, freeze_step=1000)
     """
 
     _checks = checks.table(**checks.MOMENTS, freeze_step=checks.count, non_freeze=checks.switch)
@@ -138,7 +164,8 @@ class OnebitAdam(FusedOptimizer):
             for one, value in zip(warm + frozen, averages + momenta, strict=True)
         }
 
-        # An overflow on one rank has reached all of them by now, unlike a scaler's flag.
+        # A scaler's flag describes only this rank. The exchange has spread any non-finite value to
+        # every rank, so the step checks the exchanged values, and all ranks skip together.
         skips = self.skip_nonfinite or found_inf is not None
 
         def keep_errors() -> None:
@@ -160,7 +187,7 @@ class OnebitAdam(FusedOptimizer):
     def _agreed_phases(
         self, options: OptionTable, ranks: exchange.Ranks
     ) -> tuple[list[_Local], list[_Local]]:
-        """The result of `_by_phase`. Raises on every rank unless all would exchange the same."""
+        """Return `_by_phase`'s two lists. Raise on every rank if the ranks' lists do not match."""
         params = self._parameters()
         if ranks.size == 1 or not params:
             return self._by_phase(self._local_gradients(options))
@@ -197,7 +224,7 @@ class OnebitAdam(FusedOptimizer):
         return list(found.values())
 
     def _by_phase(self, everyone: list[_Local]) -> tuple[list[_Local], list[_Local]]:
-        """Separate the parameters that are warming up from the frozen. Waits for the device."""
+        """Split the parameters into those in warm-up and the frozen ones. Waits for the device."""
         counts = [torch.as_tensor(self.state.get(one.param, {}).get("step", 0)) for one in everyone]
         on_device = [
             count.to(one.param.device, torch.float64)
@@ -225,7 +252,11 @@ class OnebitAdam(FusedOptimizer):
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Each rank has errors of its own, so each should load the checkpoint that it saved."""
+        """Load a checkpoint, which should be the one that this rank saved.
+
+        Each rank has its own record of what compression has lost. If the checkpoint comes from
+        another rank or world size, that record starts again from zero, with a warning.
+        """
         super().load_state_dict(state_dict)
         _, *here = exchange.Ranks.of(self.process_group)
         for state in (self.state.get(param, {}) for param in self._parameters()):

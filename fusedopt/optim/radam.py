@@ -31,6 +31,8 @@ from fusedopt.state.types import Group
 
 
 class RadamRule(Rule):
+    """RAdam's update. It ignores the second moment until that averages over enough samples."""
+
     state = ("exp_avg", "exp_avg_sq")
     holds = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
 
@@ -46,7 +48,23 @@ class RadamRule(Rule):
 
 
 class RAdam(FusedOptimizer):
-    """`torch.optim.RAdam`, fused."""
+    """`torch.optim.RAdam`, an Adam that shortens its early steps in place of a warm-up.
+
+    At the default betas, the first five steps are those of SGD with momentum, so their size follows
+    the gradient's scale. Later steps are Adam's, times a factor that rises towards 1.
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient, unless
+            `decoupled_weight_decay` is set.
+        decoupled_weight_decay: shrink each weight by `lr * weight_decay` of itself, as AdamW does,
+            and add nothing to the gradient.
+
+    Example:
+        >>> optimizer = fusedopt.RAdam(model.parameters(), lr=1e-3)
+    """
 
     _checks = checks.table(**checks.MOMENTS, decoupled_weight_decay=checks.switch)
     _foreign_options = ("amsgrad", "bias_correction")

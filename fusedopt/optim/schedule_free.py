@@ -1,7 +1,8 @@
 """Schedule-free SGD and AdamW.
 
-Defazio et al., "The Road Less Scheduled", arXiv:2405.15682. Of its three sequences, z is state,
-and the parameter is y while training and the average x while evaluating.
+Defazio et al., "The Road Less Scheduled", arXiv:2405.15682. The paper has three sequences: z takes
+the steps, x is the average of z, and y lies between them and is where gradients are taken. Here z
+is state, and the parameter holds y in train mode and x in eval mode.
 """
 
 from __future__ import annotations
@@ -36,11 +37,14 @@ from fusedopt.state.types import Group, State
 
 
 class SgdScheduleFreeRule(Rule):
+    """Schedule-free SGD's update of z, and of y, which the parameter holds."""
+
     state: tuple[str, ...] = ("z",)
     starts_as_param = ("z",)
     scalars = ("weight_sum", "lr_max", "scheduled_lr")
 
     def direction(self, x: Parameter, o: Options) -> Value:
+        """Return the direction that z steps against, before weight decay."""
         return x.grad
 
     def update(self, x: Parameter, o: Options) -> None:
@@ -57,6 +61,8 @@ class SgdScheduleFreeRule(Rule):
 
 
 class AdamwScheduleFreeRule(SgdScheduleFreeRule):
+    """Schedule-free SGD on the gradient divided by its root mean square."""
+
     state = ("z", "exp_avg_sq")
     holds = {"exp_avg_sq": SQUARES}
 
@@ -66,7 +72,7 @@ class AdamwScheduleFreeRule(SgdScheduleFreeRule):
 
 
 class ScheduleFreeSwitchRule(Rule):
-    """Into the other mode."""
+    """Moves the parameter from y to x if the group is in train mode, and back if it is not."""
 
     counts_steps = False
     state = starts_as_param = ("z",)
@@ -86,19 +92,32 @@ _COMMON_CHECKS = dict(
 
 
 class ScheduleFree(FusedOptimizer):
-    """Starts in train mode. Call `eval()` before evaluating or saving, and `train()` after."""
+    """The base of the schedule-free optimizers, which adds their train and eval modes."""
 
     _group_count = "k"
 
     def train(self) -> None:
-        """Put the weights where gradients are taken. Masters follow."""
+        """Move the weights back to where gradients are taken. Call this before training resumes.
+
+        Master weights move too. In train mode, which is the initial one, this does nothing.
+        `model.train()` does not call it.
+        """
         self._switch(train_mode=True)
 
     def eval(self) -> None:
-        """Put the weights at their average, which is the trained model. Masters follow."""
+        """Move the weights to their average, which is the model to evaluate or save.
+
+        Master weights move too; 16-bit weights that have none are rounded at every switch. In eval
+        mode this does nothing, and `step()` raises. `model.eval()` does not call it.
+        """
         self._switch(train_mode=False)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a group of parameters, which starts in the same mode as the first group.
+
+        Args:
+            param_group: a dict with "params", and any options that differ from the constructor's.
+        """
         super().add_param_group(param_group)
         param_group.setdefault("train_mode", self.param_groups[0].get("train_mode", True))
         for key in ("k", *SgdScheduleFreeRule.scalars):
@@ -113,7 +132,8 @@ class ScheduleFree(FusedOptimizer):
             groups = [group for group in self.param_groups if group["train_mode"] != train_mode]
             moving = {id(p) for g in groups for p in g["params"] if "z" in self.state.get(p, ())}
             if groups:
-                # No gradient is read, so each weight can stand in for its own.
+                # `_run` visits only parameters that have a gradient. This rule never reads one, so
+                # each weight that should move is passed as its own gradient.
                 self._run(
                     ScheduleFreeSwitchRule(),
                     lambda p: p if id(p) in moving else None,
@@ -139,13 +159,15 @@ class ScheduleFree(FusedOptimizer):
     def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
         if "k" in group:
             group["step"] = group["k"]
-        # The upstream keeps its count and its sums in the group. Our own states have theirs.
+        # schedulefree saves its sums in the group, so they are copied to each parameter. A state
+        # that has a "step" was saved by fusedopt, and has its sums already.
         for state in (state for state in states if "z" in state and "step" not in state):
             for key in group.keys() & SgdScheduleFreeRule.scalars:
                 state.setdefault(key, group[key])
 
     def _saved_group(self, index: int, saved: Group) -> Group:
-        # The upstream keeps these sums in the group. No step here reads the group's copy.
+        # schedulefree expects the sums in the group, so the group gets those of the parameter with
+        # the most steps. fusedopt's step never reads that copy.
         group = self.param_groups[index]
         states = [s for p in group["params"] if "step" in (s := self.state.get(p, {}))]
         eldest: State = max(states, key=lambda state: float(state["step"]), default={})
@@ -155,10 +177,35 @@ class ScheduleFree(FusedOptimizer):
 
 
 class AdamWScheduleFree(ScheduleFree):
-    """Schedule-free AdamW with the arguments of its authors' implementation.
+    """Schedule-free AdamW, which averages its iterates instead of decaying its learning rate.
+
+    It has the signature of the schedulefree package.
+
+    Gradients are taken at other weights than the trained model, which is an average of the
+    iterates. So call `eval()` before you evaluate or save the model, and `train()` before you go
+    on. The optimizer starts in train mode, and refuses to step in eval mode.
+
+    The state holds a copy of the weights, and pulls weights that you overwrite back towards it.
+    Build a new optimizer for new weights.
 
     Args:
-        r, weight_lr_power: step t weighs t ** r * lr ** weight_lr_power in the average.
+        lr: the learning rate, which needs no scheduler.
+        betas: two numbers. The first acts as momentum, and must be above 0: gradients are taken
+            this share of the way from the latest iterate to the average. The second is the decay
+            rate of the moving average of the squared gradient.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: decoupled, so this multiple of the weight is added to the normalised gradient.
+        warmup_steps: the rate rises linearly to `lr` over this many steps.
+        r: step t counts in the average in proportion to `t ** r`, so a value above 0 favours later
+            steps.
+        weight_lr_power: each step also counts in proportion to the highest rate so far, raised to
+            this power. That keeps the warm-up from dominating the average.
+        foreach: defaults to True, as in the authors' code, and changes nothing.
+
+    Example:
+        >>> optimizer = fusedopt.AdamWScheduleFree(model.parameters(), lr=2.5e-3, warmup_steps=500)
+        >>> optimizer.eval()  # before evaluating or saving the model
+        >>> optimizer.train()  # before the next training step
     """
 
     _checks = checks.table(betas=checks.betas(2), eps=checks.non_negative, **_COMMON_CHECKS)
@@ -192,7 +239,34 @@ class AdamWScheduleFree(ScheduleFree):
 
 
 class SGDScheduleFree(ScheduleFree):
-    """Schedule-free SGD with the arguments of its authors' implementation."""
+    """Schedule-free SGD, which averages its iterates instead of decaying its learning rate.
+
+    It has the signature of the schedulefree package.
+
+    Gradients are taken at other weights than the trained model, which is an average of the
+    iterates. So call `eval()` before you evaluate or save the model, and `train()` before you go
+    on. The optimizer starts in train mode, and refuses to step in eval mode.
+
+    The state holds a copy of the weights, and pulls weights that you overwrite back towards it.
+    Build a new optimizer for new weights.
+
+    Args:
+        lr: the learning rate, which needs no scheduler.
+        momentum: gradients are taken this share of the way from the latest iterate to the average.
+            It must be above 0 and below 1.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
+        warmup_steps: the rate rises linearly to `lr` over this many steps.
+        r: step t counts in the average in proportion to `t ** r`, so a value above 0 favours later
+            steps.
+        weight_lr_power: each step also counts in proportion to the highest rate so far, raised to
+            this power. That keeps the warm-up from dominating the average.
+        foreach: defaults to True, as in the authors' code, and changes nothing.
+
+    Example:
+        >>> optimizer = fusedopt.SGDScheduleFree(model.parameters(), lr=1.0, warmup_steps=500)
+        >>> optimizer.eval()  # before evaluating or saving the model
+        >>> optimizer.train()  # before the next training step
+    """
 
     _checks = checks.table(momentum=checks.fraction, **_COMMON_CHECKS)
 

@@ -31,9 +31,12 @@ from fusedopt.state.types import Group
 
 @dataclass(frozen=True)
 class SgdRule(Rule):
+    """SGD's update. It keeps a buffer only with `momentum`."""
+
     momentum: bool = False
 
-    # The buffer takes its first gradient whole, and `heavy_ball` tells that by the step count.
+    # A new buffer starts as the whole gradient, which `heavy_ball` does only at step 1. So the step
+    # count has to restart when momentum is switched on in mid-run.
     restarts_with_new_state = True
     holds = {"momentum_buffer": SIGNED}
 
@@ -53,6 +56,8 @@ class SgdRule(Rule):
 
 
 class SgdFamily(FusedOptimizer):
+    """The base of `SGD`, `FusedSGD` and `LARS`, which share their options for momentum."""
+
     _checks = checks.table(
         momentum=checks.non_negative,
         dampening=checks.non_negative,
@@ -78,7 +83,23 @@ class SgdFamily(FusedOptimizer):
 
 
 class SGD(SgdFamily):
-    """`torch.optim.SGD`, fused."""
+    """`torch.optim.SGD`: stochastic gradient descent, with optional momentum.
+
+    Unlike torch's class, it refuses sparse gradients. If you switch `momentum` on in mid-run, the
+    buffer starts from that step's gradient, and the parameter's step count restarts.
+
+    Args:
+        lr: the learning rate.
+        momentum: the factor by which the momentum buffer decays in each step. At 0 there is no
+            buffer.
+        dampening: each gradient after the first enters the momentum buffer times `1 - dampening`.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
+        nesterov: use Nesterov momentum, which steps along the gradient plus `momentum` times the
+            new buffer. It needs a `momentum` above 0 and no `dampening`.
+
+    Example:
+        >>> optimizer = fusedopt.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
+    """
 
     def __init__(
         self,

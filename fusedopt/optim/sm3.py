@@ -39,8 +39,11 @@ from fusedopt.state.types import Group, State
 
 @dataclass(frozen=True)
 class Sm3Rule(Rule):
+    """SM3's update. An element's sum of squares is the least of its accumulators on all axes."""
+
     momentum: bool = False
-    #: 0 for a vector or a number, whose one accumulator has a value for each element.
+    #: The number of axes that have an accumulator. It is 0 for a vector or a scalar, whose one
+    #: accumulator has a value for each element.
     axes: int = 0
     holds = {"momentum_buffer": SIGNED}
 
@@ -74,10 +77,22 @@ class Sm3Rule(Rule):
 
 
 class SM3(FusedOptimizer):
-    """SM3 with GPT-NeoX's arguments. It has no weight decay, and gradients must be dense.
+    """GPT-NeoX's SM3, an Adagrad that saves memory by keeping one accumulator along each axis.
+
+    An m by n matrix keeps m + n numbers, and each element uses the smaller of its row's and its
+    column's. There is no weight decay, and sparse gradients are refused. A parameter with more than
+    five axes runs on Triton or on the slow reference back end.
 
     Args:
-        beta: 0 sums the squared gradients, as Adagrad does; above 0 it averages them.
+        lr: the learning rate.
+        momentum: the decay rate of a moving average of the updates. That average takes a number for
+            each element, and 0 does without it.
+        beta: at 0 the squared gradients are summed, as in Adagrad. Above 0 it is the decay rate
+            with which they are averaged. Either way, the stored accumulators never decrease.
+        eps: is added to the accumulated squares before their root is taken.
+
+    Example:
+        >>> optimizer = fusedopt.SM3(model.parameters(), lr=0.1, momentum=0.9)
     """
 
     _checks = checks.table(momentum=checks.fraction, beta=checks.fraction, eps=checks.non_negative)
@@ -98,7 +113,7 @@ class SM3(FusedOptimizer):
         return Sm3Rule(momentum=bool(group["momentum"]))
 
     def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        # GPT-NeoX's is the number 0 until it is used.
+        # GPT-NeoX saves an unused momentum buffer as the number 0.0.
         for state in states:
             if isinstance(state.get("momentum_buffer"), float):
                 del state["momentum_buffer"]

@@ -32,8 +32,11 @@ from fusedopt.state.types import Group
 
 
 class SophiaRule(Rule):
+    """Sophia's step, which reads the estimate of the Hessian and does not change it."""
+
     state = ("exp_avg", "hessian")
-    # The step divides by the Hessian itself, which would magnify the errors of `exp_avg`.
+    # `exp_avg` stays in fp32. The step divides it by the Hessian itself, not by a root, and that
+    # would magnify its 8-bit rounding errors.
     holds = {"hessian": SQUARES}
 
     def update(self, x: Parameter, o: Options) -> None:
@@ -45,6 +48,8 @@ class SophiaRule(Rule):
 
 
 class SophiaHessianRule(SophiaRule):
+    """The rule of `SophiaG.update_hessian`, which changes only the estimate of the Hessian."""
+
     counts_steps = False
 
     def update(self, x: Parameter, o: Options) -> None:
@@ -52,9 +57,24 @@ class SophiaHessianRule(SophiaRule):
 
 
 class SophiaG(FusedOptimizer):
-    """Sophia with the arguments of its authors' implementation.
+    """Sophia, which divides the momentum by an estimate of the Hessian's diagonal, and clips it.
 
-    Call `update_hessian` every few steps. Without that it descends by the sign of the momentum.
+    It has the signature of its authors' implementation. You must call `update_hessian()` every few
+    steps. Until you do, the estimate is zero, and every weight moves by `lr` against the sign of
+    its momentum.
+
+    Args:
+        lr: the learning rate. Apart from the decay, no weight moves further than this in a step.
+        betas: the decay rates of the gradient's moving average, in each step, and of the Hessian's
+            estimate, in each `update_hessian()`.
+        rho: the update is `momentum / (rho * bs * hessian)`, clipped to between -1 and 1, where
+            `bs` is the argument of `step`. A larger `rho` gives shorter steps, and clips fewer.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
+
+    Example:
+        >>> optimizer = fusedopt.SophiaG(model.parameters(), lr=2e-4, rho=0.05)
+        >>> optimizer.step(bs=4096)  # after each ordinary backward pass
+        >>> optimizer.update_hessian()  # every few steps, after a backward pass on sampled labels
     """
 
     _checks = checks.table(
@@ -75,11 +95,24 @@ class SophiaG(FusedOptimizer):
         super().__init__(params, defaults, **common)
 
     def update_hessian(self) -> None:
-        """From the present gradients, which are those of a loss on labels drawn from the model."""
+        """Average the squares of the current gradients into the estimate of the Hessian.
+
+        First clear the gradients, and backpropagate the mean loss on labels that you sample from
+        the model's own predictions. Clear them again afterwards. No weight or step count changes.
+
+        The gradients are not clipped, and must not carry a loss scale. If they do, call this inside
+        `using_gradients`, with that scale.
+        """
         self._run(SophiaHessianRule(), self._gradients, self.skip_nonfinite)
 
     def step(self, closure: Callable[[], Any] | None = None, bs: float = 5120) -> Any:
-        """Take one step. `bs` is the number of samples or tokens behind the Hessian's gradients."""
+        """Update every parameter that has a gradient, and return the closure's result, if any.
+
+        Args:
+            closure: a function that computes the loss and its gradients. It is called first.
+            bs: the number of samples or tokens over which the loss for `update_hessian()` is
+                averaged. It is not remembered, so pass it in every step.
+        """
         checks.positive("bs", bs)
         self._batch_size = bs
         return super().step(closure)
@@ -88,7 +121,17 @@ class SophiaG(FusedOptimizer):
     def step_in_backward(
         self, *, gradients_are_final: bool = False, bs: float = 5120
     ) -> Iterator[None]:
-        """As for every optimizer, with the `bs` of `step`."""
+        """Step during the backward pass within this block, and free each gradient after its use.
+
+        Run the backward pass for `update_hessian()` outside the block, since it needs the
+        gradients.
+
+        Args:
+            gradients_are_final: promises that no GradScaler has scaled these gradients, and that no
+                other rank has a part of them. Without it, a step that suspects either is refused.
+            bs: the number of samples or tokens over which the loss for `update_hessian()` is
+                averaged.
+        """
         checks.positive("bs", bs)
         self._batch_size = bs
         with super().step_in_backward(gradients_are_final=gradients_are_final):

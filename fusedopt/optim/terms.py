@@ -4,46 +4,60 @@ from fusedopt.lang import Options, Parameter, Value, powi, sqrt, where
 
 
 def starting_at(initial: Value | float, state: Value, step: Value) -> Value:
-    """For state that must not start at 0. A value that the user has filled in is kept."""
+    """Return `state`, with `initial` in place of its zeros on the first step.
+
+    All state is created as zeros, so this is how a rule starts from another value. A value that the
+    user has filled in is kept.
+    """
     return where((step == 1) & (state == 0), initial, state)
 
 
 def moving_average(average: Value, sample: Value, beta: Value) -> Value:
+    """Return the exponential moving average after one more sample, with the decay rate `beta`."""
     gain = 1 - beta
     return beta * average + gain * sample
 
 
 def moving_square(average: Value, sample: Value, beta: Value) -> Value:
-    """The moving average of `sample` squared. The gain goes in first, to put off overflow."""
+    """Return the exponential moving average of `sample` squared, with the decay rate `beta`.
+
+    It computes `((1 - beta) * sample) * sample`, which can be finite where the square overflows.
+    """
     square_gain = 1 - beta
     return beta * average + square_gain * sample * sample
 
 
 def bias(beta: Value, step: Value) -> Value:
-    """The share of a moving average's weight that its samples hold after `step` of them."""
+    """Return the bias correction: the divisor for an average of `step` samples that began at 0."""
     return 1 - powi(beta, step)
 
 
 def root_mean_square(average: Value, correction: Value, eps: Value) -> Value:
-    """sqrt(average / correction) + eps, with no division per element."""
+    """Return `sqrt(average / correction) + eps`, computed without a division for each element."""
     inverse_root = 1 / sqrt(correction)
     return sqrt(average) * inverse_root + eps
 
 
 def add_decay(direction: Value, param: Value, weight_decay: Value) -> Value:
-    """direction + weight_decay * param. No decay means none, even for an infinite weight."""
+    """Return `direction + weight_decay * param`.
+
+    A decay of 0 returns `direction` itself, because 0 times an infinite weight would be NaN.
+    """
     return where(weight_decay, direction + weight_decay * param, direction)
 
 
 def decayed(x: Parameter, o: Options, decoupled: Value) -> tuple[Value, Value]:
-    """The gradient and the parameter, with weight decay applied to one of them."""
+    """Return the gradient and the parameter, with weight decay applied to one of them.
+
+    If `decoupled` is true, the parameter shrinks. Otherwise the gradient gets an L2 term.
+    """
     l2 = where(decoupled, 0, o.weight_decay)
     shrink = where(decoupled, 1 - o.lr * o.weight_decay, 1)
     return add_decay(x.grad, x.param, l2), shrink * x.param
 
 
 def heavy_ball(x: Parameter, direction: Value, o: Options) -> Value:
-    """Updates `x.momentum_buffer`, and returns the direction with momentum."""
+    """Update `x.momentum_buffer` as torch's SGD does, and return the direction with momentum."""
     first_step, gain = x.step == 1, 1 - o.dampening
     b = where(first_step, direction, o.momentum * x.momentum_buffer + gain * direction)
     x.momentum_buffer = b
@@ -51,7 +65,11 @@ def heavy_ball(x: Parameter, direction: Value, o: Options) -> Value:
 
 
 def rectifier(beta: Value, step: Value) -> tuple[Value, Value]:
-    """RAdam's length of the moving average, and its factor on m / sqrt(v) for lengths above 4."""
+    """Return RAdam's effective number of samples in the second moment, and its step factor.
+
+    The factor multiplies `m / sqrt(v)`, and includes the bias correction of `v`. It is defined only
+    where the number of samples is above 4.
+    """
     correction, longest = bias(beta, step), 2 / (1 - beta) - 1
     length = longest - 2 * step * powi(beta, step) / correction
     variance_ratio = (

@@ -1,4 +1,8 @@
-"""Opens the pickle of another library's whole optimizer, whose class `run` has replaced."""
+"""Unpickles a whole optimizer of another library, after fusedopt has replaced its class.
+
+Under `python -m fusedopt run`, the name in such a pickle resolves to fusedopt's class, while the
+pickled attributes are still the other library's.
+"""
 
 from __future__ import annotations
 

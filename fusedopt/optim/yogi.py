@@ -30,6 +30,8 @@ from fusedopt.state.types import Group
 
 
 class YogiRule(Rule):
+    """Yogi's update, which is Adam's with an additive change to the second moment."""
+
     state = ("exp_avg", "exp_avg_sq")
     holds = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
 
@@ -47,7 +49,22 @@ class YogiRule(Rule):
 
 
 class Yogi(FusedOptimizer):
-    """Yogi with LMFlow's arguments. Both moments start at `initial_accumulator`."""
+    """LMFlow's Yogi, an Adam whose second moment falls only slowly when the gradients shrink.
+
+    Each step moves the second moment towards the squared gradient by `1 - betas[1]` of that square,
+    however far apart they are.
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rate of the gradient's moving average, and the rate for the second moment
+            as described above.
+        eps: is added to the root of the second moment. The default is far larger than Adam's.
+        initial_accumulator: the value at which both moments start.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
+
+    Example:
+        >>> optimizer = fusedopt.Yogi(model.parameters(), lr=1e-2)
+    """
 
     _checks = checks.table(**checks.MOMENTS, initial_accumulator=checks.non_negative)
     _foreign_options = ("amsgrad", "bias_correction", "decoupled_weight_decay")

@@ -1,1 +1,1 @@
-"""Other libraries' interfaces. Importing this imports none of those libraries."""
+"""Drop-in replacements for other libraries' optimizers. Importing this package imports none."""

@@ -37,7 +37,19 @@ _CLASS_MODULES = {
 
 
 class MultiTensorApply:
-    """Calls an operation as apex's does. The chunk size is passed on, and changes nothing."""
+    """apex's `MultiTensorApply`, which calls a `multi_tensor_*` function with a chunk size.
+
+    `fusedopt.multi_tensor_applier` is an instance, so you rarely need to build one.
+
+    Args:
+        chunk_size: is passed on as each function's first argument. fusedopt's functions ignore it.
+
+    Example:
+        >>> flag = torch.zeros(1, dtype=torch.int32)
+        >>> norm, _ = fusedopt.multi_tensor_applier(
+        ...     fusedopt.multi_tensor_l2norm, flag, [[torch.ones(4)]], False
+        ... )
+    """
 
     available = True
 
@@ -47,6 +59,15 @@ class MultiTensorApply:
     def __call__(
         self, op: Callable[..., Any], noop_flag_buffer: Tensor, tensor_lists: Any, *args: Any
     ) -> Any:
+        """Return `op(chunk_size, noop_flag_buffer, tensor_lists, *args)`.
+
+        Args:
+            op: a function such as `multi_tensor_scale`.
+            noop_flag_buffer: an int32 tensor of one element, through which `op` reports an overflow
+                or learns of one.
+            tensor_lists: one list of tensors for each operand of `op`.
+            args: the remaining arguments of `op`.
+        """
         return op(self.chunk_size, noop_flag_buffer, tensor_lists, *args)
 
 
@@ -61,10 +82,26 @@ def clip_grad_norm_(
     *,
     backend: str = "auto",
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_`, in two fused passes.
+    """`torch.nn.utils.clip_grad_norm_`, which scales gradients in place to a total norm, fused.
 
-    Other norms than 2, float64, DTensors and gradients on several devices are left to torch's
-    function. With `max_norm=math.inf` this only measures, even if the norm is not finite.
+    Passing `max_grad_norm` to one of fusedopt's optimizers is faster still, because the gradients
+    are then not rewritten. Norms other than 2, float64 gradients, DTensors and gradients on several
+    devices are handed to torch's function.
+
+    Args:
+        parameters: the tensor or tensors whose `.grad` is clipped. Any without one are skipped.
+        max_norm: the largest total norm to allow. `math.inf` only measures, and writes nothing even
+            if the norm is not finite. As in torch, 0 sets the gradients to zero.
+        norm_type: the order of the norm, such as 2 or `math.inf`.
+        error_if_nonfinite: raise a RuntimeError if the norm is infinite or NaN. This check waits
+            for the GPU.
+        backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
+
+    Returns:
+        The total norm before clipping, as a 0-d tensor.
+
+    Example:
+        >>> norm = fusedopt.clip_grad_norm_(model.parameters(), max_norm=1.0)
     """
     checks.or_tensor(checks.limit)("max_norm", max_norm)
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
@@ -88,8 +125,15 @@ def clip_grad_norm_(
 def install() -> None:
     """Make imports of apex's optimizers, applier, `clip_grad_norm_` and `amp_C` give fusedopt's.
 
-    `import apex` still fails, on purpose: libraries take its success to mean that its layer norms
-    and amp are there too. If the real apex is installed, only its optimizers are replaced.
+    Call this before those imports, and write them as `from apex.optimizers import ...`. Without the
+    real apex, `import apex` still fails, on purpose: libraries take its success to mean that its
+    layer norms and amp are there too. If the real apex is installed, only its optimizer classes are
+    replaced.
+
+    Example:
+        >>> import fusedopt.compat.apex
+        >>> fusedopt.compat.apex.install()
+        >>> from apex.optimizers import FusedAdam
     """
     classes = {module: {name: OPTIMIZERS[name]} for module, name in _CLASS_MODULES.items()}
     if redirect.has_submodule("apex", "optimizers"):

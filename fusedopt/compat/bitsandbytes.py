@@ -1,4 +1,4 @@
-"""bitsandbytes' 8-bit optimizers, over fusedopt's own 8-bit format."""
+"""The signatures of bitsandbytes' 8-bit optimizers, over fusedopt's own 8-bit format."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from fusedopt.state.types import Group, State
 
 #: Newer checkpoints keep each parameter's tensors in a dict under this key, and older ones do not.
 _NESTED = "__bnb_optimizer_quant_state__"
-#: The elements that share a scale: 2,048 before bitsandbytes 0.44. A checkpoint does not say which.
+#: How many elements share a scale in bitsandbytes' format: 256, or 2,048 before its release 0.44. A
+#: checkpoint does not record this, so it is inferred from the number of scales.
 _BLOCK_SIZES = (256, 2048)
 #: The values that are accepted for arguments which have no effect here. The first is the default.
 _ACCEPTED: dict[str, tuple[object, ...]] = {
@@ -36,7 +37,7 @@ _NO_PAGING = "fusedopt has no paged state, and keeps all of it in the parameter'
 
 
 class _EightBit(FusedOptimizer):
-    """What bitsandbytes' classes share: 8-bit state by default, and its checkpoints."""
+    """The base of these classes. It makes 8-bit state the default, and converts checkpoints."""
 
     #: Our names for bitsandbytes' "state1" and "state2". A tuple names tensors that it stacks.
     _their_state: ClassVar[tuple[str | tuple[str, ...], ...]]
@@ -76,13 +77,14 @@ class _EightBit(FusedOptimizer):
                 name = f"parameter {index} of its group"
                 _translate(state, self._their_state, name)
                 spec = StateSpec.of(param, param.dtype, rule, settings)
-                # Narrowing each tensor at once spares memory an fp32 copy of all the moments.
+                # Converting each parameter's state to 8 bits right away means that memory never has
+                # to hold an fp32 copy of all the moments.
                 spec.checked_copy(state, name)
                 spec.change_forms(state)
 
 
 def _drop_ademamix_options(group: Group) -> None:
-    """bitsandbytes saves these for every optimizer with two moments."""
+    """Remove AdEMAMix's options, which bitsandbytes saves for every optimizer with two moments."""
     if group.pop("alpha", 0):
         raise ValueError("the checkpoint was saved by bitsandbytes' AdEMAMix")
     for key in ("t_alpha", "t_beta3"):
@@ -90,16 +92,33 @@ def _drop_ademamix_options(group: Group) -> None:
 
 
 class Adam8bit(_EightBit, AdamFamily):
-    """`bitsandbytes.optim.Adam8bit`. As there, weight decay is decoupled even in this class.
+    """`bitsandbytes.optim.Adam8bit`: Adam with each moment stored in about one byte per element.
 
-    There are no master weights unless you ask for them, and bf16 weights then round stochastically.
+    As in bitsandbytes, the weight decay is decoupled even in this class. It loads the checkpoints
+    of bitsandbytes, but bitsandbytes cannot load those that it saves.
 
     Args:
-        optim_bits: has no effect, as in bitsandbytes.
+        lr: the learning rate.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
+        amsgrad: divide by the largest second moment so far, instead of the current one. The maximum
+            then takes 8 bits, and the second moment stays in fp32.
+        optim_bits: 32 or 8. It has no effect, as in bitsandbytes.
         args: must be None.
-        min_8bit_size: a smaller tensor keeps fp32 state. One below 4,096 elements always does.
-        is_paged: must be False.
-        percentile_clipping, block_wise: older arguments, which must keep their defaults.
+        min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does
+            a matrix with under 4,096 elements or with rows whose length is no multiple of 32, and a
+            vector with under 2 ** 19 elements.
+        is_paged: must be False, because fusedopt has no paged state.
+        percentile_clipping: must be 100, which means no clipping. Use `max_grad_norm` to clip.
+        block_wise: must be True.
+        state_dtype: "8bit" by default.
+        master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
+        stochastic_rounding: on by default, unless you ask for master weights.
+
+    Example:
+        >>> from fusedopt.compat.bitsandbytes import Adam8bit
+        >>> optimizer = Adam8bit(model.parameters(), lr=1e-3)
     """
 
     _their_state = ("exp_avg", "exp_avg_sq")
@@ -132,7 +151,35 @@ class Adam8bit(_EightBit, AdamFamily):
 
 
 class AdamW8bit(Adam8bit):
-    """`bitsandbytes.optim.AdamW8bit`. It differs from `Adam8bit` only in its default decay."""
+    """`bitsandbytes.optim.AdamW8bit`: AdamW with each moment in about one byte per element.
+
+    It differs from `Adam8bit` only in its default `weight_decay`. The arguments after that one may
+    be given by name, or up to `is_paged` by position in the order below. It loads the checkpoints
+    of bitsandbytes, but bitsandbytes cannot load those that it saves.
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
+        amsgrad: divide by the largest second moment so far, instead of the current one. The maximum
+            then takes 8 bits, and the second moment stays in fp32.
+        optim_bits: 32 or 8. It has no effect, as in bitsandbytes.
+        args: must be None.
+        min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does
+            a matrix with under 4,096 elements or with rows whose length is no multiple of 32, and a
+            vector with under 2 ** 19 elements.
+        is_paged: must be False, because fusedopt has no paged state.
+        percentile_clipping: must be 100, which means no clipping. Use `max_grad_norm` to clip.
+        block_wise: must be True.
+        state_dtype: "8bit" by default.
+        master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
+        stochastic_rounding: on by default, unless you ask for master weights.
+
+    Example:
+        >>> from fusedopt.compat.bitsandbytes import AdamW8bit
+        >>> optimizer = AdamW8bit(model.parameters(), lr=3e-4, weight_decay=0.1)
+    """
 
     def __init__(
         self,
@@ -148,7 +195,28 @@ class AdamW8bit(Adam8bit):
 
 
 class Lion8bit(_EightBit, Lion):
-    """`bitsandbytes.optim.Lion8bit`, with the storage and the last arguments of `Adam8bit`."""
+    """`bitsandbytes.optim.Lion8bit`: Lion with its momentum stored in about one byte per element.
+
+    Lion moves every weight by `lr`, against the sign of its momentum. It loads the checkpoints of
+    bitsandbytes, but bitsandbytes cannot load those that it saves.
+
+    Args:
+        lr: the learning rate. Take a third to a tenth of AdamW's.
+        betas: the momentum's weight in this step's direction, and in the next momentum.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
+        args: must be None.
+        min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does
+            a matrix with under 4,096 elements or with rows whose length is no multiple of 32, and a
+            vector with under 2 ** 19 elements.
+        is_paged: must be False, because fusedopt has no paged state.
+        state_dtype: "8bit" by default.
+        master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
+        stochastic_rounding: on by default, unless you ask for master weights.
+
+    Example:
+        >>> from fusedopt.compat.bitsandbytes import Lion8bit
+        >>> optimizer = Lion8bit(model.parameters(), lr=1e-4, weight_decay=0.5)
+    """
 
     _their_state = ("exp_avg",)
 
@@ -167,7 +235,8 @@ class Lion8bit(_EightBit, Lion):
         super().__init__(params, lr, betas, weight_decay, **common)
 
     def _adopt_options(self, group: Group) -> None:
-        # Its RMSprop and SGD have one state as well, but a nonzero eps or a second beta of 0.
+        # bitsandbytes' RMSprop and SGD save the same state keys as its Lion. A nonzero eps or a
+        # second beta of 0 gives their checkpoints away.
         if group.pop("eps", 0) or 0 in group.get("betas", ())[1:]:
             raise ValueError(
                 "the checkpoint was saved by another optimizer than bitsandbytes' Lion"
@@ -175,9 +244,31 @@ class Lion8bit(_EightBit, Lion):
 
 
 class RMSprop8bit(_EightBit, RMSprop):
-    """`bitsandbytes.optim.RMSprop8bit`, with the storage and the last arguments of `Adam8bit`.
+    """`bitsandbytes.optim.RMSprop8bit`: RMSprop with its state in about one byte per element.
 
-    `momentum` and `centered` work as in torch. bitsandbytes ignores the one and refuses the other.
+    RMSprop divides each gradient by the root of its recent mean square. It loads the checkpoints of
+    bitsandbytes, but bitsandbytes cannot load those that it saves.
+
+    Args:
+        lr: the learning rate.
+        alpha: the decay rate of the moving average of the squared gradient.
+        eps: is added to the root of that average, so that the divisor is never zero.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
+        momentum: how much of the last step's direction is added to this one's, as in torch.
+            bitsandbytes ignores this argument.
+        centered: divide by the gradient's standard deviation instead, as in torch. The two averages
+            that this needs stay in fp32. bitsandbytes refuses this argument.
+        args: must be None.
+        min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does
+            a matrix with under 4,096 elements or with rows whose length is no multiple of 32, and a
+            vector with under 2 ** 19 elements.
+        state_dtype: "8bit" by default.
+        master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
+        stochastic_rounding: on by default, unless you ask for master weights.
+
+    Example:
+        >>> from fusedopt.compat.bitsandbytes import RMSprop8bit
+        >>> optimizer = RMSprop8bit(model.parameters(), lr=1e-3)
     """
 
     _their_state = ("square_avg",)
@@ -209,10 +300,34 @@ class RMSprop8bit(_EightBit, RMSprop):
 
 
 class AdEMAMix8bit(_EightBit, AdEMAMix):
-    """`bitsandbytes.optim.AdEMAMix8bit`, with the storage and the last arguments of `Adam8bit`.
+    """`bitsandbytes.optim.AdEMAMix8bit`: an 8-bit AdamW with a second, slow gradient average.
 
-    `t_alpha` and `t_beta3` become the options `alpha_warmup` and `beta3_warmup`. The slow average
-    stays in fp32, so the state takes 6 bytes a parameter, where bitsandbytes' takes 3.
+    The slow average stays in fp32, so the state takes 6 bytes a parameter, where bitsandbytes'
+    takes 3. It loads the checkpoints of bitsandbytes, but bitsandbytes cannot load those that it
+    saves.
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the fast average of the gradient, of the average of its square,
+            and of the slow average.
+        alpha: the weight of the slow average in the update, where the fast one has a weight of 1.
+        t_alpha: `alpha` rises from 0 over this many steps, or with None is constant. A group holds
+            this option as "alpha_warmup".
+        t_beta3: the third beta rises from the first over this many steps, or with None is constant.
+            A group holds this option as "beta3_warmup".
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
+        min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does
+            a matrix with under 4,096 elements or with rows whose length is no multiple of 32, and a
+            vector with under 2 ** 19 elements.
+        is_paged: must be False, because fusedopt has no paged state.
+        state_dtype: "8bit" by default.
+        master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
+        stochastic_rounding: on by default, unless you ask for master weights.
+
+    Example:
+        >>> from fusedopt.compat.bitsandbytes import AdEMAMix8bit
+        >>> optimizer = AdEMAMix8bit(model.parameters(), t_alpha=100_000, t_beta3=100_000)
     """
 
     _their_state = (("exp_avg_fast", "exp_avg_slow"), "exp_avg_sq")
@@ -263,7 +378,10 @@ def _translate(state: State, keys: Sequence[str | tuple[str, ...]], name: str) -
 
 
 def _unstacked(parts: Mapping[str, Any], keys: Sequence[str], name: str) -> dict[str, Any]:
-    """The tensors share their map, and have their values and scales stacked along axis 0."""
+    """Split a state in which bitsandbytes has stacked several tensors into the parts of each key.
+
+    The values and the scales are stacked along axis 0, and all the tensors share one map.
+    """
     stacked = {part: parts[part] for part in ("state", "absmax") if parts[part] is not None}
     if not all(
         isinstance(each, Tensor) and each.shape[:1] == (len(keys),) for each in stacked.values()
@@ -276,7 +394,7 @@ def _unstacked(parts: Mapping[str, Any], keys: Sequence[str], name: str) -> dict
 
 
 def _decoded(parts: Mapping[str, Any], name: str) -> Tensor:
-    """An element's value is its code's entry in the map, times its block's scale."""
+    """Decode bitsandbytes' 8-bit state: each code's entry in the map, times its block's scale."""
     codes, table, scales = parts.values()
     if absent := [part for part, value in parts.items() if not isinstance(value, Tensor)]:
         raise ValueError(f"{name} is stored in 8 bits, but the checkpoint lacks its {absent[0]}")

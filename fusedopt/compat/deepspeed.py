@@ -20,7 +20,31 @@ from fusedopt.optim.apex import ApexOptimizer, GroupSwitch
 
 
 class FusedAdam(ApexOptimizer, AdamFamily):
-    """`deepspeed.ops.adam.FusedAdam`. Each parameter counts its own steps, as ZeRO needs."""
+    """`deepspeed.ops.adam.FusedAdam`, which despite its name is AdamW by default.
+
+    Unlike `fusedopt.FusedAdam`, it keeps no step count in the groups. Each parameter counts its own
+    steps, as ZeRO needs.
+
+    Args:
+        lr: the learning rate.
+        bias_correction: divide both moments by `1 - beta ** step`, to make up for their start at
+            zero.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        adam_w_mode: True decouples the weight decay, so each step shrinks a weight by
+            `lr * weight_decay` of itself. False adds `weight_decay` times the weight to the
+            gradient.
+        weight_decay: the strength of the weight decay.
+        amsgrad: must be False.
+        set_grad_none: what `zero_grad()` does by default. True sets each gradient to None, and
+            False fills it with zeros.
+        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+            Pass True to keep fp32 master weights.
+
+    Example:
+        >>> from fusedopt.compat.deepspeed import FusedAdam
+        >>> optimizer = FusedAdam(model.parameters(), lr=3e-4, weight_decay=0.1)
+    """
 
     adam_w_mode = GroupSwitch("decoupled_weight_decay")
     multi_tensor_adam = staticmethod(amp_c.multi_tensor_adam)
@@ -46,10 +70,32 @@ class FusedAdam(ApexOptimizer, AdamFamily):
 
 
 class DeepSpeedCPUAdam(AdamFamily, metaclass=abc.ABCMeta):
-    """`deepspeed.ops.adam.DeepSpeedCPUAdam`, the optimizer of ZeRO-Offload.
+    """`deepspeed.ops.adam.DeepSpeedCPUAdam`, the AdamW that ZeRO-Offload runs on the CPU.
+
+    This class steps each parameter on the device that holds it, and moves nothing to the CPU
+    itself.
 
     Args:
-        fp32_optimizer_states: if off, a model that is all bfloat16 has bfloat16 moments.
+        model_params: the parameters to optimize, or dicts that define groups of them.
+        lr: the learning rate.
+        bias_correction: divide both moments by `1 - beta ** step`, to make up for their start at
+            zero.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: the strength of the weight decay.
+        amsgrad: divide by the largest second moment so far, instead of the current one. This keeps
+            one more state tensor for each parameter.
+        adamw_mode: True decouples the weight decay, so each step shrinks a weight by
+            `lr * weight_decay` of itself. False adds `weight_decay` times the weight to the
+            gradient.
+        fp32_optimizer_states: if False, and every parameter is bfloat16, the moments are stored in
+            bfloat16 too, whatever `state_dtype` says. For any other model it has no effect.
+        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+            Pass True to keep fp32 master weights.
+
+    Example:
+        >>> from fusedopt.compat.deepspeed import DeepSpeedCPUAdam
+        >>> optimizer = DeepSpeedCPUAdam(model.parameters(), lr=3e-4, weight_decay=0.1)
     """
 
     adam_w_mode = GroupSwitch("decoupled_weight_decay")
@@ -86,17 +132,25 @@ class DeepSpeedCPUAdam(AdamFamily, metaclass=abc.ABCMeta):
     # ZeRO 3 asks whether the step can also scale the gradients and copy the weights.
 
     def grad_scale_supported(self) -> bool:
+        """Return False, so that ZeRO scales the gradients itself before the step."""
         return False
 
     def copy_supported(self) -> bool:
+        """Return False, so that ZeRO copies the new weights to the model itself after the step."""
         return False
 
 
 def install() -> None:
     """Make `from deepspeed.ops.adam import ...` give these classes, inside DeepSpeed too.
 
-    So its engine builds them from a config, and takes them for ZeRO and for offload. ZenFlow,
-    SuperOffload and Reflow keep DeepSpeed's own `DeepSpeedCPUAdam`.
+    Call this before those imports. It works whether or not DeepSpeed is installed. DeepSpeed's
+    engine then builds these classes from its config, and accepts them for ZeRO and for offload.
+    ZenFlow, SuperOffload and Reflow keep DeepSpeed's own `DeepSpeedCPUAdam`.
+
+    Example:
+        >>> import fusedopt.compat.deepspeed
+        >>> fusedopt.compat.deepspeed.install()
+        >>> from deepspeed.ops.adam import FusedAdam
     """
     if redirect.has_submodule("deepspeed", "ops"):
         redirect.on_import("deepspeed", _replace_in_deepspeed)
@@ -120,12 +174,14 @@ def _replace_in_deepspeed() -> None:
     package = sys.modules["deepspeed.ops.adam"]
     if package.FusedAdam is FusedAdam:
         return
-    # DeepSpeed imports some of these on demand, and by then they would find fusedopt's class.
+    # Import these modules now, so that they bind DeepSpeed's own class. DeepSpeed imports some of
+    # them only on demand, and by then they would find fusedopt's.
     for name in _NEED_DEEPSPEEDS_OWN:
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module(name)
     replacements = {package.FusedAdam: FusedAdam, package.DeepSpeedCPUAdam: DeepSpeedCPUAdam}
-    # The engine admits an offload optimizer by `isinstance`, and must still admit those subclasses.
+    # The engine checks an offload optimizer with `isinstance`, which from now on tests for
+    # fusedopt's class. Registering the original keeps it and its subclasses acceptable.
     DeepSpeedCPUAdam.register(package.DeepSpeedCPUAdam)
     redirect.replace("deepspeed.ops.adam", _CLASSES)
     for name, module in list(sys.modules.items()):

@@ -1,4 +1,4 @@
-"""`python -m fusedopt run`: a script, with fusedopt's optimizers in place of other libraries'."""
+"""`python -m fusedopt run`, which runs a script with fusedopt's optimizers in place of others."""
 
 from __future__ import annotations
 
@@ -27,7 +27,18 @@ _RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 def run(
     script: str, arguments: list[str], *, is_module: bool = False, with_torch: bool = False
 ) -> None:
-    """Do as `python script arguments` would, or as `python -m script arguments`."""
+    """Run a script in this process as `__main__`, with its imports of optimizers redirected.
+
+    This is `python -m fusedopt run`. It redirects the optimizers of apex and DeepSpeed, and those
+    of TransformerEngine if that is installed. It replaces `sys.argv` and the module `__main__` for
+    good, so call it last.
+
+    Args:
+        script: the path of a file, a folder or a zip archive, or with `is_module` a module's name.
+        arguments: the script's command line, which becomes `sys.argv[1:]`.
+        is_module: run `script` as `python -m` would.
+        with_torch: also replace the classes of `torch.optim`.
+    """
     if not (is_module or os.path.exists(script)):
         sys.exit(f"python -m fusedopt run: there is no file {script!r}")
     sys.argv = [script, *arguments]
@@ -80,9 +91,11 @@ def _run_as_main(script: str, is_module: bool) -> None:
 
 @dataclasses.dataclass
 class Job:
-    """What the process that `run` started shares with its children."""
+    """The settings of one `run`, which its process shares with its child processes."""
 
-    #: The script or the module, written as an absolute path, and the environment that runs it.
+    #: The script's path or the module's name, passed through `os.path.abspath`, and the
+    #: `sys.prefix` of its Python. A child process compares both to tell whether it is the same
+    #: program.
     target: str
     prefix: str
     with_torch: bool
@@ -113,6 +126,7 @@ class Job:
         os.environ["FUSEDOPT_JOB"] = json.dumps(dataclasses.asdict(self))
 
     def finish(self) -> None:
+        """Say so if the script built no replaced optimizer, and remove the message folder."""
         if self.message_folder and os.path.isdir(self.message_folder):
             # After a traceback, this message would read like its cause.
             if not (os.listdir(self.message_folder) or self.has_failed):
@@ -123,6 +137,7 @@ class Job:
             shutil.rmtree(self.message_folder)
 
     def _report(self, optimizer: FusedOptimizer) -> None:
+        # The script may have built its own subclass of a replaced class.
         kind = next((kind for kind in type(optimizer).__mro__ if kind in redirect.replaced), None)
         if kind is None:
             return
@@ -150,6 +165,8 @@ class Job:
 
 @dataclasses.dataclass
 class _InstallsWhenUnpickled:
+    """Unpickling this object calls `job.install()` in the process that unpickles it."""
+
     job: Job
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""LMFlow's factory of Trainers, and its `Dummy`."""
+"""LMFlow's `create_customized_optimizer`, which makes a Trainer class, and its `Dummy`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _WITH_MOMENTUM = "lars sgdp sgd_schedule_free"
 #: The values of `customized_optim`.
 NAMES = (*_WITH_BETAS.split(), *_WITH_MOMENTUM.split(), "adan", "adadelta", "adagrad", "dummy")
 
-# Where LMFlow's class has another default than the one of the same name here.
+# LMFlow's defaults, wherever they differ from those of fusedopt's class of the same name.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "adadelta": {"rho": 0.95},
     "adagrad": {"eps": 1e-8},
@@ -31,7 +31,25 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def create_customized_optimizer(base_trainer_class: type, model_args: Any = None) -> type:
-    """A subclass of the Trainer that takes its optimizer from `args.customized_optim`."""
+    """Return a subclass of a transformers Trainer that builds the optimizer its arguments name.
+
+    The subclass reads LMFlow's training arguments. `customized_optim` is one of `NAMES`. The
+    options come from `learning_rate` and, where the optimizer has them, from `optim_beta1` to
+    `optim_beta3`, `optim_momentum` and `optim_weight_decay`. `customized_optim_args` overrides
+    them, in the form that `parse_options` reads.
+
+    As in LMFlow, "adam" and "adadelta" apply no weight decay. The Trainer never updates the Hessian
+    of "sophia", which therefore descends by the sign of its momentum.
+
+    Args:
+        base_trainer_class: `transformers.Trainer`, or a subclass of it.
+        model_args: has no effect. LMFlow passes it.
+
+    Example:
+        >>> from transformers import Trainer
+        >>> from fusedopt.compat.lmflow import create_customized_optimizer
+        >>> CustomTrainer = create_customized_optimizer(Trainer)
+    """
     from fusedopt.compat.transformers import EvaluationWeights, as_class
 
     class CustomizedOptimTrainer(base_trainer_class):  # type: ignore[misc]
@@ -80,13 +98,24 @@ def _options(name: str, args: Any) -> dict[str, Any]:
     elif name in _WITH_MOMENTUM.split():
         options["momentum"] = args.optim_momentum
     if name not in ("dummy", "adam", "adadelta", "adagrad"):
-        # Only a default: both of the Trainer's groups have a decay of their own.
+        # This has no effect on the Trainer's two groups, because each sets its own weight decay.
         options["weight_decay"] = args.optim_weight_decay
     return options
 
 
 def parse_options(text: str) -> dict[str, Any]:
-    """Such as "eps=1e-6, amsgrad=true, betas=(0.9, 0.99), master_weights=split"."""
+    """Parse LMFlow's `customized_optim_args` into keyword arguments for an optimizer.
+
+    Args:
+        text: `name=value` pairs, separated by commas. A value is a Python literal or a bare word.
+            The words true, false and none may be in any case, and any other word becomes a string.
+            `weight_decay` is refused, because the Trainer's groups would override it.
+
+    Example:
+        >>> from fusedopt.compat.lmflow import parse_options
+        >>> parse_options("betas=(0.9, 0.99), amsgrad=true, master_weights=split")
+        {'betas': (0.9, 0.99), 'amsgrad': True, 'master_weights': 'split'}
+    """
     words = {"true": True, "false": False, "none": None}
     try:
         call = ast.parse(f"dict({text}\n)", mode="eval").body

@@ -10,5 +10,16 @@ NAMES = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RM
 
 
 def install() -> None:
-    """Make `torch.optim.AdamW` be `fusedopt.AdamW`, and likewise the other `NAMES`."""
+    """Replace `torch.optim.AdamW`, and the other classes in `NAMES`, with fusedopt's.
+
+    This holds for the whole process, but code that has already imported a class by name keeps
+    torch's. Unlike torch's classes, the replacements keep fp32 master weights and fp32 state for
+    16-bit parameters, which takes more memory, and they refuse sparse gradients.
+
+    Example:
+        >>> import fusedopt.compat.torch_optim
+        >>> fusedopt.compat.torch_optim.install()
+        >>> torch.optim.AdamW is fusedopt.AdamW
+        True
+    """
     redirect.replace(torch.optim.__name__, {n.lower(): {n: OPTIMIZERS[n]} for n in NAMES})

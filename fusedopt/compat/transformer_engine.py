@@ -51,20 +51,47 @@ class _Keywords(Switches, total=False):
 
 
 class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
-    """`transformer_engine.pytorch.optimizers.FusedAdam`.
+    """`transformer_engine.pytorch.optimizers.FusedAdam`, which is AdamW by default.
 
-    As there, all parameters of a group go by the group's step count, and all get state.
+    It does not need TransformerEngine to be installed. As in TransformerEngine, all parameters of a
+    group share the step count in `group["step"]`, and a step creates state even for those that have
+    no gradient. A group cannot choose its own storage.
 
     Args:
-        master_weight_dtype: must be float32.
-        exp_avg_dtype, exp_avg_sq_dtype: both float32, or both stochastically rounded bfloat16.
-        use_decoupled_grad: read each gradient from `param.decoupled_grad`, which may be fp32.
-        store_param_remainders: for a bf16 weight, keep only its master's low 16 bits, as int16.
+        lr: the learning rate.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: the strength of the weight decay.
+        amsgrad: must be False.
+        bias_correction: divide both moments by `1 - beta ** step`, to make up for their start at
+            zero.
+        adam_w_mode: True decouples the weight decay, so each step shrinks a weight by
+            `lr * weight_decay` of itself. False adds `weight_decay` times the weight to the
+            gradient.
+        master_weights: True keeps fp32 master weights for 16-bit parameters, and is off by default.
+            "split" is refused; use `store_param_remainders` for that.
+        master_weight_dtype: must be torch.float32 if there are master weights.
+        exp_avg_dtype: the dtype of the first moment, torch.float32 or torch.bfloat16. bfloat16
+            moments are rounded stochastically.
+        exp_avg_sq_dtype: the dtype of the second moment. It must equal `exp_avg_dtype`.
+        use_decoupled_grad: read each gradient from `param.decoupled_grad`, which may be fp32 for a
+            16-bit parameter. A parameter that has only a `.grad` is then not stepped.
+        store_param_remainders: store only the low 16 bits of a bf16 weight's master, as int16,
+            since the weight supplies the rest. It has no effect without `master_weights`.
+        set_grad_none: what `zero_grad()` does by default. True or None sets each gradient to None,
+            and False fills it with zeros.
+        state_dtype: is refused. Use `exp_avg_dtype` and `exp_avg_sq_dtype`.
+
+    Example:
+        >>> from fusedopt.compat.transformer_engine import FusedAdam
+        >>> optimizer = FusedAdam(
+        ...     model.parameters(), lr=3e-4, master_weights=True, store_param_remainders=True
+        ... )
     """
 
     _group_count = "step"
     _shares_count = True
-    # Megatron reads the dtypes and the masters off the optimizer's attributes.
+    # Megatron reads the storage from the optimizer's attributes, so no group may have its own.
     _group_settings = ()
     _step_arguments = ("grad_scaler",)
     #: The plan that `_complete_state` last ran for. It has nothing to do until the plan changes.
@@ -131,7 +158,12 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         return self.store_param_remainders
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        """Clear each `decoupled_grad` if those are in use, and each `grad` otherwise."""
+        """Clear each `decoupled_grad` under `use_decoupled_grad`, and each `grad` otherwise.
+
+        Args:
+            set_to_none: True sets each gradient to None, and False fills it with zeros. The default
+                is the constructor's `set_grad_none`.
+        """
         if not self.use_decoupled_grad:
             super().zero_grad(set_to_none)
             return
@@ -142,7 +174,15 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
                 grad.zero_()
 
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
-        """Give `param` moments of zero and, with `master_weights`, a master equal to its weight."""
+        """Give `param` moments of zero and, with `master_weights`, a master equal to its weight.
+
+        This replaces any state that the parameter has. A step creates missing state by itself.
+
+        Args:
+            param: one of this optimizer's parameters.
+            store_param_remainders: only checked. For a bf16 parameter it must be None, or agree
+                with the constructor.
+        """
         if param not in self.state and not any(own is param for own in self._parameters()):
             raise ValueError("this optimizer does not hold that parameter")
         self._initialize_state(param, store_param_remainders)
@@ -160,10 +200,16 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         self._enter_as_own_master(param)
 
     def get_unscaled_state(self, param: Tensor, state_name: str, skip_unscale: bool = False) -> Any:
-        """A state tensor in fp32, or remainders in int16. Of a DTensor, it is this process's shard.
+        """Return one of a parameter's state tensors in fp32, or a master's remainders in int16.
 
-        The result is mostly the state itself. It is a copy for an fp32 parameter's master, and for
-        bf16 moments unless `skip_unscale` is set.
+        The result is the state itself, so writing to it changes the state. The exceptions are
+        copies: an fp32 parameter's master, and bf16 moments that were converted to fp32. For a
+        DTensor, the result is this process's shard.
+
+        Args:
+            param: a parameter that has state.
+            state_name: "exp_avg", "exp_avg_sq" or "master_param".
+            skip_unscale: return bf16 moments as they are stored, without converting them.
         """
         if state_name in MASTER_KEYS.values():
             self._convert_master(param)
@@ -171,13 +217,22 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         value = self.state.get(param, {})[state_name]
         if not isinstance(value, Tensor):
             return value
-        # A framework may load into the result, and must not overwrite the weight by that.
+        # An fp32 parameter is its own master. A framework may load a checkpoint into the result,
+        # which must not overwrite the weight, so that master is returned as a copy.
         value = local(value).detach().clone() if value is param else local(value)
         return value.float() if value.dtype == torch.bfloat16 and not skip_unscale else value
 
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
-        """Copy a value, such as `get_unscaled_state` gives, into the state."""
+        """Copy a value, such as `get_unscaled_state` returns, into a parameter's state.
+
+        Args:
+            param: one of this optimizer's parameters. Its state is created if it has none.
+            state_name: "exp_avg", "exp_avg_sq" or "master_param". "step", "padding" and an fp32
+                parameter's master are accepted and ignored, because Megatron passes them.
+            unscaled_state: a floating-point tensor, or int16 remainders, with the shape of the
+                parameter or of its local shard. It is converted to the state's dtype.
+        """
         # Megatron hands back whatever it found in the state, and its own flag "padding". The "step"
         # that it hands back is stale: the right count came with the groups.
         if state_name in ("step", "padding"):
@@ -207,7 +262,10 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         state[state_name] = dtensors.as_state(value, param, ELEMENTS)
 
     def state_dict(self) -> dict[str, Any]:
-        """TransformerEngine's layout: the count is in the groups alone, and moments are fp32."""
+        """Return a checkpoint in TransformerEngine's layout.
+
+        The step count is in the groups alone, and bf16 moments are converted to fp32.
+        """
         saved = super().state_dict()
         for group, own in zip(saved["param_groups"], self.param_groups, strict=True):
             for index, param in zip(group["params"], own["params"], strict=True):
@@ -220,6 +278,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a checkpoint of this class, of TransformerEngine's FusedAdam or of another Adam."""
         super().load_state_dict(state_dict)
         for param in filter(self.state.get, self._parameters()):
             self._enter_as_own_master(param)
@@ -244,7 +303,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
             self._completed_plan = plan
 
     def _complete_state(self, plan: StepPlan) -> None:
-        """Megatron expects state for every parameter, even for one that has had no gradient."""
+        """Create state for parameters that have had no gradient, because Megatron expects it."""
         stepped = {entry.position for batch in plan.batches for entry in batch.entries}
         params = self._parameters()
         left_out = set(params).difference(map(params.__getitem__, stepped))
@@ -253,7 +312,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
                 self._initialize_state(param)
             self._enter_as_own_master(param)
         for param in left_out:
-            # When it has a gradient again, it takes its group's count.
+            # Without a count of its own, the parameter takes its group's when it is next stepped.
             self.state[param].pop("step", None)
 
     def _spec(self, param: Tensor) -> StateSpec:
@@ -261,7 +320,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         return StateSpec.of(param, param.dtype, AdamRule(), self._settings())
 
     def _convert_master(self, param: Tensor) -> None:
-        """A master from a checkpoint keeps its format until a step, or until it is asked for."""
+        """Convert a loaded master to this optimizer's format now, as the next step would."""
         spec, state = self._spec(param), self.state.get(param)
         slot = spec.storage.slots.get(_MASTER)
         if state and slot and getattr(state.get(_MASTER), "dtype", None) != slot.codec.dtype:
@@ -274,14 +333,38 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         return bool(self.master_weights) and param.element_size() > 2
 
     def _enter_as_own_master(self, param: Tensor) -> None:
-        """Megatron looks for a master of every parameter. An fp32 one needs no copy for that."""
+        """List an fp32 parameter as its own master, because Megatron expects all to have one."""
         if self._is_own_master(param):
             self.state[param].pop(MASTER_KEYS[Master.SPLIT], None)
             self.state[param][_MASTER] = param
 
 
 class FusedSGD(apex.FusedSGD):
-    """`transformer_engine.pytorch.optimizers.FusedSGD`. It differs from apex's in `zero_grad`."""
+    """`transformer_engine.pytorch.optimizers.FusedSGD`: SGD, with optional momentum.
+
+    It does not need TransformerEngine to be installed. It differs from `fusedopt.FusedSGD` in that
+    `zero_grad()` sets the gradients to None by default.
+
+    Args:
+        lr: the learning rate. It may be left out only if every group has its own.
+        momentum: the factor by which the momentum buffer decays in each step. At 0 there is no
+            buffer.
+        dampening: each gradient after the first enters the momentum buffer times `1 - dampening`.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
+        nesterov: use Nesterov momentum, which steps along the gradient plus `momentum` times the
+            new buffer. It needs a `momentum` above 0 and no `dampening`.
+        wd_after_momentum: add the weight decay to the update after the momentum, so that it never
+            enters the buffer.
+        materialize_master_grads: has no effect. Only apex's `amp` reads it.
+        set_grad_none: what `zero_grad()` does by default. True or None sets each gradient to None,
+            and False fills it with zeros.
+        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+            Pass True to keep fp32 master weights.
+
+    Example:
+        >>> from fusedopt.compat.transformer_engine import FusedSGD
+        >>> optimizer = FusedSGD(model.parameters(), lr=0.1, momentum=0.9)
+    """
 
     def __init__(
         self,
@@ -308,7 +391,19 @@ class FusedSGD(apex.FusedSGD):
 
 
 class MultiTensorApply:
-    """Calls an operation on the local shards that are not empty. With none, it returns None."""
+    """TransformerEngine's `MultiTensorApply`, which calls a `multi_tensor_*` function on shards.
+
+    Unlike apex's, it replaces each DTensor with its local shard, and leaves out empty tensors.
+    `multi_tensor_applier` in this module is an instance, so you rarely need to build one.
+
+    Args:
+        chunk_size: is passed on as each function's first argument. fusedopt's functions ignore it.
+
+    Example:
+        >>> from fusedopt.compat.transformer_engine import multi_tensor_applier, multi_tensor_l2norm
+        >>> flag = torch.zeros(1, dtype=torch.int32)
+        >>> norm, _ = multi_tensor_applier(multi_tensor_l2norm, flag, [[torch.ones(4)]], False)
+    """
 
     def __init__(self, chunk_size: int) -> None:
         self.chunk_size = chunk_size
@@ -316,6 +411,15 @@ class MultiTensorApply:
     def __call__(
         self, op: Callable[..., Any], noop_flag_buffer: Tensor, tensor_lists: Lists, *args: Any
     ) -> Any:
+        """Call `op` on the local shards, and return its result, or None if all of them are empty.
+
+        Args:
+            op: a function such as `multi_tensor_scale`.
+            noop_flag_buffer: an int32 tensor of one element, through which `op` reports an overflow
+                or learns of one.
+            tensor_lists: one list of tensors for each operand of `op`, all of the same length.
+            args: the remaining arguments of `op`.
+        """
         if len(set(map(len, tensor_lists))) > 1:
             raise RuntimeError("the lists of tensors differ in length")
         kept = [i for i, tensor in enumerate(tensor_lists[0]) if local(tensor).numel()]
@@ -325,20 +429,30 @@ class MultiTensorApply:
 
 multi_tensor_applier = MultiTensorApply(65536)
 
-#: `multi_tensor_scale` takes a tensor too, and never waits for it.
+#: TransformerEngine's name for scaling by a tensor. `multi_tensor_scale` accepts a tensor as its
+#: factor, and does not wait for the GPU to read it.
 multi_tensor_scale_tensor = multi_tensor_scale
 
 
 def multi_tensor_adam_fp8(*args: Any) -> None:
-    """Refuses, because fusedopt has no fp8 weights. `install` keeps TransformerEngine's own."""
+    """Raise a ValueError, because fusedopt has no fp8 weights.
+
+    This exists so that importing the name works without TransformerEngine. If that library is
+    installed, `install` leaves its own function in place.
+    """
     raise _unsupported("multi_tensor_adam_fp8", "weights have at least 16 bits")
 
 
 def install() -> None:
-    """Make `from transformer_engine.pytorch.optimizers import ...` give these.
+    """Make `from transformer_engine.pytorch.optimizers import ...` give this module's objects.
 
-    Nothing else of TransformerEngine is replaced. If it is not installed, that statement works
-    all the same, while `import transformer_engine` still fails.
+    Call this before those imports. Nothing else of TransformerEngine is replaced. If it is not
+    installed, that statement works all the same, while `import transformer_engine` still fails.
+
+    Example:
+        >>> import fusedopt.compat.transformer_engine
+        >>> fusedopt.compat.transformer_engine.install()
+        >>> from transformer_engine.pytorch.optimizers import FusedAdam
     """
     contents: redirect.Contents = {
         "fused_adam": {"FusedAdam": FusedAdam},
@@ -368,6 +482,7 @@ def install() -> None:
 
 
 def is_installed() -> bool:
+    """Whether TransformerEngine is installed with its PyTorch part. This does not import it."""
     return redirect.has_submodule("transformer_engine", "pytorch")
 
 

@@ -1,8 +1,8 @@
-"""The functions of apex's `amp_C` that belong to optimizers, as calls of fusedopt's own rules.
+"""The optimizer functions of apex's `amp_C` extension, run by fusedopt's own rules.
 
 Every function takes apex's arguments: a chunk size, which changes nothing; `flag`, an int32 tensor
 of one element; and `lists`, which holds one list of tensors for each operand. None of them waits
-for the GPU, and none writes to a gradient.
+for the GPU, and the optimizer steps never write to a gradient.
 """
 
 from __future__ import annotations
@@ -43,9 +43,26 @@ def multi_tensor_l2norm(
     *,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """The norm of `lists[0]` as float32[1], and each tensor's if `per_tensor`.
+    """Compute the 2-norm of many tensors together, as `amp_C.multi_tensor_l2norm` does.
 
-    Sets `flag` to 1 if an element is not finite.
+    Args:
+        chunk_size: has no effect. `multi_tensor_applier` supplies it.
+        flag: an int32 tensor of one element. It is set to 1 if an element is infinite or NaN, and
+            is never cleared.
+        lists: `[tensors]`, a list that holds one list of tensors, all on one device.
+        per_tensor: also return the norm of each tensor.
+        backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
+
+    Returns:
+        Two float32 tensors on that device. The first holds the total norm as its one element. The
+        second holds each tensor's norm, and is empty without `per_tensor`.
+
+    Example:
+        >>> flag = torch.zeros(1, dtype=torch.int32)
+        >>> tensors = [torch.ones(9), torch.ones(16)]
+        >>> norm, norms = fusedopt.multi_tensor_l2norm(65536, flag, [tensors], True)
+        >>> norm, norms
+        (tensor([5.]), tensor([3., 4.]))
     """
     return multi_tensor_unscale_l2norm(chunk_size, flag, lists, 1.0, per_tensor, backend=backend)
 
@@ -59,7 +76,30 @@ def multi_tensor_unscale_l2norm(
     *,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """`multi_tensor_l2norm` of the tensors times `inv_scale`. The tensors stay as they are."""
+    """Compute the 2-norm that many tensors would have after unscaling, without changing them.
+
+    Args:
+        chunk_size: has no effect. `multi_tensor_applier` supplies it.
+        flag: an int32 tensor of one element. It is set to 1 if an element is infinite or NaN, and
+            is never cleared.
+        lists: `[tensors]`, a list that holds one list of tensors, all on one device.
+        inv_scale: the factor on every element, which is one over the loss scale. It is a number
+            above 0, or a tensor of one element.
+        per_tensor: also return the norm of each tensor.
+        backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
+
+    Returns:
+        Two float32 tensors on that device. The first holds the total norm as its one element. The
+        second holds each tensor's norm, and is empty without `per_tensor`.
+
+    Example:
+        >>> from fusedopt.compat.apex import multi_tensor_unscale_l2norm
+        >>> flag = torch.zeros(1, dtype=torch.int32)
+        >>> grads = [torch.full((4,), 128.0)]
+        >>> norm, _ = multi_tensor_unscale_l2norm(65536, flag, [grads], 1 / 128)
+        >>> norm
+        tensor([2.])
+    """
     (tensors,) = _operands(lists, 1)
     if not tensors:
         return flag.new_zeros(1, dtype=torch.float32), flag.new_zeros(0, dtype=torch.float32)
@@ -72,7 +112,24 @@ def multi_tensor_unscale_l2norm(
 def multi_tensor_scale(
     chunk_size: int, flag: Tensor, lists: Lists, scale: Rate, *, backend: str = "auto"
 ) -> None:
-    """`lists[1] = lists[0] * scale`, perhaps in place. A non-finite input sets `flag` to 1."""
+    """Set `target = source * scale` for many pairs of tensors, as `amp_C.multi_tensor_scale` does.
+
+    Args:
+        chunk_size: has no effect. `multi_tensor_applier` supplies it.
+        flag: an int32 tensor of one element. It is set to 1 if a source holds an infinity or a NaN,
+            and is never cleared. The targets are written either way.
+        lists: `[sources, targets]`. A target has its source's shape, and may have another dtype. To
+            scale in place, pass the same list twice.
+        scale: the factor, as a number or a tensor of one element.
+        backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
+
+    Example:
+        >>> flag = torch.zeros(1, dtype=torch.int32)
+        >>> grads = [torch.full((2,), 128.0)]
+        >>> fusedopt.multi_tensor_scale(65536, flag, [grads, grads], 1 / 128)
+        >>> grads
+        [tensor([1., 1.])]
+    """
     sources, targets = _operands(lists, 2)
     if isinstance(scale, Tensor) and scale.numel() != 1:
         raise ValueError("a tensor scale must hold one number")
@@ -90,17 +147,34 @@ def multi_tensor_axpby(
     *,
     backend: str = "auto",
 ) -> None:
-    """`out = a * x + b * y` for `lists = [x, y, out]`, by way of a temporary fp32 copy.
+    """Set `out = a * x + b * y` for many triples of tensors, as `amp_C.multi_tensor_axpby` does.
 
-    A non-finite element sets `flag` to 1 if it is in x and `arg_to_check` is 0, in y and
-    `arg_to_check` is 1, or in either and `arg_to_check` is -1. Any other value checks neither.
+    This takes several passes, and a temporary fp32 copy of every y.
+
+    Args:
+        chunk_size: has no effect. `multi_tensor_applier` supplies it.
+        flag: an int32 tensor of one element. It is set to 1 if a checked input holds an infinity or
+            a NaN, and is never cleared.
+        lists: `[xs, ys, outs]`. An output may be the same tensor as its x or its y.
+        a: the factor on x.
+        b: the factor on y.
+        arg_to_check: 0 checks x, 1 checks y, and -1 checks both. Any other value checks neither.
+        backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
+
+    Example:
+        >>> from fusedopt.compat.apex import multi_tensor_axpby
+        >>> flag = torch.zeros(1, dtype=torch.int32)
+        >>> x, y, out = torch.ones(2), torch.ones(2), torch.empty(2)
+        >>> multi_tensor_axpby(65536, flag, [[x], [y], [out]], 2.0, 3.0, -1)
+        >>> out
+        tensor([5., 5.])
     """
     xs, ys, outs = _operands(lists, 3)
     if not (xs or ys or outs):
         return
     sums = [torch.empty_like(y, dtype=torch.promote_types(y.dtype, torch.float32)) for y in ys]
     y_is_bad = tensor_lists.scale(ys, sums, b, backend)
-    # Plain descent at a rate of -a adds a * x.
+    # A step of plain SGD at the rate -a, with x as the gradient, adds a * x to the sums.
     descent = {"lr": -a, "weight_decay": 0, "wd_after_momentum": False}
     tensor_lists.update(SgdRule(), descent, xs, sums, backend=backend)
     if arg_to_check in (-1, 0):
@@ -125,10 +199,32 @@ def multi_tensor_adam(
     *,
     backend: str = "auto",
 ) -> None:
-    """Take Adam's step number `step`, counted from 1. As in apex, this ignores `flag`.
+    """Take one Adam step in place on lists of tensors, as `amp_C.multi_tensor_adam` does.
 
-    `lists` is `[grads, params, exp_avgs, exp_avg_sqs]`, with fp32 masters as a fifth list if there
-    are any. `mode` is 1 for decoupled weight decay, and 0 to add the decay to the gradient.
+    Args:
+        chunk_size: has no effect. `multi_tensor_applier` supplies it.
+        flag: is ignored, as in apex.
+        lists: `[grads, params, exp_avgs, exp_avg_sqs]`. An optional fifth list holds fp32 master
+            weights, which are then stepped and copied into the params.
+        lr: the learning rate.
+        beta1: the decay rate of the moving average of the gradient.
+        beta2: the decay rate of the moving average of the squared gradient.
+        epsilon: is added to the root of the second moment, so that the divisor is never zero.
+        step: the number of this step, counted from 1, as an int or a tensor. The caller advances
+            it.
+        mode: 1 decouples the weight decay, as AdamW does, and 0 adds it to the gradient.
+        bias_correction: 1 divides both moments by `1 - beta ** step`, and 0 does not.
+        weight_decay: the strength of the weight decay.
+        backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
+
+    Example:
+        >>> from fusedopt.compat.apex import multi_tensor_adam
+        >>> flag = torch.zeros(1, dtype=torch.int32)
+        >>> lists = [[torch.ones(4)], [torch.ones(4)], [torch.zeros(4)], [torch.zeros(4)]]
+        >>> multi_tensor_adam(
+        ...     65536, flag, lists, lr=1e-3, beta1=0.9, beta2=0.999, epsilon=1e-8, step=1,
+        ...     mode=1, bias_correction=1, weight_decay=0.01,
+        ... )
     """
     options = _adam_options(lr, beta1, beta2, epsilon, mode, bias_correction, weight_decay)
     _adam(lists, options, step, None, backend)
@@ -150,12 +246,42 @@ def multi_tensor_adam_capturable(
     *,
     backend: str = "auto",
 ) -> None:
-    """`multi_tensor_adam` on the gradients times `inv_scale`. Does nothing if `flag` is set."""
+    """Take one Adam step in place on gradients that carry a loss scale, unless `flag` is set.
+
+    This is `amp_C.multi_tensor_adam_capturable`, and also `multi_tensor_adam_capturable_master`.
+
+    Args:
+        chunk_size: has no effect. `multi_tensor_applier` supplies it.
+        flag: an int32 tensor of one element. If it is not 0, nothing is written.
+        lists: `[grads, params, exp_avgs, exp_avg_sqs]`. An optional fifth list holds fp32 master
+            weights, which are then stepped and copied into the params.
+        lr: the learning rate, as a number or a tensor of one element.
+        beta1: the decay rate of the moving average of the gradient.
+        beta2: the decay rate of the moving average of the squared gradient.
+        epsilon: is added to the root of the second moment, so that the divisor is never zero.
+        step: the number of this step, counted from 1, as an int or a tensor. The caller advances
+            it.
+        mode: 1 decouples the weight decay, as AdamW does, and 0 adds it to the gradient.
+        bias_correction: 1 divides both moments by `1 - beta ** step`, and 0 does not.
+        weight_decay: the strength of the weight decay.
+        inv_scale: the factor on the gradients, which is one over the loss scale. It is a number
+            above 0, or a tensor of one element. The gradients themselves are not changed.
+        backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
+
+    Example:
+        >>> from fusedopt.compat.apex import multi_tensor_adam_capturable
+        >>> flag = torch.zeros(1, dtype=torch.int32)
+        >>> lists = [[torch.ones(4)], [torch.ones(4)], [torch.zeros(4)], [torch.zeros(4)]]
+        >>> multi_tensor_adam_capturable(
+        ...     65536, flag, lists, lr=1e-3, beta1=0.9, beta2=0.999, epsilon=1e-8, step=1,
+        ...     mode=1, bias_correction=1, weight_decay=0.01, inv_scale=1 / 128,
+        ... )
+    """
     options = _adam_options(lr, beta1, beta2, epsilon, mode, bias_correction, weight_decay)
     _adam(lists, options | {"grad_scale": _inverse("inv_scale", inv_scale)}, step, flag, backend)
 
 
-#: apex has a second name for the call with a fifth list.
+#: apex uses this name for the same step with master weights as a fifth list.
 multi_tensor_adam_capturable_master = multi_tensor_adam_capturable
 
 
@@ -174,10 +300,33 @@ def multi_tensor_sgd(
     *,
     backend: str = "auto",
 ) -> None:
-    """Take a step of SGD on the gradients times `scale`. Does nothing if `flag` is set.
+    """Take one SGD step in place on lists of tensors, as `amp_C.multi_tensor_sgd` does.
 
-    `lists` is `[grads, params, momentum_buffers]`. A fourth list receives 16-bit copies of the
-    params. With `first_run`, the buffers start as the gradients.
+    Args:
+        chunk_size: has no effect. `multi_tensor_applier` supplies it.
+        flag: an int32 tensor of one element. If it is not 0, nothing is written.
+        lists: `[grads, params, momentum_buffers]`. If the params are fp32 master weights, an
+            optional fourth list holds the 16-bit weights, into which the new params are copied.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
+        momentum: the factor by which the buffers decay in each step. At 0 they are not used.
+        dampening: the gradient enters the buffer times `1 - dampening`, except with `first_run`.
+        lr: the learning rate.
+        nesterov: step along the gradient plus `momentum` times the new buffer.
+        first_run: start the buffers as the gradients, whatever they hold.
+        wd_after_momentum: add the weight decay to the update after the momentum, so that it never
+            enters the buffer.
+        scale: the factor on the gradients, which is one over the loss scale. It is a number above
+            0, or a tensor of one element. The gradients themselves are not changed.
+        backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
+
+    Example:
+        >>> from fusedopt.compat.apex import multi_tensor_sgd
+        >>> flag = torch.zeros(1, dtype=torch.int32)
+        >>> lists = [[torch.ones(4)], [torch.ones(4)], [torch.zeros(4)]]
+        >>> multi_tensor_sgd(
+        ...     65536, flag, lists, weight_decay=0.0, momentum=0.9, dampening=0.0, lr=0.1,
+        ...     nesterov=False, first_run=True, wd_after_momentum=False, scale=1.0,
+        ... )
     """
     grads, params, buffers, *copies = _operands(lists, 3, 4)
     options = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, dampening=dampening)
@@ -206,10 +355,41 @@ def multi_tensor_lamb(
     *,
     backend: str = "auto",
 ) -> None:
-    """Take `FusedLAMB`'s step number `step`. `lists` and `mode` are as in `multi_tensor_adam`.
+    """Take one `FusedLAMB` step in place on lists of tensors, as `amp_C.multi_tensor_lamb` does.
 
-    If `global_grad_norm` exceeds `max_grad_norm`, the step divides the gradients by their ratio. A
-    `max_grad_norm` of 0 switches that off.
+    Args:
+        chunk_size: has no effect. `multi_tensor_applier` supplies it.
+        flag: is ignored, as in apex.
+        lists: `[grads, params, exp_avgs, exp_avg_sqs]`.
+        lr: the learning rate.
+        beta1: the decay rate of the moving average of the gradient.
+        beta2: the decay rate of the moving average of the squared gradient.
+        epsilon: is added to the root of the second moment, so that the divisor is never zero.
+        step: the number of this step, counted from 1, as an int or a tensor. The caller advances
+            it.
+        bias_correction: 1 divides both moments by `1 - beta ** step`, and 0 does not.
+        weight_decay: the strength of the weight decay.
+        grad_averaging: with 1, the gradient enters the first moment times `1 - beta1`. With 0, it
+            enters whole.
+        mode: 1 adds `weight_decay` times the weight to Adam's update, before the trust ratio is
+            taken. 0 adds it to the gradient.
+        global_grad_norm: the norm of all the model's gradients, as `multi_tensor_l2norm` gives it.
+        max_grad_norm: if `global_grad_norm` is larger, the step scales the gradients down to this
+            norm. 0 turns clipping off.
+        use_nvlamb: apply the trust ratio even if `weight_decay` is 0. Otherwise that is Adam's
+            step.
+        backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
+
+    Example:
+        >>> from fusedopt.compat.apex import multi_tensor_lamb
+        >>> flag = torch.zeros(1, dtype=torch.int32)
+        >>> lists = [[torch.ones(4)], [torch.ones(4)], [torch.zeros(4)], [torch.zeros(4)]]
+        >>> norm, _ = fusedopt.multi_tensor_l2norm(65536, flag, lists[:1])
+        >>> multi_tensor_lamb(
+        ...     65536, flag, lists, lr=1e-3, beta1=0.9, beta2=0.999, epsilon=1e-6, step=1,
+        ...     bias_correction=1, weight_decay=0.01, grad_averaging=1, mode=1,
+        ...     global_grad_norm=norm, max_grad_norm=1.0,
+        ... )
     """
     checks.switch("mode", plain.of(mode))
     checks.limit("max_grad_norm", max_grad_norm)
@@ -282,12 +462,20 @@ def _update(
 
 
 def _may_be_set(flag: Tensor | None) -> bool:
-    """A script whose first step overflows still has a count of 0, and that is no mistake."""
+    """Whether `flag` is set, or is on a GPU, where reading it would mean a wait.
+
+    A step number of 0 is then allowed, because a script whose first step overflows has not counted
+    it.
+    """
     return flag is not None and (not devices.is_host(flag.device) or bool(flag))
 
 
 def _inverse(name: str, factor: Rate) -> Rate:
-    """Rules divide the gradient by a scale. In float64, inverting twice restores an fp32 factor."""
+    """Turn apex's factor on the gradients into the divisor that rules take.
+
+    The rule inverts the divisor again. Both inversions are in float64, so an fp32 factor comes back
+    exactly.
+    """
     if not isinstance(factor, Tensor):
         checks.positive(name, factor)
         return 1 / float(factor)

@@ -1,4 +1,4 @@
-"""NVIDIA apex's signatures over the same rules."""
+"""The optimizer classes of NVIDIA's apex: its signatures and defaults, over fusedopt's rules."""
 
 from __future__ import annotations
 
@@ -38,7 +38,14 @@ class _LambKeywords(CoreKeywords, Switches, total=False):
 
 
 class GroupSwitch:
-    """An attribute of apex's that is kept in the groups, so that checkpoints carry it."""
+    """A boolean attribute of an optimizer, such as `adam_w_mode`, that is stored in its groups.
+
+    apex keeps these on the optimizer, where checkpoints miss them. Reading the attribute gives the
+    first group's value. Assigning to it sets every group, and the default for later groups.
+
+    Args:
+        option: the key under which each group holds the value.
+    """
 
     def __init__(self, option: str) -> None:
         self._option = option
@@ -56,9 +63,16 @@ class GroupSwitch:
 
 
 class ApexOptimizer(FusedOptimizer):
-    """What apex's classes have in common. They keep no masters unless asked."""
+    """The base of the classes with apex's interface. They keep no master weights by default.
 
-    #: What the upstream's `step` takes after the closure.
+    Args:
+        defaults: the options of a group that does not set its own.
+        set_grad_none: what `zero_grad()` does by default. True sets each gradient to None, and
+            False fills it with zeros.
+        amsgrad: must be False.
+    """
+
+    #: The arguments that the upstream's `step` takes after the closure, in order.
     _step_arguments: tuple[str, ...] = (
         "grads",
         "output_params",
@@ -82,13 +96,26 @@ class ApexOptimizer(FusedOptimizer):
         super().__init__(params, defaults, **{"master_weights": False, **common})
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        """Clear the gradients; `set_to_none` defaults to the constructor's `set_grad_none`."""
+        """Clear the gradient of every parameter.
+
+        Args:
+            set_to_none: True sets each gradient to None, and False fills it with zeros. The default
+                is the constructor's `set_grad_none`.
+        """
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
     # These arguments stay out of the signature: GradScaler switches to a deprecated protocol when
     # it sees one named `grad_scaler`.
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Take one step. This accepts `grad_scaler`, and None for apex's retired arguments."""
+        """Update every parameter that has a gradient, and return the closure's result, if any.
+
+        Args:
+            closure: a function that computes the loss and its gradients. It is called first.
+            args: the further arguments of the upstream's `step`, by position. apex's `grads`,
+                `output_params`, `scale` and `grad_norms` must be None. `grad_scaler` may be a
+                `torch.amp.GradScaler`, but prefer to call `scaler.step(optimizer)`.
+            kwargs: the same arguments, by name.
+        """
         if not (args or kwargs):
             return super().step(closure)
         if len(args) > len(self._step_arguments):
@@ -121,7 +148,30 @@ class AdamFunctions:
 
 
 class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
-    """`apex.optimizers.FusedAdam`. Weight decay is decoupled unless `adam_w_mode` is off."""
+    """`apex.optimizers.FusedAdam`, which despite its name is AdamW by default.
+
+    The number of steps taken is in `group["step"]`, which a script may read and write. Unlike in
+    apex, a parameter that has no gradient does not advance its own bias correction.
+
+    Args:
+        lr: the learning rate.
+        bias_correction: divide both moments by `1 - beta ** step`, to make up for their start at
+            zero.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        adam_w_mode: True decouples the weight decay, so each step shrinks a weight by
+            `lr * weight_decay` of itself. False adds `weight_decay` times the weight to the
+            gradient.
+        weight_decay: the strength of the weight decay.
+        amsgrad: must be False, as in apex. `fusedopt.AdamW` has AMSGrad.
+        set_grad_none: what `zero_grad()` does by default. True sets each gradient to None, and
+            False fills it with zeros.
+        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+            Pass True to keep fp32 master weights.
+
+    Example:
+        >>> optimizer = fusedopt.FusedAdam(model.parameters(), lr=3e-4, weight_decay=0.1)
+    """
 
     _group_count = "step"
     adam_w_mode = GroupSwitch("decoupled_weight_decay")
@@ -161,9 +211,11 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
 
     @property
     def param_groups_master(self) -> list[Group]:
-        """The fp32 masters themselves, or None for each parameter if there are none.
+        """The fp32 master weights, as one `{"params": [...]}` for each group.
 
-        A subclass may update them in place, or assign its own. Split masters come as copies.
+        An entry is None if its group has no master weights, and an fp32 parameter is its own
+        master. A subclass may update the masters in place, or assign a list of its own. With
+        `master_weights="split"` the entries are copies, so writing to them has no effect.
         """
         if self._assigned_masters is not None:
             return self._assigned_masters
@@ -207,6 +259,7 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
         super()._step()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return a checkpoint of the groups and the state, including any master weights."""
         self._store_lent_masters(is_stepping=False)
         return super().state_dict()
 
@@ -217,6 +270,8 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
 
 
 class _ApexLamb(ApexOptimizer, LambFamily):
+    """The base of apex's two LAMB classes."""
+
     _group_count = "step"
     adam_w_mode = GroupSwitch("adam_w_mode")
     use_nvlamb = GroupSwitch("always_adapt")
@@ -224,10 +279,35 @@ class _ApexLamb(ApexOptimizer, LambFamily):
 
 
 class FusedLAMB(_ApexLamb):
-    """`apex.optimizers.FusedLAMB`. It clips to a norm of 1 unless told otherwise; 0 is off.
+    """`apex.optimizers.FusedLAMB`, an Adam that scales each tensor's step to its weights' norm.
+
+    The factor is the trust ratio: the norm of the weights over the norm of Adam's update. This
+    class clips the gradients and decays the weights by default. Unlike apex's, it never overwrites
+    `.grad`.
 
     Args:
-        use_nvlamb: use the trust ratio also where `weight_decay` is 0.
+        lr: the learning rate.
+        bias_correction: divide both moments by `1 - beta ** step`, to make up for their start at
+            zero.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: the strength of the weight decay.
+        amsgrad: must be False.
+        adam_w_mode: True adds `weight_decay` times the weight to Adam's update, before the trust
+            ratio is taken. False adds it to the gradient.
+        grad_averaging: each gradient enters the first moment times `1 - betas[0]`. If False, it
+            enters whole.
+        set_grad_none: what `zero_grad()` does by default. True sets each gradient to None, and
+            False fills it with zeros.
+        max_grad_norm: clip the gradients to this total norm. The default is 1, and None or 0 turns
+            clipping off.
+        use_nvlamb: apply the trust ratio in groups without weight decay too. Otherwise those groups
+            take Adam's step.
+        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+            Pass True to keep fp32 master weights.
+
+    Example:
+        >>> optimizer = fusedopt.FusedLAMB(model.parameters(), lr=2e-3, weight_decay=0.01)
     """
 
     multi_tensor_lamb = staticmethod(amp_c.multi_tensor_lamb)
@@ -263,11 +343,39 @@ class FusedLAMB(_ApexLamb):
 
 
 class FusedMixedPrecisionLamb(_ApexLamb):
-    """`apex.optimizers.FusedMixedPrecisionLamb`. As there, each group's lr and step are tensors.
+    """`apex.optimizers.FusedMixedPrecisionLamb`: LAMB with its rate and step count on the device.
+
+    LAMB scales each tensor's Adam update by the trust ratio, which is the norm of the weights over
+    the norm of that update. This class clips the gradients and decays the weights by default. As in
+    apex, each group's "lr" and "step" are tensors.
 
     Args:
-        step: how many steps a parameter counts as having taken before its first.
-        reduced_precision_dtype: if given, 16-bit parameters get fp32 masters.
+        lr: the learning rate.
+        step: the number of steps that count as already taken, for the bias correction.
+        bias_correction: divide both moments by `1 - beta ** step`, to make up for their start at
+            zero.
+        betas: the decay rates of the moving averages of the gradient and of its square.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: the strength of the weight decay.
+        amsgrad: must be False.
+        adam_w_mode: True adds `weight_decay` times the weight to Adam's update, before the trust
+            ratio is taken. False adds it to the gradient.
+        grad_averaging: each gradient enters the first moment times `1 - betas[0]`. If False, it
+            enters whole.
+        max_grad_norm: clip the gradients to this total norm. The default is 1, and None or 0 turns
+            clipping off.
+        use_nvlamb: apply the trust ratio in groups without weight decay too. Otherwise those groups
+            take Adam's step.
+        reduced_precision_dtype: torch.float16 or torch.bfloat16. Either gives every 16-bit
+            parameter an fp32 master weight.
+        master_weights: off by default, unless `reduced_precision_dtype` is given.
+        capturable: on by default, so `torch.amp.GradScaler` leaves unscaling and skipping to the
+            step.
+
+    Example:
+        >>> optimizer = fusedopt.FusedMixedPrecisionLamb(
+        ...     model.parameters(), lr=2e-3, reduced_precision_dtype=torch.bfloat16
+        ... )
     """
 
     _checks = {**LambFamily._checks, "initial_step": checks.count}
@@ -314,6 +422,11 @@ class FusedMixedPrecisionLamb(_ApexLamb):
         self.adam_w_mode, self.use_nvlamb = adam_w_mode, use_nvlamb
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a group of parameters. Unless it has a "step", it counts from the constructor's.
+
+        Args:
+            param_group: a dict with "params", and any options that differ from the constructor's.
+        """
         super().add_param_group(param_group)
         if self._counts and "step" not in param_group:
             self._counts.start_newest_group(self.param_groups, param_group["initial_step"])
@@ -330,12 +443,28 @@ class FusedMixedPrecisionLamb(_ApexLamb):
 
 
 class FusedSGD(ApexOptimizer, SgdFamily):
-    """`apex.optimizers.FusedSGD`.
+    """`apex.optimizers.FusedSGD`: stochastic gradient descent, with optional momentum.
+
+    Unlike torch's optimizers, its `zero_grad()` fills the gradients with zeros by default.
 
     Args:
-        lr: may be left out if every group has its own.
-        wd_after_momentum: keep the weight decay out of the momentum.
-        materialize_master_grads: accepted; it concerns apex's amp alone.
+        lr: the learning rate. It may be left out only if every group has its own.
+        momentum: the factor by which the momentum buffer decays in each step. At 0 there is no
+            buffer.
+        dampening: each gradient after the first enters the momentum buffer times `1 - dampening`.
+        weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
+        nesterov: use Nesterov momentum, which steps along the gradient plus `momentum` times the
+            new buffer. It needs a `momentum` above 0 and no `dampening`.
+        wd_after_momentum: add the weight decay to the update after the momentum, so that it never
+            enters the buffer.
+        materialize_master_grads: has no effect. Only apex's `amp` reads it.
+        set_grad_none: what `zero_grad()` does by default. True sets each gradient to None, and
+            False fills it with zeros.
+        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+            Pass True to keep fp32 master weights.
+
+    Example:
+        >>> optimizer = fusedopt.FusedSGD(model.parameters(), lr=0.1, momentum=0.9)
     """
 
     wd_after_momentum = GroupSwitch("wd_after_momentum")
@@ -364,12 +493,34 @@ class FusedSGD(ApexOptimizer, SgdFamily):
 
 
 class FusedNovoGrad(ApexOptimizer, NovogradFamily):
-    """`apex.optimizers.FusedNovoGrad`.
+    """`apex.optimizers.FusedNovoGrad`, which divides each tensor's step by its gradient's norm.
+
+    The second moment is a moving average of that norm, and so one number for each tensor. As in
+    apex, the defaults start it at the first norm and still correct its bias, which makes the early
+    steps short: the first by a factor of about 32. `init_zero=True` avoids that.
 
     Args:
-        reg_inside_moment: normalise and decay before the momentum, as the paper does.
-        norm_type: 2, or 0 for the largest magnitude.
-        init_zero: start the average of norms at 0, and not at the first norm.
+        lr: the learning rate.
+        bias_correction: divide both moments by `1 - beta ** step`.
+        betas: the decay rates of the momentum and of the moving average of the gradient's norm.
+        eps: is added to the averaged norm, so that the divisor is never zero.
+        weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself,
+            unless `reg_inside_moment` is set.
+        amsgrad: must be False.
+        reg_inside_moment: normalise the gradient and add `weight_decay` times the weight before the
+            momentum, as the paper does. If False, the momentum averages the raw gradients, and is
+            normalised afterwards.
+        grad_averaging: each gradient enters the first moment times `1 - betas[0]`. If False, it
+            enters whole.
+        norm_type: 2 averages the squared 2-norm, and 0 averages the largest magnitude.
+        init_zero: start the average of the norms at 0, instead of at the first norm.
+        set_grad_none: what `zero_grad()` does by default. True sets each gradient to None, and
+            False fills it with zeros.
+        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+            Pass True to keep fp32 master weights.
+
+    Example:
+        >>> optimizer = fusedopt.FusedNovoGrad(model.parameters(), lr=1e-2, betas=(0.95, 0.98))
     """
 
     _group_count = "step"
@@ -406,11 +557,13 @@ class FusedNovoGrad(ApexOptimizer, NovogradFamily):
 
     @property
     def moment_mode(self) -> int:
+        """apex's code for `reg_inside_moment`: 0 if the first group has it set, and 1 if not."""
         return int(not self.param_groups[0]["reg_inside_moment"])
 
     def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
         super()._adopt(group, states, params)
-        # apex keeps the norms, not squared, in the group: of fp16 parameters, then of the others.
+        # apex saves the norms, not squared, as two vectors in the group: one for the fp16
+        # parameters, and one for all others. Here each parameter's state holds its squared norm.
         for is_half, norms in zip((True, False), group.pop("exp_avg_sq", ()), strict=False):
             pairs = zip(states, params, strict=True)
             owners = [
@@ -426,7 +579,23 @@ class FusedNovoGrad(ApexOptimizer, NovogradFamily):
 
 
 class FusedAdagrad(ApexOptimizer, AdagradFamily):
-    """`apex.optimizers.FusedAdagrad`. `adagrad_w_mode` decouples the weight decay."""
+    """`apex.optimizers.FusedAdagrad`, which divides a gradient by the root of its summed squares.
+
+    Args:
+        lr: the learning rate.
+        eps: is added to the root of the sum, so that the divisor is never zero.
+        weight_decay: the strength of the weight decay.
+        set_grad_none: what `zero_grad()` does by default. True sets each gradient to None, and
+            False fills it with zeros.
+        adagrad_w_mode: True decouples the weight decay, so each step shrinks a weight by
+            `lr * weight_decay` of itself. False adds `weight_decay` times the weight to the
+            gradient.
+        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+            Pass True to keep fp32 master weights.
+
+    Example:
+        >>> optimizer = fusedopt.FusedAdagrad(model.parameters(), lr=1e-2)
+    """
 
     adagrad_w_mode = GroupSwitch("decoupled_weight_decay")
 

@@ -12,12 +12,12 @@ import sys
 
 
 def _program_name(word: str) -> "list[str]":
-    """["train"] for each way to name one program: pkg/train.py, pkg.train or pkg.train.__main__."""
+    """Reduce pkg/train.py, pkg.train or pkg.train.__main__ to ["train"], so that they match."""
     parts = re.split(r"[./]", os.path.abspath(word))
     return [part for part in parts if part not in ("py", "pyc", "__main__")][-1:]
 
 
-# This file hides any other of its name, so it hands over to that one.
+# This file shadows any other sitecustomize module, so it imports that one too.
 sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]
 _own = sys.modules.pop(__name__)
 if importlib.util.find_spec(__name__):
@@ -26,7 +26,8 @@ sys.modules.setdefault(__name__, _own)
 
 _job = json.loads(os.environ.get("FUSEDOPT_JOB", "{}"))
 if sys.prefix == _job.get("prefix"):
-    # The whole command line ends with `sys.argv`, but has a module's name where that has "-m".
+    # `sys.orig_argv` ends with the items of `sys.argv`. Under `python -m`, `sys.argv[0]` is still
+    # "-m" at this point, while `sys.orig_argv` has the module's name in that place.
     _program = sys.orig_argv[-len(sys.argv)]
     if _program_name(_program) == _program_name(_job["target"]):
         from fusedopt.compat import launch

@@ -1,4 +1,4 @@
-"""Megatron-LM's mixed-precision wrappers: those of 2020, of v2.0 and of v2.5."""
+"""Megatron-LM's mixed-precision optimizer wrappers and loss scalers, from 2020 to v2.6."""
 
 from fusedopt.compat.megatron.fp16 import FP16_Optimizer
 from fusedopt.compat.megatron.optimizers import (

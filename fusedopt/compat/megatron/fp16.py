@@ -1,4 +1,4 @@
-"""The wrapper of Megatron's `megatron.fp16`, from 2020."""
+"""`FP16_Optimizer`, the wrapper that Megatron-LM had in `megatron.fp16` in 2020."""
 
 from __future__ import annotations
 
@@ -15,13 +15,39 @@ from fusedopt.optim import checks
 
 
 class FP16_Optimizer(Wrapper):
-    """Call `backward(loss)`, perhaps `clip_master_grads`, and `step`.
+    """Megatron's `FP16_Optimizer`, which adds loss scaling and fp32 master weights to an optimizer.
 
-    The first two only look at the gradients. Unscaling and clipping are part of the step.
+    Call `backward(loss)` in place of `loss.backward()`, then `clip_master_grads` if you clip, and
+    then `step()`. A step whose gradients are not all finite is skipped, even with a static scale.
+
+    Unlike in Megatron, only `step()` unscales and clips. Until then the master weights have no
+    gradients, and each `.grad` of the model still carries the loss scale. So clip through this
+    wrapper, and not with `clip_grad_norm_`.
 
     Args:
-        dynamic_loss_args: for `DynamicLossScaler`.
+        init_optimizer: the optimizer to wrap, built on the model's own parameters. One of
+            fusedopt's has its master weights switched on. Any other has its 16-bit parameters
+            replaced with fp32 copies.
+        static_loss_scale: the constant factor on the loss. It is ignored with `dynamic_loss_scale`.
+        dynamic_loss_scale: lower the scale after an overflow, and raise it after many clean steps.
+        dynamic_loss_args: keyword arguments for the `DynamicLossScaler` that does so.
         verbose: print a line for each skipped step.
+        model_parallel_group: the process group whose ranks hold different parts of the model, and
+            over which the overflow check and the gradient norm are reduced. The default is
+            Megatron's group if its `mpu` is initialised, and otherwise this process alone.
+        tensor_parallel_group: the ranks of `model_parallel_group` that hold copies of each
+            parameter not marked `tensor_model_parallel`, so that the norm counts it once. The
+            default is all of them. Pass it only together with `model_parallel_group`.
+
+    Example:
+        >>> from fusedopt.compat.megatron import FP16_Optimizer
+        >>> layer = torch.nn.Linear(8, 8, dtype=torch.float16)
+        >>> inner = fusedopt.FusedAdam(layer.parameters())
+        >>> optimizer = FP16_Optimizer(inner, static_loss_scale=128)
+        >>> optimizer.backward(layer(torch.ones(8, dtype=torch.float16)).sum())
+        >>> norm = optimizer.clip_master_grads(1.0)
+        >>> optimizer.step()
+        >>> optimizer.zero_grad()
     """
 
     def __init__(
@@ -41,13 +67,15 @@ class FP16_Optimizer(Wrapper):
         )
         super().__init__(init_optimizer, **groups)
         self.dynamic_loss_scale, self.verbose, self.overflow = dynamic_loss_scale, verbose, False
-        #: What is known of the present gradients, and what the step will divide them by.
+        #: The statistics of the current gradients, or None until they are measured, and the product
+        #: of the loss scale and any clipping, by which the step will divide them.
         self._found: Inspection | None = None
         self._divisor = 1.0
         self._versions: list[int] = []
 
     @property
     def loss_scale(self) -> float:
+        """The current factor on the loss. You may assign to it before a backward pass."""
         return self.loss_scaler.loss_scale
 
     @loss_scale.setter
@@ -56,24 +84,50 @@ class FP16_Optimizer(Wrapper):
         self.loss_scaler.cur_scale = scale
 
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
+        """Clear the model's gradients.
+
+        Args:
+            set_grads_to_None: set each gradient to None, instead of filling it with zeros.
+        """
         self._clear_gradients(set_grads_to_None)
         self._found = None
 
     def backward(
         self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False
     ) -> None:
+        """Multiply `loss` by the loss scale, and backpropagate it.
+
+        Args:
+            loss: the unscaled loss, a scalar tensor.
+            update_master_grads: check the gradients right away, which waits for the GPU and sets
+                `overflow`. Pass False while you accumulate gradients, or still have to all-reduce
+                them.
+            retain_graph: keep the autograd graph for another backward pass.
+        """
         (loss.float() * float(self.loss_scale)).backward(retain_graph=retain_graph)
         self._found = None
         if update_master_grads:
             self.update_master_grads()
 
     def update_master_grads(self) -> None:
-        """Look at the gradients, and set `overflow`."""
+        """Measure the gradients, and set `overflow` to whether any is infinite or NaN.
+
+        Call this again after you change the gradients in place, or `step()` raises. It cancels an
+        earlier `clip_master_grads`. Despite its name it copies nothing, and it waits for the GPU.
+        """
         self._found = None
         self._findings()
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
-        """Have the step clip. Returns the norm before clipping, or -1 after an overflow."""
+        """Make the next `step()` clip the unscaled gradients. `.grad` itself is not changed.
+
+        Args:
+            max_norm: the largest total norm to allow. It must be finite and above 0.
+            norm_type: the order of the norm, such as 2 or `math.inf`.
+
+        Returns:
+            The norm of the unscaled gradients before clipping, or -1 after an overflow.
+        """
         checks.positive("max_norm", max_norm)
         found = self._findings()
         if self.overflow:
@@ -86,7 +140,11 @@ class FP16_Optimizer(Wrapper):
         return measured.norm
 
     def inspect_master_grad_data(self) -> list[list[Tensor | None]] | None:
-        """Copies of the gradients as the step will take them; None after an overflow."""
+        """Return fp32 copies of the gradients, unscaled and clipped as the step will use them.
+
+        There is one list for each group, with None for a parameter that has no gradient. After an
+        overflow, the result is None.
+        """
         if self._findings().overflow:
             return None
         return [
@@ -95,7 +153,18 @@ class FP16_Optimizer(Wrapper):
         ]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """A closure is called again after an overflow, as long as the scale can still fall."""
+        """Update the loss scale, and take a step unless the gradients have overflowed.
+
+        Afterwards, `overflow` tells whether the step was skipped.
+
+        Args:
+            closure: a function that calls this wrapper's `zero_grad()` and `backward(loss)`, and
+                returns the loss. After an overflow it is called again, as long as the scale can
+                still fall. It is not passed to the wrapped optimizer, so L-BFGS does not work.
+
+        Returns:
+            The closure's last result, or None without a closure.
+        """
         while True:
             with torch.enable_grad():
                 loss = closure and closure()
@@ -111,7 +180,11 @@ class FP16_Optimizer(Wrapper):
                 return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """The scaler is a dict here, so that the checkpoint loads with `weights_only=True`."""
+        """Return the wrapped optimizer's state, the masters and the scaler, under Megatron's keys.
+
+        Megatron saves the scaler object itself. Here it is a dict, so that the checkpoint loads
+        with `weights_only=True`.
+        """
         return {
             "loss_scaler": dict(vars(self.loss_scaler)),
             "dynamic_loss_scale": self.dynamic_loss_scale,
@@ -122,18 +195,24 @@ class FP16_Optimizer(Wrapper):
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load a checkpoint of this class or of Megatron's, including its loss scaler.
+
+        The model's own weights are not written, so load the model's checkpoint too.
+        """
         dynamic, saved = state_dict["dynamic_loss_scale"], state_dict["loss_scaler"]
         scaler = DynamicLossScaler() if dynamic else LossScaler()
-        # Megatron saves the object itself.
+        # Megatron's checkpoints hold the scaler object itself, and ours a dict of its attributes.
         vars(scaler).update(saved if isinstance(saved, Mapping) else vars(saved))
         self._masters.load(state_dict["optimizer_state_dict"], state_dict["fp32_from_fp16"])
         self.loss_scaler, self.dynamic_loss_scale = scaler, dynamic
         self.overflow, self._found = state_dict["overflow"], None
 
     def _model_params_to_master_params(self) -> None:
+        """Reset the masters to the weights. Megatron's scripts call this after loading a model."""
         self._masters.reset()
 
     def _findings(self) -> Inspection:
+        """Return the gradients' statistics, measuring them once. Raise if they have gone stale."""
         if self._found is None:
             self._divisor = float(self.loss_scale)
             self._found = self._inspect(self._divisor)

@@ -1,4 +1,8 @@
-"""The two ways in which a wrapper gives 16-bit weights their masters, and takes a step."""
+"""How a Megatron wrapper keeps fp32 master weights for 16-bit parameters, and steps them.
+
+fusedopt's optimizers keep the masters in their own state. Any other optimizer is given fp32 copies
+as its parameters.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,7 @@ from fusedopt.state.types import Gradients
 Groups = Sequence[Sequence[Tensor]]
 
 _MASTER = MASTER_KEYS[Master.COPY]
+# The attributes by which Megatron describes a parameter's sharding. An fp32 copy needs them too.
 _MEGATRONS_MARKS = (
     "model_parallel",
     "tensor_model_parallel",
@@ -26,45 +31,50 @@ _MEGATRONS_MARKS = (
 
 
 def has_16_bits(param: Tensor) -> bool:
+    """Whether `param` needs a master weight, because it is trainable and is fp16 or bf16."""
     return param.requires_grad and param.dtype in (torch.float16, torch.bfloat16)
 
 
 class Masters(ABC):
+    """The master weights of a wrapped optimizer. `Masters.around` picks the implementation."""
+
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
         self._backed = {p for g in optimizer.param_groups for p in g["params"] if has_16_bits(p)}
 
     def backs(self, weight: Tensor) -> bool:
-        """Whether it has a master. Freezing it later does not take that away."""
+        """Whether `weight` has a master. It keeps its master if it is frozen later."""
         if has_16_bits(weight):
             self._backed.add(weight)
         return weight in self._backed
 
     @staticmethod
     def around(optimizer: torch.optim.Optimizer) -> Masters:
+        """Give `optimizer` master weights, which changes it in place, and return their manager."""
         return _Fused(optimizer) if isinstance(optimizer, FusedOptimizer) else _Copied(optimizer)
 
     @abstractmethod
     def weights(self) -> Groups:
-        """The model's own parameters, by group."""
+        """Return the model's own parameters, as one list for each group."""
 
     @abstractmethod
     def values(self) -> Groups:
-        """The masters of those that have 16 bits."""
+        """Return the fp32 masters of the 16-bit parameters, as one list for each group."""
 
     @abstractmethod
     def step(self, gradients: Gradients, scale: float) -> None:
-        """On `gradients(weight) / scale`."""
+        """Step the optimizer on `gradients(weight) / scale`, updating both masters and weights."""
 
     @abstractmethod
     def reset(self) -> None:
-        """To the weights as they are now."""
+        """Make each master equal to its weight's current value."""
 
     @abstractmethod
     def inner_state_dict(self) -> dict[str, Any]:
-        """As that of an optimizer over the masters themselves."""
+        """Return the optimizer's checkpoint without the masters, which Megatron saves apart."""
 
     def load(self, inner: dict[str, Any], values: Groups) -> None:
+        """Load the results of `inner_state_dict` and `values`, if the masters' shapes match."""
         shapes = [[p.shape for p in group if self.backs(p)] for group in self.weights()]
         if shapes != [[value.shape for value in group] for group in values]:
             raise ValueError("the checkpoint's master weights are not those of these parameters")
@@ -75,7 +85,7 @@ class Masters(ABC):
 
 
 class _Fused(Masters):
-    """The optimizer keeps the masters, and its one step does everything."""
+    """For fusedopt's optimizers, which keep the masters, and unscale and copy within their step."""
 
     optimizer: FusedOptimizer
 
@@ -117,14 +127,15 @@ class _Fused(Masters):
         ):
             indices = (i for i, p in zip(saved["params"], weights, strict=False) if self.backs(p))
             for index, master in zip(indices, masters, strict=False):
-                # With no state it has not been stepped, and its master is its weight.
+                # A parameter without state has never been stepped, so its master equals its weight,
+                # and the first step will create it.
                 if states.get(index):
                     states[index] = {**states[index], _MASTER: master}
         self.optimizer.load_state_dict({**inner, "state": states})
 
 
 class _Copied(Masters):
-    """Any other optimizer is handed fp32 copies in place of the weights, as Megatron does."""
+    """For any other optimizer, whose 16-bit parameters are replaced with fp32 copies."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
@@ -175,6 +186,7 @@ class _Copied(Masters):
                 master.copy_(value)
 
     def _adopt_new_weights(self) -> None:
+        """Replace each 16-bit parameter with an fp32 copy, also in groups that were added later."""
         state = self.optimizer.state
         for params in (group["params"] for group in self.optimizer.param_groups):
             for index, weight in enumerate(params):

@@ -1,4 +1,4 @@
-"""What all the wrappers share: one look at the gradients of a model-parallel model."""
+"""The base of Megatron's wrappers, which measures the gradients of a model-parallel model."""
 
 from __future__ import annotations
 
@@ -15,24 +15,31 @@ from fusedopt.step import tensor_lists
 
 
 class Inspection(NamedTuple):
+    """Statistics of the whole model's gradients, which are the same on all model-parallel ranks."""
+
     overflow: bool
-    #: Of the unscaled gradients.
+    #: The norm of the unscaled gradients.
     norm: float
     zeros: float
 
     def excess(self, max_norm: float) -> float:
-        """What clipping divides the gradients by."""
+        """Return the number, at least 1, that clipping to `max_norm` divides the gradients by."""
         return max(1.0, (self.norm + 1e-6) / max_norm)
 
 
 class Wrapper:
-    """Every wrapper takes these keywords.
+    """The base of Megatron's wrappers. It is not a `torch.optim.Optimizer` itself.
 
     Args:
-        model_parallel_group: the processes that hold different parts of the model. The default
-            is that of Megatron's `mpu`, if it is initialised, and otherwise this process alone.
-        tensor_parallel_group: those among them that replicate each parameter not marked as
-            `tensor_model_parallel`. The default is Megatron's, and otherwise all of them.
+        optimizer: the optimizer to wrap, built on the model's own parameters. One of fusedopt's has
+            its master weights switched on. Any other has its 16-bit parameters replaced with fp32
+            copies. `OnebitAdam` is refused.
+        model_parallel_group: the process group whose ranks hold different parts of the model, and
+            over which the overflow check and the gradient norm are reduced. The default is
+            Megatron's group if its `mpu` is initialised, and otherwise this process alone.
+        tensor_parallel_group: the ranks of `model_parallel_group` that hold copies of each
+            parameter not marked `tensor_model_parallel`, so that the norm counts it once. The
+            default is all of them. Pass it only together with `model_parallel_group`.
     """
 
     params_have_main_grad = False
@@ -52,6 +59,7 @@ class Wrapper:
 
     @property
     def state(self) -> Any:
+        """The wrapped optimizer's `state`."""
         return self.optimizer.state
 
     @state.setter
@@ -60,6 +68,7 @@ class Wrapper:
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The wrapped optimizer's `param_groups`. Set the learning rate through them."""
         return self.optimizer.param_groups
 
     @param_groups.setter
@@ -68,14 +77,21 @@ class Wrapper:
 
     @property
     def fp16_groups(self) -> Groups:
+        """The model's fp16 and bf16 parameters that have masters, as a list for each group."""
         return [[p for p in group if self._masters.backs(p)] for group in self._masters.weights()]
 
     @property
     def fp32_from_fp16_groups(self) -> Groups:
+        """The fp32 master weights of `fp16_groups`, in the same order.
+
+        With one of fusedopt's optimizers, these are copies before a parameter's first step, and
+        under `master_weights="split"`.
+        """
         return self._masters.values()
 
     @property
     def fp32_from_fp32_groups(self) -> Groups:
+        """The trainable parameters that need no master weights, as a list for each group."""
         return [
             [p for p in g if p.requires_grad and not self._masters.backs(p)]
             for g in self._masters.weights()
@@ -97,7 +113,11 @@ class Wrapper:
                 weight.grad.detach_().zero_()
 
     def _inspect(self, scale: float, zeros: bool = False, norm_type: float = 2) -> Inspection:
-        """One read of the gradients, one all-reduce and one wait for the device."""
+        """Measure the gradients divided by `scale`, and count their zeros if `zeros` is set.
+
+        Every model-parallel rank must call this. It makes one all-reduce and waits for the device
+        once. For the 2-norm, it reads the gradients once.
+        """
         group, replicas = self._process_groups()
         first_replica = replicas is None or distributed.get_rank(replicas) == 0
         pairs = [
@@ -134,6 +154,7 @@ class Wrapper:
         )
 
     def _process_groups(self) -> tuple[Any, Any]:
+        """Return the model-parallel and tensor-parallel groups. None means this process alone."""
         group, replicas = self._groups
         for name in (
             ("megatron.core.parallel_state", "megatron.mpu", "mpu") if group is None else ()
@@ -148,6 +169,7 @@ class Wrapper:
 
 
 def _counts_here(weight: Tensor, first_replica: bool) -> bool:
+    """Whether this rank adds the weight's gradient to the norm, which counts each copy once."""
     sharded = getattr(weight, "tensor_model_parallel", False) or getattr(
         weight, "model_parallel", False
     )

@@ -10,7 +10,7 @@ NATIVE_SOURCES := $(wildcard csrc/*/* cmake/*) CMakeLists.txt setup.py pyproject
 HANDWRITTEN_CPP := $(filter-out csrc/generated/%,$(wildcard csrc/*/* tests/support/cuda_shim/* benchmarks/*.cpp))
 TOOL := $(if $(VENV),$(VENV)/bin/)
 
-.PHONY: build demo test lint format generate faults bench kernel-report clean
+.PHONY: build demo docs test lint format generate faults bench kernel-report clean
 .PHONY: requirements-check install-check gpu-check
 
 build: $(BUILT)
@@ -34,6 +34,9 @@ format: $(DEV_PACKAGES)
 
 generate: $(DEMO_PACKAGES)
 	PYTHONPATH=. $(PYTHON) tools/generate.py
+
+docs: $(DEV_PACKAGES)
+	NO_MKDOCS_2_WARNING=1 PYTHONPATH=. $(TOOL)mkdocs build
 
 faults: $(DEV_PACKAGES) build
 	$(PYTHON) tools/plant_faults.py $(ARGS)

@@ -3,6 +3,7 @@
 docs/installation.md lists the environment variables that it reads.
 """
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -60,6 +61,18 @@ def require_compiler() -> None:
         )
 
 
+def warn_of_no_cuda() -> None:
+    """pip hides a build's output unless it is given -v, so this also goes to the terminal."""
+    notice = (
+        "fusedopt is built without its CUDA kernels, so GPUs will use Triton 3.6 or newer. With "
+        "torch 2.6 to 2.9, Triton is too old, and a GPU runs the SLOW reference: upgrade torch, or "
+        "install again with nvcc in PATH. `python -m fusedopt info` shows what will run."
+    )
+    print(notice, file=sys.stderr)
+    with contextlib.suppress(OSError), open("/dev/tty", "w") as terminal:
+        print(f"\n{notice}", file=terminal)
+
+
 class CMakeBuild(build_ext):
     """Builds every module in one CMake run. Whether there is a CUDA module is up to CMake."""
 
@@ -95,6 +108,8 @@ class CMakeBuild(build_ext):
             for directory in (package.parent, *[ROOT] * self.editable_mode):
                 (directory / self.get_ext_filename(extension.name)).unlink(missing_ok=True)
         subprocess.run([cmake, "--install", str(build), "--prefix", str(package)], check=True)
+        if not any(package.glob("_cuda*")):
+            warn_of_no_cuda()
 
 
 MODULES = [
@@ -103,7 +118,7 @@ MODULES = [
     Extension("fusedopt._cuda", [], optional=True),
 ]
 
-setup(
-    ext_modules=MODULES if setting("FUSEDOPT_NATIVE", "ON", "OFF") == "ON" else [],
-    cmdclass={"build_ext": CMakeBuild},
-)
+IS_NATIVE = setting("FUSEDOPT_NATIVE", "ON", "OFF") == "ON"
+if not IS_NATIVE and {"bdist_wheel", "editable_wheel"}.intersection(sys.argv):
+    warn_of_no_cuda()
+setup(ext_modules=MODULES if IS_NATIVE else [], cmdclass={"build_ext": CMakeBuild})

@@ -87,6 +87,9 @@ def main() -> None:
     write_pages(ROOT)
     for device, run in published(ROOT).items():
         charts.draw(run, ROOT / f"docs/{device}.png")
+    # The README shows a GPU's results if there are any.
+    if runs := published(ROOT):
+        charts.draw(runs.get("cuda") or runs["cpu"], ROOT / "docs/headline.png", "AdamW/gpt2/mixed")
 
 
 if __name__ == "__main__":

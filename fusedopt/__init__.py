@@ -24,4 +24,5 @@ __version__ = "0.1.0"
 if not typing.TYPE_CHECKING:
     __all__ = ["FusedOptimizer", "Rule", "create", "reference", "weight_decay_groups"]
     __all__ += ["clip_grad_norm_", "multi_tensor_applier", "multi_tensor_l2norm"]
-    __all__ += ["multi_tensor_scale", "muon_groups", *optim.CLASSES]
+    __all__ += ["multi_tensor_scale", "muon_groups"]
+    __all__.extend(optim.CLASSES)

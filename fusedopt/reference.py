@@ -19,5 +19,6 @@ if TYPE_CHECKING:
 else:
     __all__ = list(CLASSES)
     for _name, _fused in CLASSES.items():
-        _members = {"__module__": __name__, "__doc__": f"`fusedopt.{_name}` in plain PyTorch."}
+        _help = f"`fusedopt.{_name}` in plain PyTorch, always on the reference back end."
+        _members = {"__module__": __name__, "__doc__": f"{_help}\n\n{_fused.__doc__}"}
         globals()[_name] = type(_name, (_fused, _Reference), _members)

@@ -1,10 +1,17 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and `help()` explains every class. `make docs` checks the links."""
 
+import doctest
+import inspect
 import re
 
 import pytest
+import torch
 
-from tests.support.environment import ROOT
+import fusedopt
+from fusedopt.compat import bitsandbytes, deepspeed, transformer_engine
+from fusedopt.optim import CLASSES
+from fusedopt.optim.shared_help import KEYWORDS
+from tests.support.environment import ROOT, imported, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
@@ -12,24 +19,56 @@ EXAMPLES = [
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]
+PUBLIC = [*CLASSES.values(), transformer_engine.FusedAdam, deepspeed.FusedAdam]
+PUBLIC += [kind for name, kind in vars(bitsandbytes).items() if name.endswith("8bit")]
+
+pytestmark = pytest.mark.filterwarnings("ignore:fusedopt is using its slow reference")
 
 
-@pytest.mark.filterwarnings("ignore:fusedopt is using its slow reference")
+@pytest.mark.filterwarnings("ignore::UserWarning:(torch|transformers|peft)")
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_example(code):
-    scope = {}
+def test_example(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for package in {"transformers", "peft"}.intersection(code.split()):
+        imported(package)
+    if code.startswith("# torchrun"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        (tmp_path / "example.py").write_text(f"{code}\nassert optimizer.state\n")
+        python("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "example.py")
+        return
+    # A dataclass looks its module up by name.
+    scope = {"__name__": __name__}
     exec(code, scope)
     assert scope["optimizer"].state, "the example took no step"
 
 
-def test_links():
-    for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), (page.name, path)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert anchor in [h.lower().replace(" ", "-") for h in headings], (
-                    page.name,
-                    anchor,
-                )
+def arguments_of(kind):
+    parameters = inspect.signature(kind.__init__).parameters.values()
+    return {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+
+
+def test_the_shared_keywords_are_those_of_the_base_class():
+    assert arguments_of(fusedopt.FusedOptimizer) == {"self", "params", "defaults", *KEYWORDS}
+
+
+@pytest.mark.parametrize("kind", PUBLIC, ids=lambda kind: kind.__name__)
+def test_help_explains_every_argument_once_and_its_example_runs(kind):
+    for name in (arguments_of(kind) | KEYWORDS.keys()) - {"self", "params"}:
+        assert len(re.findall(rf"^    {name}: ", kind.__doc__, re.MULTILINE)) == 1, name
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    scope = dict(torch=torch, fusedopt=fusedopt, model=model, __name__=__name__)
+    for example in doctest.DocTestParser().get_examples(kind.__doc__):
+        exec(example.source, scope)
+    assert isinstance(scope["optimizer"], kind)
+
+
+def test_repr_shows_the_back_end_and_the_storage():
+    optimizer = fusedopt.AdamW([param := torch.ones(2)], state_dtype="8bit")
+    assert "Back end: auto, and no step so far" in repr(optimizer)
+    param.grad = torch.ones(2)
+    optimizer.step()
+    assert (
+        "Back end: cpu, in the last step\nStorage: master_weights=True, state_dtype='8bit'"
+        in repr(optimizer)
+    )
+    assert "Parameter Group 0" in repr(optimizer)

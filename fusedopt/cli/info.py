@@ -12,6 +12,11 @@ from fusedopt.backends.native import import_native
 from fusedopt.backends.triton.support import import_triton
 from fusedopt.plan import snapshot
 
+_CURES = {
+    "cpu": "Install fusedopt again with a C++ compiler.",
+    "cuda": "Install fusedopt again with nvcc in PATH, or upgrade to torch 2.10 for its Triton.",
+}
+
 
 def run() -> None:
     print(
@@ -50,4 +55,8 @@ def _report(device: torch.device, title: str) -> None:
             print(f"  {name:<10} unavailable: {backend}")
         else:
             print(f"  {name:<10} {'available' if chosen else 'chosen'}: {backend.describe()}")
+            if name == "reference" and not chosen:
+                print(
+                    f"  WARNING: no kernels run here, so every step is slow. {_CURES[device.type]}"
+                )
             chosen = True

@@ -26,6 +26,7 @@ from fusedopt.distributed import flattening
 from fusedopt.lang import Rule
 from fusedopt.optim import checks
 from fusedopt.optim.reports import Reports
+from fusedopt.optim.shared_help import with_shared_keywords
 from fusedopt.optim.unpickling import rebuild_from_foreign_pickle
 from fusedopt.plan.options import NO_CLIPPING, OptionTable, ReadGroup
 from fusedopt.state import checkpoint, loading, plain
@@ -60,28 +61,10 @@ construction_observers: list[Callable[[FusedOptimizer], None]] = []
 
 
 class FusedOptimizer(Reports, ScalerAwareOptimizer):
-    """The base of every optimizer here. All of them take these keywords.
+    """The base class of every optimizer here: a `torch.optim.Optimizer` whose step is fused.
 
     Args:
-        backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
-        master_weights: for 16-bit parameters. True keeps an fp32 copy; "split" keeps the same
-            value as a bf16 weight and 16 more bits.
-        state_dtype: torch.float32, torch.bfloat16 or "8bit". The last two round stochastically.
-        stochastic_rounding: for bf16 weights that no master backs.
-        rounding_seed: of all stochastic rounding. Replicas of a model need the same one.
-        max_grad_norm: clip by the norm of all gradients, inside the step. None or 0 is off.
-        max_tensor_grad_norm: clip each gradient by its own norm. This also works inside backward.
-        skip_nonfinite: write nothing if any gradient is infinite or NaN.
-        skip_spikes: also skip a step whose gradient norm is this many standard deviations, such
-            as 6.0, above the mean of the last 128.
-        track_norms: measure each tensor's gradient, weight and update, for `tensor_norms()`.
-        capturable: allow capture in a CUDA graph. Each group's lr becomes a device tensor.
-        maximize: climb the gradient.
-        fused: let `torch.amp.GradScaler` leave unscaling and skipping to the step.
-        foreach: accepted, as torch's optimizers accept it; it changes nothing.
-        differentiable: must be False.
-
-    A group may have its own `master_weights`, `state_dtype` and `stochastic_rounding`.
+        defaults: a subclass passes the default of each of its groups' options.
     """
 
     #: A check for each option of a group.
@@ -118,6 +101,11 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
     _saved_groups: list[Group] | None = None
     #: During construction: the parameters and rates of the groups so far, by id.
     _taken: dict[int, Any] | None = None
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if cls.__doc__ and cls.__module__.startswith("fusedopt."):
+            cls.__doc__ = with_shared_keywords(cls.__doc__)
 
     def __init__(
         self,
@@ -169,6 +157,13 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         del self._taken
         for observe in construction_observers:
             observe(self)
+
+    def __repr__(self) -> str:
+        used = " and ".join(sorted(self.backends_used))
+        backend = f"{used}, in the last step" if used else f"{self.backend}, and no step so far"
+        storage = ", ".join(f"{name}={getattr(self, name)!r}" for name in STORAGE_SETTINGS)
+        title, groups = super().__repr__().split("(", 1)
+        return f"{title}(\nBack end: {backend}\nStorage: {storage}{groups}"
 
     # What an optimizer defines. A step calls `_check_group`, `_rule` and `_rule_options` only when
     # a group has changed, so they may depend on nothing else. A new positive `lr` does not count as
@@ -236,7 +231,11 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
 
     @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient. `.grad` is left as it was."""
+        """Update every parameter that has a gradient, and leave `.grad` as it was.
+
+        Args:
+            closure: recomputes the loss and its gradients before the step, which returns that loss.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -385,7 +384,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
             )
 
     def master_param(self, param: Tensor) -> Tensor:
-        """A copy of the full-precision value that `param` stands for."""
+        """An fp32 copy of the master weight of `param`, or of `param` itself if it has none."""
         if param not in self.state:
             self._group_of(param, "master_param")
         return full_precision(self.state.get(param, {}), param)
@@ -610,3 +609,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
 
     def _parameters(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
+
+
+# `__init_subclass__` does this for the subclasses. Under `python -OO` there are no docstrings.
+FusedOptimizer.__doc__ = FusedOptimizer.__doc__ and with_shared_keywords(FusedOptimizer.__doc__)

@@ -3,6 +3,7 @@ import re
 import torch
 
 import fusedopt
+from fusedopt.backends import selection
 from fusedopt.cli import check, info
 from tests.support.environment import python
 
@@ -21,6 +22,15 @@ def test_info_says_when_torch_is_too_old_for_the_fast_snapshot(monkeypatch, caps
     monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None, raising=False)
     info.run()
     assert re.search("fast snapshot: unavailable.*upgrade torch", capsys.readouterr().out)
+
+
+def test_info_warns_of_a_gpu_that_has_no_kernels(monkeypatch, capsys):
+    real = selection.availability
+    monkeypatch.setattr(
+        selection, "availability", lambda n, d: real(n, d) if n == "reference" else "too old"
+    )
+    info._report(torch.device("cuda", 0), "a GPU")
+    assert re.search("WARNING.*every step is slow.*nvcc.*torch 2.10", capsys.readouterr().out)
 
 
 def test_check_passes():

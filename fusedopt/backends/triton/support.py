@@ -42,7 +42,7 @@ def import_triton() -> Any:
         ) from error
     if release(triton.__version__) < OLDEST_TRITON:
         raise UnavailableError(
-            f"it needs Triton 3.6 or newer, not {triton.__version__}; upgrade torch"
+            f"it needs Triton 3.6 or newer, not {triton.__version__}; upgrade to torch 2.10"
         )
     return triton
 

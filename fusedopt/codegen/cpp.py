@@ -46,7 +46,7 @@ class _CppPrinter(Printer):
     def literal(self, number: float, varies: bool) -> str:
         text = repr(number) if math.isfinite(number) else repr(number).upper()
         text = text.replace("INF", "HUGE_VAL").replace("NAN", "double(NAN)")
-        # Rounded from float64, as every other coefficient is.
+        # A per-element constant is rounded from its float64 value, as a coefficient is.
         return f"float({text})" if varies else text
 
     def declaration(self, node: Node, name: str, expression: str) -> str:
@@ -56,7 +56,8 @@ class _CppPrinter(Printer):
 def headers(rules: Mapping[Rule, Mapping[Program, bool]]) -> dict[str, str]:
     """The headers for csrc/generated, by file name.
 
-    For each rule, `rules` has its programs and whether each is compiled in full.
+    `rules` maps each rule to its programs, and each program to whether it is compiled in full. The
+    other programs are "rare": they get no CUDA kernels, and only the CPU's general loops.
     """
     files = {}
     lists: dict[str, list[str]] = {
@@ -173,7 +174,7 @@ def _stage(program: Program, index: int, in_full: bool) -> list[str]:
 
 
 def _constants(program: Program, stage: Stage) -> Iterator[str]:
-    """Those of csrc/core/stage.h that are not zero."""
+    """The constants in which this stage differs from `StageDefaults` in csrc/core/stage.h."""
     slots = program.slots[stage.extent]
     if stage.extent != ELEMENTS or stage.operands:
         walk = "kTiles" if stage.operands else "kLines"
@@ -208,14 +209,14 @@ def _constants(program: Program, stage: Stage) -> Iterator[str]:
 
 
 def _function(name: str, body: Sequence[str], **types: str) -> list[str]:
-    """An argument that the body does not use stays unnamed, or the compiler would warn."""
+    """Print a member function. Unused arguments get no name, or the compiler would warn."""
     used = set(re.findall(r"\b(\w+)[.[]", "\n".join(body)))
     arguments = ", ".join(kind + f" {word}" * (word in used) for word, kind in types.items())
     return ["", f"static FUSEDOPT_INLINE void {name}({arguments}) {{", *indent(body, 2), "}"]
 
 
 def _field_name(node: Node) -> str:
-    """For an unnamed coefficient: a switch takes the name of the option that it tests."""
+    """A name for a coefficient that has none. A test of the option `x` is called `has_x`."""
     first = node.args[0] if node.args else None
     if node.op == "ne" and isinstance(first, Node) and first.name:
         return f"has_{first.name}"

@@ -1,4 +1,4 @@
-"""What the printers share: nodes in, straight-line code out."""
+"""The base of the C++ and Triton printers, which turn nodes into straight-line code."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ class Printer:
         raise NotImplementedError
 
     def spelling(self, node: Node) -> str | None:
-        # A line's value comes to the elements already spread.
+        # The engine has already broadcast a line's value to the elements.
         if node.op == "spread" and isinstance(node.args[0], Node) and node.args[0].kind.varies:
             return "{0}"
         return self.spellings.get(node.op)
 
     def claim(self, wanted: str) -> str:
-        """An unused identifier like `wanted`."""
+        """Reserve and return an identifier: `wanted`, with a number appended if it is taken."""
         name, count = wanted, 1
         while name in self._taken:
             count += 1
@@ -51,9 +51,10 @@ class Printer:
         self._texts[node] = text
 
     def compute(self, roots: Sequence[Node | float], varies: bool) -> list[str]:
-        """Declare what is named or used twice, and return an expression for each root.
+        """Return an expression for each root, and append the declarations that it needs to `lines`.
 
-        Every read is declared, so the caller may store the results in any order.
+        A node gets a variable if it has a name, is used twice, or reads an input. Since all inputs
+        are copied to variables first, the caller may store the results in any order.
         """
         nodes = [node for node in ancestors(roots, self._texts) if node not in self._texts]
         uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])

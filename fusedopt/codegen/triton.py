@@ -58,7 +58,8 @@ class _TritonPrinter(Printer):
 def stage_source(program: Program, index: int) -> str:
     """Source of `prologue_<id>` and `sweep_<id>`, which need `triton`, `tl` and `powi`.
 
-    Each takes tuples and returns a pair of tuples. Slots that are not stored pass through.
+    The prologue returns the coefficients and the per-tensor state. The sweep returns the slots and
+    the terms. Each result is a tuple, in which whatever the stage does not store is unchanged.
     """
     stage, rule = program.stages[index], program.rule
     prologue, sweep = _TritonPrinter(), _TritonPrinter()
@@ -69,7 +70,8 @@ def stage_source(program: Program, index: int) -> str:
     prologue.lines.append(f"return {_tuple(results[:count])}, {scalars}")
 
     for slot, node in enumerate(stage.coefficients):
-        # As an integer: the interpreter broadcasts a comparison of floats as floats.
+        # A condition is tested as an integer, because Triton's interpreter gives floats when it
+        # broadcasts a comparison of floats.
         sweep.provide(node, f"(k[{slot}].to(tl.int32) != 0)" if node.kind.boolean else f"k[{slot}]")
     for operand, node in enumerate(stage.line_inputs):
         sweep.provide(node, f"lines[{operand}]")

@@ -1,4 +1,10 @@
-"""The language that optimizer rules are written in."""
+"""The language that optimizer rules are written in. Start with `help(Rule)`.
+
+A rule computes with `Value` objects, using Python's operators and the functions here. A value is
+per-tensor (an option, `x.step`, a norm), per-element (`x.param`, `x.grad`, most state), or per-line
+(one number for each row, each column, or each index of an axis). Values of different sorts
+broadcast against each other. docs/writing-a-rule.md is the guide.
+"""
 
 from fusedopt.lang.contents import MAGNITUDES, SIGNED, SQUARES, Contents
 from fusedopt.lang.elementary import cbrt, exp, log, power

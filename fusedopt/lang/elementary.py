@@ -15,10 +15,14 @@ _LN2 = 0.6931471805599453
 
 
 def cbrt(value: Value) -> Value:
-    """The cube root of each element, within 2 units in the last place."""
+    """The cube root of a per-element or per-line value, within 2 units in the last place.
+
+    For a per-tensor value, use `power(value, 1 / 3)`.
+    """
     if extent_of(value) == TENSOR:
         raise RuleError("cbrt takes elements: for a per-tensor value write power(value, 1 / 3)")
-    # The first guess is read off the exponent, which a denormal lacks.
+    # The first guess comes from the exponent's bits, which a denormal lacks, so tiny values are
+    # scaled up first.
     tiny = abs(value) < 2.0**-96
     scaled = value * where(tiny, 2.0**48, 1)
     third = abs(scaled) * (1 / 3)
@@ -33,7 +37,11 @@ def cbrt(value: Value) -> Value:
 
 
 def power(base: Operand, exponent: Value) -> Value:
-    """For per-tensor values, to about 13 digits. `base` is finite and at least 0."""
+    """`base` to the power `exponent`, to about 13 digits, as in `power(x.step, o.decay_rate)`.
+
+    Both must be per-tensor values, though `base` may also be a Python number. `base` must be
+    finite, and a negative `base` gives NaN. For a whole exponent, `powi` is cheaper.
+    """
     if extent_of(base, exponent) != TENSOR:
         raise RuleError("power takes per-tensor values: for elements write g * g, sqrt or cbrt")
     base = base if isinstance(base, Value) else where(exponent, base, base)
@@ -42,14 +50,21 @@ def power(base: Operand, exponent: Value) -> Value:
 
 
 def exp(value: Value) -> Value:
-    """e to the power of a per-tensor value, to about 13 digits. Below 1e-307 it is 0."""
+    """e to the power of a per-tensor value, to about 13 digits.
+
+    Results near the ends of float64's range become 0 (below about 2e-308) or infinity (above about
+    4e307).
+    """
     _require_per_tensor("exp", value)
     exponent = value * (1 / _LN2)
     return where(exponent < -1022, 0, where(exponent > 1022, math.inf, _exp2(exponent)))
 
 
 def log(value: Value) -> Value:
-    """The natural logarithm of a per-tensor value, to about 13 digits."""
+    """The natural logarithm of a per-tensor value, to about 13 digits.
+
+    It is -inf for 0, and NaN for a negative value.
+    """
     _require_per_tensor("log", value)
     # `_log2` reads the exponent off the bits, which fails at both ends of the range.
     shift = where(value < 2.0**-1000, 100, where(value > 2.0**1000, -100, 0))
@@ -88,7 +103,7 @@ def _polynomial(argument: Value, coefficients: list[float]) -> Value:
 
 
 def _rounded(value: Value) -> Value:
-    """At this size a float64 has no places left for a fraction."""
+    """Round to a whole number, by adding a constant so large that float64 drops the fraction."""
     return (value + 1.5 * 2.0**52) - 1.5 * 2.0**52
 
 

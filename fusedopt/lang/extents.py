@@ -8,6 +8,13 @@ from typing import NamedTuple
 
 
 class Extent(NamedTuple):
+    """What a value varies over, such as `ROWS`, `COLUMNS` or `axis(0)`.
+
+    Pass an extent to `total`, `mean`, `norm` or `peak` to get one result for each such line, or
+    name it in `Rule.line_state`. `ROWS` and `COLUMNS` are those of each matrix in the last two
+    axes: for a parameter of shape (8, 3, 5), `ROWS` has 8 * 3 values and `COLUMNS` has 8 * 5.
+    """
+
     name: str
     axis: int | None = None
 
@@ -36,7 +43,7 @@ class Extent(NamedTuple):
         return tuple(size if axis in kept else 1 for axis, size in enumerate(shape))
 
     def numel(self, shape: Sequence[int]) -> int:
-        """How many values there are."""
+        """How many values of this extent a tensor of `shape` has, such as its number of rows."""
         return math.prod(self.broadcast_shape(shape))
 
     def length(self, shape: Sequence[int]) -> int:
@@ -45,18 +52,26 @@ class Extent(NamedTuple):
         return math.prod(size for axis, size in enumerate(shape) if axis not in kept)
 
     def state_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """As upstream optimizers keep it: state for one axis has the parameter's rank."""
+        """The shape of a state with this extent, as other libraries' checkpoints have it.
+
+        State for `axis(j)` keeps the other axes with size 1. State for rows or columns drops the
+        reduced axis.
+        """
         if self.axis is not None:
             return self.broadcast_shape(shape)
         return tuple(shape[axis] for axis in self.kept_axes(len(shape)))
 
 
-#: The consecutive elements of 8-bit state that share an exponent.
+#: How many consecutive elements of 8-bit state share one exponent.
 BLOCK = 32
 
 
 class Blocks(Extent):
-    """The extent of those exponents. It keeps the axes before `axis`, and joins all the others."""
+    """The extent of the exponents of 8-bit state, which have one value for each block.
+
+    The exponents keep the parameter's axes before `axis`. The remaining axes are flattened into
+    one, which counts blocks.
+    """
 
     axis: int
 
@@ -69,13 +84,17 @@ class Blocks(Extent):
 
 TENSOR = Extent("tensor")
 ELEMENTS = Extent("elements")
-#: Of each matrix in the last two axes.
+#: The rows and the columns of each matrix in a tensor's last two axes.
 ROWS = Extent("rows")
 COLUMNS = Extent("columns")
 
 
 def axis(index: int) -> Extent:
-    """A value for each index of one axis, counted from 0."""
+    """The extent with one value for each index of axis `index`, which counts from 0.
+
+    For a convolution's weight, `yield norm(x.grad, axis(0))` gives a norm for each output channel.
+    A rule may use either `axis`, or `ROWS` and `COLUMNS`, but not both.
+    """
     if index < 0:
         raise ValueError("axes count from 0; for the last two there are ROWS and COLUMNS")
     return Extent(f"axis{index}", index)

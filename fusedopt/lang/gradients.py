@@ -9,10 +9,14 @@ from fusedopt.lang.values import Value
 
 @dataclass(frozen=True)
 class GradStatistics(Rule):
-    """The one extra read that clipping and skipping need: the squares, and a test of finiteness."""
+    """Reads each gradient before the update, for clipping and skipping.
+
+    The first sum is that of the unscaled gradient's squares. The second is 0 if the gradient is
+    finite, and NaN otherwise.
+    """
 
     counts_steps = False
-    #: Count the zeros too.
+    #: Whether a third sum counts the gradient's zeros.
     zeros: bool = False
 
     def grad_factor(self, x: Parameter, o: Options) -> Value:
@@ -26,7 +30,7 @@ class GradStatistics(Rule):
 
 
 class WeightNorm(Rule):
-    """The two sums of `track_norms` for a step that is skipped, and so runs no other sweep."""
+    """Computes the two sums of `track_norms` in a skipped step, where the update does not run."""
 
     counts_steps = False
 
@@ -35,7 +39,10 @@ class WeightNorm(Rule):
 
 
 class Scale(Rule):
-    """Copies the gradient, times a factor, into the parameter, and tests it for finiteness."""
+    """Sets the parameter to the gradient times a factor.
+
+    The rule's one sum is NaN if the gradient is not finite, and 0 otherwise.
+    """
 
     counts_steps = False
 

@@ -15,20 +15,29 @@ from fusedopt.lang.values import Kind
 
 @dataclass(eq=False)
 class Node:
-    """A primitive applied to `args`; or, with no `args`, a read of number `slot` of source `op`."""
+    """One value in a traced rule.
+
+    A node with `args` is the primitive `op` applied to them. A node without `args` is an input:
+    `op` then names its source, such as "option" or "slot", and `slot` is its index in that source.
+    """
 
     op: str
     kind: Kind
     args: tuple[Node | float, ...]
     order: int
-    #: The sweep whose memory this value depends on; None if it holds for the whole step.
+    #: The sweep that loaded the tensors or state on which this value depends; the value is valid
+    #: only in that sweep. None for a value that is valid for the whole step, such as an option or a
+    #: sum.
     sweep: int | None
     slot: int = 0
     name: str | None = None
 
 
 def ancestors(roots: Iterable[Node | float], known: Container[Node] = ()) -> list[Node]:
-    """`roots` and all they are computed from, in the written order, not looking behind `known`."""
+    """`roots` and every node that they depend on, in the order in which the rule computed them.
+
+    The search includes a node in `known`, but does not go on to that node's arguments.
+    """
     found: set[Node] = set()
     pending = list(roots)
     while pending:
@@ -40,7 +49,10 @@ def ancestors(roots: Iterable[Node | float], known: Container[Node] = ()) -> lis
 
 
 def crossings(roots: Iterable[Node], extent: Extent) -> list[Node]:
-    """The values of other extents that `roots` take in directly, where those vary over `extent`."""
+    """The nodes of other extents that are direct arguments of the `extent` nodes under `roots`.
+
+    For the elements, these are the per-tensor and per-line values that a sweep must be given.
+    """
     own = (node for node in ancestors(roots) if node.kind.extent == extent)
     args = (arg for node in own for arg in node.args if isinstance(arg, Node))
     return list({arg: None for arg in args if arg.kind.extent != extent})
@@ -54,10 +66,13 @@ class Slot(NamedTuple):
 
 
 class Term(NamedTuple):
+    """A value that is reduced, by a sum or a peak, to one result for each `per`."""
+
     node: Node
     per: Extent
     is_peak: bool
-    #: Where the result goes: among the program's sums, or among the slots of `per`.
+    #: The index of the result: among the program's sums if `per` is `TENSOR`, and otherwise among
+    #: the slots of `per`.
     slot: int
 
     @property
@@ -67,19 +82,19 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """A prologue, which runs once a tensor, and then a walk over the elements or one kind of lines.
+    """A prologue, run once for each tensor, and a walk over the elements or one kind of lines.
 
-    The walk is tiled if elements meet lines in it.
+    The walk goes by tiles if the elements read the values of lines, or are reduced over lines.
     """
 
     extent: Extent
     advances_step: bool
     scalar_stores: dict[int, Node | float]
-    #: By slot.
+    #: The value to store in each slot that the stage writes, by the slot's number.
     stores: dict[int, Node]
-    #: Those over the tensor come first.
+    #: The terms that are reduced over the whole tensor come first, and then those over lines.
     terms: tuple[Term, ...]
-    #: The values of lines that the elements meet, and the slots in which they wait.
+    #: The per-line values that the elements read, each with the number of the slot that holds it.
     line_inputs: dict[Node, int]
     #: How many sums, and how many line inputs and line terms, earlier stages have.
     first_sum: int
@@ -91,7 +106,7 @@ class Stage:
 
     @functools.cached_property
     def coefficients(self) -> list[Node]:
-        """What the prologue hands to the sweep: each per-tensor value that the sweep meets."""
+        """The per-tensor values that the sweep uses. The prologue computes them."""
         return [node for node in crossings(self.roots, self.extent) if not node.kind.varies]
 
     @functools.cached_property
@@ -104,7 +119,7 @@ class Stage:
 
     @functools.cached_property
     def operands(self) -> list[Extent]:
-        """The lines of each line input, then of each line term."""
+        """The extent of each line input, followed by that of each term over lines."""
         return [*(node.kind.extent for node in self.line_inputs), *(t.per for t in self.line_terms)]
 
     @functools.cached_property
@@ -129,7 +144,7 @@ class Stage:
         nodes = ancestors([*self.coefficients, *self.scalar_stores.values()])
         return frozenset(node.slot for node in nodes if node.op == "sum")
 
-    # Each of these has a bit for each slot, term or operand.
+    # The properties below are masks, with a bit for each slot, term or operand.
 
     @functools.cached_property
     def reads(self) -> int:
@@ -149,11 +164,14 @@ class Stage:
 
 
 class Sweep(NamedTuple):
-    """What a rule does up to a `yield`, or after the last."""
+    """The part of a rule up to the next `yield`, or after the last one.
 
-    #: Those of the lines come first, since the elements may need their values.
+    It may take several stages, and so several of the kernels that a plan also calls `Sweep`.
+    """
+
+    #: The stages over lines come first, because the stage over elements may need their values.
     stages: range
-    #: In the order yielded.
+    #: The terms, in the order in which the rule yielded them.
     terms: tuple[Term, ...]
     #: Whether the rule's `transform` follows.
     transforms: bool
@@ -163,13 +181,13 @@ class Sweep(NamedTuple):
 class Program:
     rule: Rule
     options: tuple[str, ...]
-    #: The extents over which the rule asks how many elements there are.
+    #: The extents whose length the rule reads, through `x.length` or `mean`.
     lengths: tuple[Extent, ...]
     #: What each extent's sweeps load and store: "param", "grad", state, or None for scratch.
     slots: Mapping[Extent, tuple[str | None, ...]]
     stages: tuple[Stage, ...]
     sweeps: tuple[Sweep, ...]
-    #: Of the whole trace. Compiled kernels carry it, so that a stale build is never run.
+    #: A hash of the whole trace. Compiled kernels carry it, so that a stale build is never run.
     digest: str
     #: Whether the rule itself reads `x.grad_norm`, so that a step needs it even without clipping.
     reads_grad_norm: bool
@@ -189,7 +207,7 @@ class Program:
 
     @functools.cached_property
     def first_norm(self) -> int:
-        """With `tracks_norms`, the number of the first of those two sums."""
+        """The index, among the program's sums, of the first of the two that `tracks_norms` adds."""
         stage = self.stages[self.shared_stages]
         return stage.first_sum + stage.sums - 2
 
@@ -206,7 +224,7 @@ class Program:
         return [extent for extent in self.slots if extent != ELEMENTS]
 
     def is_state(self, slot: Slot) -> bool:
-        """False for scratch, whose values live for one step and are written once."""
+        """Whether `slot` outlives the step. Scratch slots do not, and are written only once."""
         return self.slots[slot.extent][slot.number] is not None
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Rules, what they see, and how one is run on a machine."""
+"""The class `Rule`, the two arguments of its `update`, and `execute`, which runs a rule."""
 
 from __future__ import annotations
 
@@ -43,16 +43,39 @@ _RESERVED = {"param", "grad", "step", "grad_norm", "length", "master_param", "ma
 class Rule:
     """An optimizer's mathematics, for one parameter.
 
-    A rule knows nothing of dtypes, master weights or devices. Its dataclass fields are the
-    switches that change which state exists; each setting of them is compiled on its own. Every
-    other option is read at run time. State starts at zero, but for `starts_as_param`.
+    Subclass it, declare the state, write `update`, and pass an instance to `RuleOptimizer`:
+
+        class Momentum(fusedopt.Rule):
+            state = ("velocity",)
+
+            def update(self, x, o):
+                x.velocity = o.momentum * x.velocity + x.grad
+                x.param -= o.lr * x.velocity
+
+        optimizer = fusedopt.RuleOptimizer(model.parameters(), Momentum(), lr=0.1, momentum=0.9)
+
+    `update` is traced and compiled into kernels, so it computes with symbolic values, and not with
+    tensors. It may use Python's arithmetic and comparisons, and the functions of `fusedopt.lang`.
+    The optimizer handles dtypes, master weights, devices, clipping and sharding.
+
+    Declare state in `state`, `line_state` and `scalars`, as class attributes or as properties.
+    State starts at zero, unless `starts_as_param` names it.
+
+    Hyperparameters are read from `o` on every step, so changing them compiles nothing. A switch
+    that changes which state exists, such as `amsgrad`, is instead a field of the rule, under
+    `@dataclass(frozen=True)`. Plain `if` may test a field, and each setting of the fields is
+    compiled as a separate variant.
+
+    Three class attributes are optional:
+
+        name: identifies the rule in checkpoints. For a class `MyLionRule`, it is "my_lion".
+        counts_steps: set it to False if running the rule must not advance `x.step`.
+        restarts_with_new_state: set it to True if state cannot be added in mid-run. A change to
+            a variant with more state then resets the parameter's other state and its step count.
     """
 
-    #: Checkpoints carry it. The default comes from the class's name.
     name: ClassVar[str]
     counts_steps: ClassVar[bool] = True
-    #: Set this if no state can be added in mid-run. A change to a variant with more state then
-    #: resets the parameter's other state and its step count.
     restarts_with_new_state: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -62,17 +85,23 @@ class Rule:
 
     @property
     def state(self) -> tuple[str, ...]:
-        """Names of the per-element state."""
+        """The names of the state with one number for each element, such as `("exp_avg",)`."""
         return ()
 
     @property
     def line_state(self) -> Mapping[str, Extent]:
-        """The state that has one number for each row, each column, or each index of an axis."""
+        """The state with one number for each row, each column, or each index of an axis.
+
+        Each name maps to its lines, as in `{"row_avg": ROWS, "column_avg": COLUMNS}`.
+        """
         return {}
 
     @property
     def scalars(self) -> tuple[str, ...]:
-        """Names of the per-tensor state, beside `step`."""
+        """The names of the state with one float64 number for the whole tensor.
+
+        Leave out `step`, which every parameter has.
+        """
         return ()
 
     @property
@@ -85,47 +114,81 @@ class Rule:
 
     @property
     def holds(self) -> Mapping[str, Contents]:
-        """What each per-element state holds, if `state_dtype="8bit"` may store it in one byte.
+        """The per-element state that `state_dtype="8bit"` may store in one byte.
 
-        State that is not named here stays in fp32. Names that this variant lacks are ignored.
+        Each name maps to the `Contents` that select its encoding, as in
+        `{"exp_avg": SIGNED, "exp_avg_sq": SQUARES}`. Under that setting, state that is not named
+        here stays in fp32. Names that this variant lacks are ignored.
         """
         return {}
 
     def for_rank(self, rank: int) -> Rule:
-        """The variant for a parameter with this many axes."""
+        """Return the rule to run on a parameter that has `rank` axes. The default is `self`.
+
+        Override it if the mathematics depends on the shape. For example, a rule that uses `ROWS`
+        needs another variant for vectors.
+        """
         return self
 
     def update(self, x: Parameter, o: Options) -> Sweeps | None:
-        """Take one step, by assigning to `x.param` and to the state.
+        """Take one step, by assigning to `x.param` and to the state. Every rule defines this.
 
-        To combine elements, yield one or several of `total`, `mean`, `norm` and `peak`. That ends
-        a sweep: what was assigned is stored, and the code after the `yield` reads it anew.
+        Args:
+            x: the parameter, with `x.param`, `x.grad`, `x.step` and the declared state.
+            o: the options of the parameter's group, such as `o.lr`.
+
+        To combine elements, yield `total`, `mean`, `norm` or `peak`, alone or in a tuple:
+
+            size = yield norm(x.grad)
+            x.param -= o.lr * x.grad / (size + o.eps)
+
+        Each `yield` ends a sweep over the tensor, and stores whatever was assigned. Variables that
+        were computed from `x.param`, `x.grad` or the state are invalid afterwards, so read those
+        from `x` again. Options and the results of reductions stay valid.
         """
         raise NotImplementedError
 
     def transform(self, tensors: Tensor, options: Mapping[str, Any]) -> None:
-        """Overwrite what `update` has yielded as `transformed(value)`, with torch's operations.
+        """Overwrite, in place, the values that `update` has yielded as `transformed(value)`.
 
-        `tensors` stacks the bf16 values of several parameters of one shape and group, whose
-        `options` these are. Under sharding, each whole tensor reaches one process.
+        Define this for work that a kernel cannot do, such as Muon's matrix products. It may use any
+        torch operation. In a skipped step it may still be called, on meaningless values.
+
+        Args:
+            tensors: the bf16 values of several parameters of one shape and group, stacked along
+                a new first axis. A sharded parameter is first gathered on one process, except
+                along its `batch_axes`.
+            options: the options of that group by name, as ordinary objects and not as `Value`s.
         """
         raise NotImplementedError
 
     @property
     def batch_axes(self) -> int:
-        """How many leading axes `transform` takes index by index. Shards may cut those."""
+        """How many leading axes of a parameter `transform` treats as a batch. The default is 0.
+
+        For a stack of experts' matrices it would be 1. Shards that cut only those axes are
+        transformed where they are, without being gathered.
+        """
         return 0
 
     @property
     def transforms(self) -> bool:
+        """Whether the rule defines a `transform` method."""
         return type(self).transform is not Rule.transform
 
     def clip(self, grad_norm: Value, o: Options) -> Value:
-        """The factor that brings the norm of all gradients within `o.max_grad_norm`."""
+        """Return the factor for the gradients that brings `grad_norm` within `o.max_grad_norm`.
+
+        `grad_norm` is the norm of all gradients. The default has the formula of torch's
+        `clip_grad_norm_`. Override it to reproduce an optimizer that clips in another way.
+        """
         return _clip_factor(grad_norm, o.max_grad_norm)
 
     def grad_factor(self, x: Parameter, o: Options) -> Operand:
-        """What turns a stored gradient into `x.grad`: unscale, clip and sign in one product."""
+        """Return the per-tensor factor by which the stored gradient is multiplied to give `x.grad`.
+
+        The default undoes the loss scale, clips, and negates under `maximize`.
+        """
         clip = where(o.max_grad_norm, self.clip(x._norm_for_clipping("grad_norm"), o), 1)
         own_clip = _clip_factor(x._norm_for_clipping("tensor_grad_norm"), o.max_tensor_grad_norm)
         clip = where(o.max_tensor_grad_norm, minimum(own_clip, clip), clip)
@@ -133,12 +196,12 @@ class Rule:
 
     @functools.cached_property
     def stored(self) -> dict[str, Extent]:
-        """All the declared state, and what each varies over."""
+        """The extent of each declared state, by name. Raises `RuleError` for an invalid name."""
         if isinstance(self.state, str) or isinstance(self.scalars, str):
             raise RuleError('state and scalars are tuples of names: write ("exp_avg",)')
         names = [*self.state, *self.line_state, *self.scalars]
         for name in names:
-            # The 8-bit form of another state would have that key.
+            # These are the keys under which another state is stored in eight bits.
             is_taken = any(name in (f"{n}_codes", f"{n}_exponents") for n in self.state)
             is_taken |= name == TRANSFORMED and self.transforms
             if is_taken or name in _RESERVED or names.count(name) > 1 or not _is_plain_name(name):
@@ -148,7 +211,7 @@ class Rule:
 
     @functools.cached_property
     def narrowable(self) -> dict[str, Contents]:
-        """The state of this variant that can take eight bits."""
+        """The entries of `holds` that name state of this variant, after validation."""
         found = {name: self.holds[name] for name in self.state if name in self.holds}
         for name, contents in found.items():
             if not isinstance(contents, Contents):
@@ -159,17 +222,19 @@ class Rule:
 
     @functools.cached_property
     def extents(self) -> dict[str, Extent]:
+        """The extent of everything that the rule can load: "param", "grad", state and scratch."""
         scratch = {TRANSFORMED: ELEMENTS} if self.transforms else {}
         return {"param": ELEMENTS, "grad": ELEMENTS, **self.stored, **scratch}
 
     @property
     def variant_name(self) -> str:
+        """The rule's name with the fields that are set, such as "adam_amsgrad"."""
         settings = [(name, value) for name, value in dataclasses.asdict(self).items() if value]
         words = [self.name, *(name if on is True else f"{name}{on}" for name, on in settings)]
         return re.sub(r"\W", "_", "_".join(words), flags=re.ASCII)
 
     def variants(self, ranks: Iterable[int] = range(6)) -> list[Rule]:
-        """Every setting of the boolean fields, for each of these numbers of axes."""
+        """The distinct rules that `for_rank` gives, for every setting of the boolean fields."""
         names = [name for name, value in dataclasses.asdict(self).items() if type(value) is bool]
         settings = itertools.product((False, True), repeat=len(names))
         rules = (dataclasses.replace(self, **dict(zip(names, s, strict=True))) for s in settings)
@@ -193,7 +258,11 @@ def _is_plain_name(name: str) -> bool:
 
 
 class Options:
-    """The hyperparameters of the parameter's group, as per-tensor values."""
+    """The argument `o` of `Rule.update`: the hyperparameters of the parameter's group.
+
+    Each attribute, such as `o.lr`, is a per-tensor value that is read anew on every step. `betas`
+    arrive as `o.beta1`, `o.beta2` and so on. A switch arrives as 0 or 1, for `where` to test.
+    """
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
@@ -203,7 +272,11 @@ class Options:
 
 
 class _Stored(Value):
-    """The parameter or a state as it was read. A tensor would be changed by `*=`; this is not."""
+    """The parameter or a state, as read from `x`. It notes any `*=` or the like that it meets.
+
+    `v = x.exp_avg; v *= 0.9` would update a tensor, but here it only rebinds `v`. The note lets the
+    sweep's end raise an error if the rule never assigns the result.
+    """
 
     __slots__ = ("_name", "_updated")
 
@@ -220,24 +293,35 @@ class _Stored(Value):
 
 
 class Parameter:
-    """One parameter, as a rule sees it.
+    """The argument `x` of `Rule.update`: one parameter, with its gradient and its state.
 
-    It has `param`, `grad`, the declared state, `step` (1 on the first) and `grad_norm` (of all
-    gradients, before clipping).
+    Attributes:
+        param: the weight, or its fp32 master if it has one. Assign to it to take the step.
+        grad: the gradient, unscaled, clipped, and negated under `maximize`.
+        step: the number of this step, which is 1 on the first.
+        grad_norm: the norm of all gradients, before clipping. Reading it makes each step take
+            an extra pass over the gradients.
+
+    Each state that the rule declares is an attribute too. Only `param` and the state can be
+    assigned, and only an assignment to an attribute of `x` stores a value.
     """
 
     _rule: Rule
     _machine: Machine
     _current: dict[str, Value]
     _stores: dict[str, Any]
-    #: The names whose value met `+=` or the like in this sweep.
+    #: The names whose value was the left side of `+=` or the like in this sweep.
     _updated: set[str]
 
     def __init__(self, rule: Rule, machine: Machine) -> None:
         vars(self).update(_rule=rule, _machine=machine, _current={}, _stores={}, _updated=set())
 
     def length(self, per: Extent = TENSOR) -> Value:
-        """How many elements the tensor has, or each line."""
+        """The number of elements in the tensor, or in each line of `per`, as a per-tensor value.
+
+        For a matrix, `x.length(ROWS)` is the length of a row, and so the number of columns. For a
+        sharded parameter, it counts the elements of all shards.
+        """
         return Value(self._machine, SCALAR, self._machine.read("length", per))
 
     def __getattr__(self, name: str) -> Value:
@@ -305,7 +389,10 @@ class Parameter:
 
 
 def execute(rule: Rule, machine: Machine, tracks_norms: bool = False) -> Iterator[list[Value]]:
-    """Run `rule` for one parameter. Pauses with each sweep's results, for shards to combine.
+    """Run `rule` for one parameter on `machine`, which either computes or traces it.
+
+    This generator yields the results of each sweep's reductions, so that the caller can combine
+    them across shards before the rule goes on.
 
     With `tracks_norms`, the sweep that stores the weights has two more results, which the rule does
     not see: the squared norms of the new weights and of their change.

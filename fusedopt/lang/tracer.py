@@ -21,7 +21,10 @@ COMMON_OPTIONS = ("grad_scale", "max_grad_norm", "maximize", "max_tensor_grad_no
 
 
 def trace(rule: Rule, tracks_norms: bool = False) -> Program:
-    """Equal arguments give the same object. `execute` explains `tracks_norms`."""
+    """Record `rule` as a `Program`. `execute` explains `tracks_norms`.
+
+    Equal arguments return the same object, so programs can be compared by identity.
+    """
     return _trace(rule, tracks_norms)
 
 
@@ -119,7 +122,8 @@ class _Tracer:
                 Stage(
                     extent,
                     self.rule.counts_steps and not self.stages,
-                    # Last, since every prologue of this sweep reads the old scalars.
+                    # The sweep's last stage stores the scalars, because the prologues of all its
+                    # stages must read their old values.
                     scalar_stores if extent == order[-1] else {},
                     slot_stores[extent],
                     tuple(terms[i] for i in own),
@@ -136,7 +140,10 @@ class _Tracer:
     def _hand_over(
         self, roots: list[Node], stores: dict[Extent, dict[int, Node]]
     ) -> dict[Node, int]:
-        """Find a slot for each value of a line that meets the elements, and store it there."""
+        """Find a slot for each per-line value that the elements read, and return those slots.
+
+        A value that is in no slot yet gets a scratch slot, and its store is added to `stores`.
+        """
         slots = {}
         for node in crossings(roots, ELEMENTS):
             lines = node.kind.extent
@@ -189,7 +196,8 @@ _NAMELESS_MODULES = {f"fusedopt.lang.{name}" for name in ("values", "functions")
 def _borrow_local_names() -> None:
     """Name nodes after the rule's variables, so that generated code reads like its source."""
     frames = []
-    # Not this function's own frame: holding it would make a cycle that keeps every caller alive.
+    # Start at the caller. A local variable that held this function's own frame would make a
+    # reference cycle, which keeps every caller's frame alive.
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not execute.__code__:
         if frame.f_globals.get("__name__") not in _NAMELESS_MODULES:

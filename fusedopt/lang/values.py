@@ -1,7 +1,7 @@
 """Values and the exact primitives on them.
 
-A per-tensor value is float64, and is rounded once, where it meets one that varies. Values that
-vary, over the elements or over lines, are float32.
+Per-tensor values are float64, and per-element and per-line values are float32. A per-tensor value
+is rounded to float32 once, at the point where it is combined with one of the others.
 """
 
 from __future__ import annotations
@@ -14,10 +14,12 @@ from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
 
 
 class RuleError(TypeError):
-    """A rule did something that no kernel can do."""
+    """A rule did something that cannot be compiled. The message says what to write instead."""
 
 
 class Kind(NamedTuple):
+    """The type of a value: what it varies over, and whether it is a condition or a number."""
+
     extent: Extent
     boolean: bool = False
 
@@ -33,7 +35,7 @@ _LOGIC = {"and", "or", "not"}
 
 
 class Request(NamedTuple):
-    """Asks a machine to reduce the payload `term`, which varies `over` an extent."""
+    """Asks a machine to reduce the payload `term`, which varies `over` one extent, to `per`."""
 
     term: Any
     over: Extent
@@ -50,14 +52,15 @@ class Machine(Protocol):
     def read(self, source: str, name: Any) -> Any:
         """The payload of an "option", "given", "length", "scalar" or "slot" in this sweep.
 
-        The source "clipping" is "given" for a read that matters only if the step clips.
+        The source "clipping" reads the same norms as "given", but only for the built-in clipping.
+        Such a read does not make every step compute the gradients' norm.
         """
 
     def apply(self, op: str, kind: Kind, payloads: Sequence[Any]) -> Any:
         """The payload of a primitive's result."""
 
     def suggest_name(self, payload: Any, name: str) -> None:
-        """For the reader of generated code."""
+        """Offer a name for the variable that holds `payload` in generated code."""
 
     def end_sweep(self, stores: dict[str, Any], requests: Sequence[Request]) -> Sequence[Any]:
         """Write `stores` to memory, and return a payload for each request."""
@@ -71,7 +74,15 @@ def _refusal(advice: str) -> Any:
 
 
 class Value:
-    """A number or a condition in a rule."""
+    """A symbolic number or condition in a rule, such as `x.grad`, `o.lr` or `x.step == 1`.
+
+    Numbers support `+ - * /`, `abs` and comparisons, with each other and with Python numbers.
+    Conditions support `&`, `|` and `~`, and `where` selects by them. A value is no tensor and has
+    no truth value, so torch's functions, indexing, `**` and `if` all raise `RuleError`.
+
+    A per-tensor value is computed once for each tensor, in float64. Per-element and per-line values
+    are computed in float32. Operations run in the written order, and none are fused.
+    """
 
     __slots__ = ("kind", "machine", "payload")
 
@@ -175,7 +186,10 @@ Operand = Value | float
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """A rule yields it, and is sent `result` of the reduced `term` in return."""
+    """What `total`, `mean`, `norm` and `peak` return. It has no value until a rule yields it.
+
+    The `yield` reduces `term`, applies the function `result` to it, and returns that value.
+    """
 
     term: Value
     per: Extent
@@ -193,7 +207,7 @@ class Reduction:
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    """A rule yields it, and is sent what its `transform` method has made of `value`."""
+    """What `transformed` returns. Yielding it gives `value` after `Rule.transform` has run."""
 
     value: Value
 
@@ -204,7 +218,7 @@ def condition(value: Value) -> Value:
 
 
 def extent_of(*operands: Operand) -> Extent:
-    """What a result of `operands` varies over. Different lines cross at the elements."""
+    """What a result of `operands` varies over. Rows combined with columns give the elements."""
     extents = {operand.kind.extent for operand in operands if isinstance(operand, Value)} - {TENSOR}
     return ELEMENTS if len(extents) > 1 else next(iter(extents), TENSOR)
 
@@ -227,7 +241,7 @@ def require_numbers(*operands: Operand) -> None:
 def primitive(op: str, *operands: Operand) -> Value:
     values = [operand for operand in operands if isinstance(operand, Value)]
     if not values:
-        # This names a better cause, if an operand is no constant either.
+        # If an operand is not a number either, `payload_of` raises a more helpful error.
         for operand in operands:
             payload_of(operand)
         raise RuleError(f"{op} of constants alone: compute it in plain Python")
@@ -249,7 +263,11 @@ def spread(machine: Machine, operand: Operand, extent: Extent) -> Value:
 
 
 def _off_its_lines(operand: Operand, extent: Extent) -> Operand:
-    """A line's value reaches the elements through memory, so a condition travels as a number."""
+    """Broadcast a per-line `operand` to `extent`. Other operands are returned as they are.
+
+    A line's value reaches the elements through an fp32 array in memory, so a condition is stored as
+    0 or 1, and tested again on the other side.
+    """
     if not isinstance(operand, Value) or operand.kind.extent in (TENSOR, extent):
         return operand
     if not operand.kind.boolean:

@@ -1,5 +1,5 @@
-// A generated stage, applied to one pack of a tensor. The engines add only the loops around this,
-// and the reductions.
+// Applies a generated stage to one pack of a tensor: loads the slots, runs the rule, and stores the
+// results. The CPU and CUDA engines add only the loops around this code, and the reductions.
 #pragma once
 
 #include "core/codes.h"
@@ -15,7 +15,8 @@ struct Chunk {
   FUSEDOPT_INLINE Chunk(Row row, int64_t number)
       : first((number - row[kFirstChunk]) * kChunk), size(at_most(kChunk, row[kNumel] - first)) {}
 
-  // Part `index` of the chunk, if each part has `length`. Past the end, its size is not positive.
+  // Cuts the chunk into parts of `length` elements, and returns part `index`. A part that lies past
+  // the chunk's end has a size of zero or less.
   FUSEDOPT_INLINE Chunk slice(int index, int length) const {
     Chunk part = *this;
     part.first += index * length, part.size = at_most(length, size - index * length);
@@ -26,8 +27,9 @@ struct Chunk {
 // One tensor's addresses and coefficients. They are copied out of the table, because the compiler
 // would otherwise read them again after every store.
 //
-// With `kEightBit`, the state that can take eight bits has them. A block spans several packs, so
-// each engine has a class `Blocks` that finds the exponents, and stores them with the codes.
+// With `kEightBit`, every state that the rule allows in eight bits is stored as codes. A block of
+// codes spans several packs, so each engine has a class `Blocks` that computes the blocks'
+// exponents and stores them with the codes.
 template <class Stage, bool kEightBit = false>
 class Tensor {
  public:
@@ -66,7 +68,8 @@ class Tensor {
     if (reads(0) && format.master != Master::kNone) in(master_, format.master == Master::kCopy);
   }
 
-  // Starts every load, and waits for none.
+  // Issues the loads of all inputs. Nothing here uses a loaded value, so on a GPU all the loads are
+  // in flight together.
   FUSEDOPT_INLINE Fetched fetch_inputs(Format format, Span span) const {
     Fetched fetched = {};
     FUSEDOPT_UNROLL
@@ -83,7 +86,8 @@ class Tensor {
     return fetched;
   }
 
-  // Updates those elements and gives their terms, which are zero past the span.
+  // Decodes the `fetched` elements of `span`, runs the stage on them, and stores the results. Fills
+  // `terms` with the values to be summed, which are zero in the lanes past the span's end.
   FUSEDOPT_INLINE void update(Format format, Span span, const Fetched& fetched, const Floats* lines,
                               Floats* terms) const {
     Floats x[kSlots] = {};
@@ -92,7 +96,8 @@ class Tensor {
     save(format, span, x);
   }
 
-  // The same for a tensor that may have 8-bit state.
+  // Like the `update` above, for a tensor that may have 8-bit state. `blocks` supplies the base for
+  // decoding each block, and takes the new values to encode and store.
   template <class Blocks>
   FUSEDOPT_INLINE void update(Format format, Span span, const Fetched& fetched, const Floats* lines,
                               Floats* terms, Blocks& blocks) const {
@@ -108,20 +113,23 @@ class Tensor {
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       if (!writes_codes(slot)) continue;
-      // What was computed past the span must not raise the block's exponent.
+      // The lanes past the span's end hold meaningless results, which must not raise the block's
+      // exponent.
       if (span.count < kWidth) x[slot] = within(span.count, x[slot]);
       blocks.put(*this, slot, span, x[slot]);
     }
   }
 
-  // The same for `count` values of each slot that are in registers, and stay there.
+  // Runs the stage on the packs in `x`, without loading or storing. Only the first `count` lanes
+  // are valid, so the terms of the other lanes are set to zero.
   FUSEDOPT_INLINE void compute(int count, Floats* x, const Floats* lines, Floats* terms) const {
     Stage::sweep(k_, x, lines, terms);
     FUSEDOPT_UNROLL
     for (int i = 0; i < Stage::kTerms; ++i) terms[i] = within(count, terms[i]);
   }
 
-  // These serve `Blocks`. `element` counts from the start of the tensor.
+  // Each engine's `Blocks` calls the functions below. `element` counts from the start of the
+  // tensor.
 
   static FUSEDOPT_INLINE bool reads_codes(int slot) { return has_codes(slot) && reads(slot); }
   static FUSEDOPT_INLINE bool writes_codes(int slot) { return has_codes(slot) && writes(slot); }
@@ -170,7 +178,8 @@ class Tensor {
     if (slot < 2) return slot == 0 ? format.param : format.grad;
     if (Stage::kBf16Scratch >> slot & 1) return Encoding::kBf16;
     if (kEightBit || Stage::kWeightCopies >> slot & 1) return Encoding::kFp32;
-    // State without codes has two encodings. Spelling them out drops the code for the others.
+    // State without codes is either fp32 or stochastic bf16. Naming those two here, instead of
+    // returning `format.state`, lets the compiler drop the code for all other encodings.
     return format.state == Encoding::kBf16Stochastic ? Encoding::kBf16Stochastic : Encoding::kFp32;
   }
   static FUSEDOPT_INLINE bool is_fp32(Format format, int slot) {

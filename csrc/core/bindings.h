@@ -1,7 +1,7 @@
-// An engine as Python sees it, in fusedopt/backends/native.py.
+// The Python bindings of an engine, which fusedopt/backends/native.py calls.
 //
-// Memory arrives as plain addresses that Python has checked. Nothing here knows of torch, so one
-// binary serves every release of it.
+// Memory arrives as plain addresses that Python has checked. Nothing here depends on torch, so one
+// binary serves every torch release.
 #pragma once
 
 #include <pybind11/pybind11.h>

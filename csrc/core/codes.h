@@ -10,21 +10,25 @@
 
 namespace fusedopt {
 
-// The exponent of a block that has a value which no code can hold, and the NaN that is its base.
+// A block gets the exponent kNotFinite if one of its values fits no code. Its base is then the NaN
+// kNanBase, so that all its elements decode as NaN.
 constexpr uint32_t kNotFinite = 255, kNanBase = 0x7FC00000u;
 
-// One of the three 8-bit encodings. Every caller knows which at compile time.
+// Encodes and decodes one of the three 8-bit encodings. Every caller knows the encoding at compile
+// time, so the tests of `encoding_` compile away.
 class Codec {
  public:
   FUSEDOPT_INLINE explicit Codec(Encoding encoding) : encoding_(encoding) {}
 
-  // Patterns that order the values by magnitude. An unsigned encoding cannot hold a negative
-  // value, whose pattern then exceeds infinity's. Adding zero spares -0 that fate.
+  // Returns bit patterns that, as integers, order the values by magnitude. In an unsigned encoding
+  // a negative value keeps its sign bit, so it counts as larger than infinity and makes its block
+  // NaN. Adding zero turns -0 into +0, which is harmless.
   FUSEDOPT_INLINE Words sizes(Floats x) const {
     return as_words(is_signed() ? magnitude(x) : x + 0.0f);
   }
 
-  // `peak` is the largest of a block's sizes: as one word, or as a pack for several blocks.
+  // Returns the exponent of a block, given the largest of its `sizes`. `peak` is either one word,
+  // or a pack with a lane for each of several blocks.
   template <class T>
   FUSEDOPT_INLINE T exponent_for(T peak) const {
     const uint32_t below = of(kSignedOctaves, kSquaresOctaves, kMagnitudesOctaves);

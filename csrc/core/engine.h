@@ -12,17 +12,18 @@ struct StageKernels {
   void (*sweep)(const Frame&, Target);
 };
 
-// One kernel runs every pass of a program. It has the id of the program's last stage.
+// The kernel that interprets all slab passes of one program. `id` is that of the program's last
+// stage, because a program that tracks norms shares its first stages with the one that does not.
 template <class Target>
 struct SlabKernel {
   const char* id;
   void (*run)(const Frame&, SlabPass, Target);
 };
 
-// Words on the host, which the caller may free as soon as the upload returns.
+// The tables to upload, in host memory. The caller may free them as soon as the upload returns.
 struct HostWords {
   const int64_t* words;
-  // What the destination holds from the last step, or null.
+  // The words that the destination still holds from the last step, or null for a new workspace.
   const int64_t* previous;
   int64_t count;
 };

@@ -7,8 +7,9 @@ namespace fusedopt {
 
 FUSEDOPT_INLINE double& field(double* history, History which) { return history[int(which)]; }
 
-// Whether `norm` is more than `limit` sample deviations above the mean of the window. The norm then
-// joins the window either way, so that a lasting rise is soon accepted.
+// Returns whether `norm` is a spike: more than `limit` sample standard deviations above the mean of
+// the recent norms. Even a spike is added to the window of recent norms, so that a lasting rise
+// soon stops counting as one.
 FUSEDOPT_INLINE bool note_norm(double* history, double norm, double limit) {
   double* window = &field(history, History::kWindow);
   const int64_t seen = int64_t(field(history, History::kNormsSeen));
@@ -27,14 +28,17 @@ FUSEDOPT_INLINE bool note_norm(double* history, double norm, double limit) {
   return is_spike;
 }
 
-// One thread calls this, with the sums of the statistics' two rows.
+// Writes the gradient status and updates the history. Exactly one thread must call this. `squares`
+// is the sum of all squared gradients, and `nonfinite` is nonzero (a NaN) if any gradient is not
+// finite.
 FUSEDOPT_INLINE void write_grad_status(const GradStatusInputs& inputs, double squares,
                                        double nonfinite) {
   const float norm = float(root(squares));
   bool skip = inputs.found_inf != nullptr && *inputs.found_inf != 0;
   skip = skip || (inputs.skip_nonfinite && nonfinite != 0);
   if (double* history = reinterpret_cast<double*>(inputs.controls[0])) {
-    // Finite gradients can have an infinite norm, which would spoil the window.
+    // The norm of finite gradients can overflow. Such a step is skipped without noting its norm,
+    // which would make the window's mean infinite.
     if (const double limit = same_bits<double>(inputs.controls[1]); limit != 0 && !skip) {
       skip = norm - norm != 0 || note_norm(history, norm, limit);
     }

@@ -1,4 +1,4 @@
-// What generated rules are written in.
+// The types and functions that the generated rules are written in.
 //
 // Per-tensor values are doubles. Per-element values are packs of kWidth elements, which each
 // engine defines in its own pack.h, with

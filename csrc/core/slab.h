@@ -1,9 +1,10 @@
 // Slabs, for tensors whose matrices are too small or too thin to fill a tile.
 //
 // A slab is up to kSlab consecutive elements, which make a whole number of tiles. One kernel runs a
-// pass over each slab: a short list of instructions that takes it through several stages, while
-// the values of its lines stay in buffers on the chip. fusedopt/backends/slabs.py cuts the slabs,
-// and passes.py beside it writes the instructions.
+// pass over each slab. A pass is a short list of instructions that takes the slab through several
+// stages, while the values of its lines stay in buffers: in shared memory on a GPU, and on the
+// stack on a CPU. fusedopt/backends/slabs.py cuts the slabs, and fusedopt/backends/passes.py writes
+// the instructions.
 //
 // Each engine supplies a class `Buffers`, with the methods that `execute` and `run_stage` call.
 #pragma once
@@ -15,7 +16,8 @@ namespace fusedopt {
 
 class Slab {
  public:
-  // `shape` is the column at which the row has the three numbers of a `Slabs`.
+  // `number` counts slabs through the whole table. From column `shape` on, the row has a tile's
+  // height and width, and the number of tiles in a slab.
   FUSEDOPT_INLINE Slab(Row row, int shape, int64_t number)
       : height(int(row[shape])),
         width(int(row[shape + 1])),
@@ -23,14 +25,15 @@ class Slab {
         number_(number - row[kFirstChunk]),
         left_(row[kNumel] - number_ * size()) {}
 
-  // Of one tile.
+  // The shape of each tile in the slab.
   const int height, width;
 
   FUSEDOPT_INLINE int size() const { return tiles_ * height * width; }
   FUSEDOPT_INLINE void advance() { ++number_, left_ -= size(); }
 
-  // Where this slab's values lie in an array that has one for each element, each row, and so on.
-  // Columns are counted apart for each tile, as their partial results are.
+  // Returns this slab's part of an array that has one value for each element, each row, and so on,
+  // as `per` says. Each tile counts as having columns of its own, because it leaves its own partial
+  // result for each column.
   FUSEDOPT_INLINE Span span(Per per) const {
     const int elements = at_most(size(), left_);
     if (per == Per::kElement) return {number_ * size(), elements};
@@ -41,7 +44,8 @@ class Slab {
     return {number_, 1};
   }
 
-  // The slabs that make one chunk of `lines` are a power of two in number.
+  // How many slabs together hold one chunk of `lines`. This is a power of two, which the two tests
+  // below rely on.
   FUSEDOPT_INLINE int slabs_in_chunk(Per lines) const {
     return kChunk / (tiles_ * (lines == Per::kRow ? height : width));
   }
@@ -56,7 +60,8 @@ class Slab {
   }
 
   int tiles_;
-  // Counted within the tensor; and the elements from this slab's first to the tensor's last.
+  // `number_` is the slab's index within its tensor. `left_` counts the elements from this slab's
+  // first to the tensor's end.
   int64_t number_, left_;
 };
 
@@ -75,8 +80,10 @@ class BufferList {
   uint64_t rest_;
 };
 
-// The sources are the line inputs, or the slots of lines that the stage reads. The targets are the
-// slots of lines that it writes, and then its terms. Elements move straight to and from memory.
+// Runs one stage on a slab. For a stage over elements, the instruction's source buffers hold the
+// line inputs, and the elements themselves move straight to and from memory. For a stage over
+// lines, the sources hold the slots that the stage reads. The target buffers receive the slots of
+// lines that the stage writes, and then its terms.
 template <class Stage, class Buffers>
 FUSEDOPT_INLINE void run_stage(Frame frame, Format format, int64_t row, const Slab& slab,
                                const SlabInstruction& instruction, Buffers& buffers) {
@@ -117,7 +124,8 @@ FUSEDOPT_INLINE void run_stage(Frame frame, Format format, int64_t row, const Sl
     } else {
       tensor.update(format, span, tensor.fetch_inputs(format, span), values, terms);
     }
-    // Every sum starts from +0. Adding that here leaves nothing to do for a line of one element.
+    // The reference starts every sum from +0, which turns -0 into +0. Adding the zero here gives
+    // the same bits, and lets a reduction skip lines that have only one element.
     FUSEDOPT_UNROLL
     for (int i = 0; i < Stage::kTerms; ++i)
       buffers.write(results[i], offset, terms[i] + splat(0.0f));
@@ -162,8 +170,9 @@ FUSEDOPT_INLINE void execute(const Frame& frame, SlabPass pass, int64_t row, con
   buffers.wait();
 }
 
-// A sum over lines goes through each chunk of lines in order. In a pass that has one, the first
-// slab of a chunk does the work of all the chunk's slabs.
+// Runs the pass on slab `number`. A sum of the values of lines must add each chunk of lines in
+// order, and a chunk spans several slabs. So in a pass with such a sum, the call for a chunk's
+// first slab processes all the chunk's slabs, and the calls for the other slabs return at once.
 template <class... Stage, class Buffers>
 FUSEDOPT_INLINE void run_pass(const Frame& frame, SlabPass pass, int64_t row, int64_t number,
                               Buffers& buffers) {

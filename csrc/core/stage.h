@@ -24,24 +24,27 @@ struct StageDefaults {
   // To keep the build short, a rare stage has no CUDA kernel and only the CPU's general loops.
   static constexpr bool kIsRare = false;
 
-  // These have a bit for each slot. The slots of elements are the parameter, gradient and state.
+  // These masks have a bit for each slot. In a stage over elements, slot 0 is the parameter, slot 1
+  // is the gradient, and the state follows.
   static constexpr unsigned kReads = 0, kWrites = 0;
   static constexpr int kSlots = 0;
-  // The state that copies the weights. It is fp32 even where the other state is narrower.
+  // The state that starts as a copy of the weights. It stays in fp32 under every `state_dtype`.
   static constexpr unsigned kWeightCopies = 0;
   // The scratch memory in which torch transforms a value between two sweeps. It is always bf16.
   static constexpr unsigned kBf16Scratch = 0;
-  // The state that can take eight bits, by what it holds.
+  // The state that may be stored in eight bits, with one mask for each 8-bit encoding.
   static constexpr unsigned kHoldsSigned = 0, kHoldsSquares = 0, kHoldsMagnitudes = 0;
 
-  // Where the scalars and the lengths start in the table of elements, counted from kState.
+  // The columns at which the rule's per-tensor state and its lengths start in the table of
+  // elements, counted from kState.
   static constexpr int kFirstScalar = 0, kFirstLength = 0;
 
   // The first kSums terms are reduced over the tensor, and the others over lines.
   static constexpr int kTerms = 0, kSums = 0;
   static constexpr unsigned kPeaks = 0;
 
-  // A tile's operands are its line inputs, then its line terms. Each runs along rows or columns.
+  // A tile's operands are its line inputs, followed by its terms over lines. kRowOperands has a bit
+  // set for each operand that has a value for each row; the others have one for each column.
   static constexpr int kLineInputs = 0, kFirstOperand = 0;
   static constexpr unsigned kRowOperands = 0;
 };
@@ -50,8 +53,9 @@ template <class Stage>
 constexpr unsigned kNarrowable =
     Stage::kHoldsSigned | Stage::kHoldsSquares | Stage::kHoldsMagnitudes;
 
-// Whether the stage needs kernels of its own for 8-bit state. That includes a stage that only
-// stores the weight, which then draws other random bits.
+// Whether the stage needs a second kernel for 8-bit state. It does if it reads or writes such
+// state. It also does if it only stores the weight, because with 8-bit state the weight's
+// stochastic rounding takes its random bits from `Dither` instead of `Noise`.
 template <class Stage>
 constexpr bool kHasEightBitKernel =
     kNarrowable<Stage> != 0 &&
@@ -64,7 +68,8 @@ using LastOf = std::tuple_element_t<sizeof...(Stage) - 1, std::tuple<Stage...>>;
 template <int kCount>
 using Packs = Floats[kCount > 0 ? kCount : 1];
 
-// Combines two parts of a sum or of a peak. A NaN prevails, and a zero changes nothing.
+// Combines two parts of a sum or of a peak. The result is NaN if either part is, and a part of zero
+// changes nothing, so zeros can serve as padding.
 template <class T>
 FUSEDOPT_INLINE T combine(bool is_peak, T a, T b) {
   return is_peak ? select((b < a) | (a != a), a, b) : a + b;
@@ -75,9 +80,9 @@ FUSEDOPT_INLINE Floats combine(bool is_peak, Floats a, Floats b) {
   return is_peak ? as_floats(larger(as_words(a), as_words(b))) : a + b;
 }
 
-// Calls `visit(values[i * stride])` for i = start, start + step and so on, below `end`, and then
-// perhaps with zeros. The values are added in sequence, but a GPU thread need not wait for one load
-// before it starts the next.
+// Calls `visit(values[i * stride])` for i = start, start + step and so on, while i < end. Values
+// are loaded in groups of kLoadsAtOnce, so that a GPU thread need not wait for one load before it
+// starts the next. The last group is padded, so `visit` may also get some zeros.
 template <class T, class Visit>
 FUSEDOPT_INLINE void for_each_loaded(const T* values, int64_t stride, int64_t start, int step,
                                      int64_t end, Visit visit) {

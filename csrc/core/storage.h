@@ -1,5 +1,5 @@
-// Between stored bits and fp32 values: 16-bit formats, stochastic rounding and master weights.
-// A 16-bit value travels in the low half of a word.
+// Converts between stored bits and fp32 values: the 16-bit formats, stochastic rounding and master
+// weights. A 16-bit value is held in the low half of a 32-bit word.
 #pragma once
 
 #include "core/primitives.h"
@@ -16,7 +16,8 @@ struct Span {
   }
 };
 
-// MurmurHash3's finaliser `mix`, on one word or on a pack, in its two kinds of step.
+// `mix` is MurmurHash3's finaliser. Its two kinds of step are separate functions, on one word or on
+// a pack, so that `Noise` can leave out the steps that cancel.
 template <class T>
 FUSEDOPT_INLINE T fold_halves(T x) {
   return x ^ (x >> 16u);
@@ -54,7 +55,7 @@ class Noise {
     return scramble(fold_halves(index));
   }
 
-  // Sixteen bits for each element.
+  // Returns 16 random bits for each element of `slot`. `identities` is the result of `identify`.
   FUSEDOPT_INLINE Words draw(int slot, Words identities) const {
     return scramble(identities ^ fold_halves(mix(key_ + uint32_t(slot)))) >> 16u;
   }
@@ -65,8 +66,10 @@ class Noise {
   uint32_t placed_, step_, key_;
 };
 
-// The random bits of one slot in a step with 8-bit state. Such a step moves so few bytes that a
-// hash for each element would take longer than the memory does.
+// The random bits of one slot in a step with 8-bit state. Such a step moves so few bytes that
+// hashing each element, as `Noise` does, would take longer than the loads and stores.
+//
+// A "divisor" is a state that holds SQUARES or MAGNITUDES, by which the rule divides.
 class Dither {
  public:
   Dither() = default;
@@ -76,22 +79,23 @@ class Dither {
     factor_ = is_divisor ? kBlockStride : mix(offset_);
   }
 
-  // The index, in the whole tensor, of a shard's element. A shard has whole blocks, so the indices
-  // of the rest of the element's block follow it.
+  // Returns the index, in the whole tensor, of a shard's element. Shards never cut a block, so the
+  // later elements of the same block have the following indices.
   static FUSEDOPT_INLINE uint32_t index(const Noise& noise, int64_t element) {
     const auto [seed, first, run, skip] = noise.numbering_;
     return first + uint32_t(element) + (skip == 0 ? 0u : uint32_t(element / run) * skip);
   }
 
-  // Each step draws a random line through the indices. That makes the bits of any two elements
-  // independent, and those of any two steps too.
+  // An element's bits are index * factor + offset, and each step draws a new factor and offset.
+  // That makes the bits of any two elements independent, and those of any two steps too.
   FUSEDOPT_INLINE Words for_elements(uint32_t index) const {
     return lane_numbers() * factor_ + (index * factor_ + offset_);
   }
   FUSEDOPT_INLINE Words for_next_pack(Words bits) const { return bits + factor_ * kWidth; }
 
-  // A divisor's block shares one number, which advances by the golden ratio on each step. A slow
-  // decay then lowers a code at regular times, and rounding errors pile up less than at random.
+  // All elements in a block of a divisor share one random number, which advances by the golden
+  // ratio on each step. A slowly decaying value then drops to the next code at regular intervals,
+  // so rounding errors pile up less than with independent random numbers.
   //
   // The errors that remain would make the reciprocal too large on average. The second term cancels
   // that, by rounding up a little more often.
@@ -104,7 +108,8 @@ class Dither {
   uint32_t factor_, offset_;
 };
 
-// Each rounding to bf16 adds its own bias to the low half of the magnitude, and drops that half.
+// Adds `bias` to the low 16 bits of the magnitude, and drops those bits. The bias selects the
+// rounding: to nearest, with ties away from zero, or stochastic.
 FUSEDOPT_INLINE Words round_to_bf16(Floats x, Words bias) {
   return select(x != x, splat(0x7FC0u), (as_words(x) + bias) >> 16u);
 }
@@ -129,14 +134,15 @@ FUSEDOPT_INLINE Floats decode(Words fetched, Encoding from) {
   return from == Encoding::kFp32 ? as_floats(fetched) : widen(unpack16(fetched), from);
 }
 
-// For any encoding but the stochastic one.
+// Stores `x`, rounded to nearest. The caller must handle stochastic rounding and 8-bit codes.
 FUSEDOPT_INLINE void store(void* tensor, Span span, Floats x, Encoding to) {
   void* address = span.in(tensor, to == Encoding::kFp32);
   if (to == Encoding::kFp32) return store32(address, span.count, as_words(x));
   store16(address, span.count, round_to_nearest(x, to));
 }
 
-// If a weight is not a nearest 16-bit value to its master, the user overwrote it, and it is used.
+// Returns the master, unless the user has overwritten the weight since the last step; then returns
+// the weight. A weight counts as overwritten if it is not a nearest 16-bit value to its master.
 FUSEDOPT_INLINE Floats master_unless_stale(Floats weight, Floats master, Encoding encoding) {
   if (encoding == Encoding::kBf16) {
     // A bf16 is the high half of an fp32, so the distance can be read off the bits.
@@ -148,8 +154,9 @@ FUSEDOPT_INLINE Floats master_unless_stale(Floats weight, Floats master, Encodin
   return select((weight == nearest) || equally_near, master, weight);
 }
 
-// The low bits are a signed distance from the weight. Beside a weight that was overwritten with a
-// zero or an infinity they could spell a NaN; then they are dropped.
+// Rebuilds the fp32 value of a split master. The low bits are a signed distance from the bf16
+// weight's bit pattern. If the user has overwritten the weight with a zero or an infinity, the sum
+// can be a NaN's pattern, and then the weight alone is used.
 FUSEDOPT_INLINE Floats join(Floats weight, Words low_bits) {
   const Floats joined = as_floats(as_words(weight) + ((low_bits ^ 0x8000u) - 0x8000u));
   return select(joined != joined, weight, joined);

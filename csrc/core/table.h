@@ -94,19 +94,22 @@ struct Frame {
   }
 };
 
-// The range of sums that a fold completes. Bit i of `peaks` is set if the ith is a maximum.
+// The range of sums that a fold completes. Bit i of `peaks` is set if sum `first_sum + i` is a
+// maximum.
 struct Fold {
   int first_sum, count;
   unsigned peaks;
 };
 
-// For a table of lines: the column of the partial results' `Lines`, and the slot for the result.
+// The argument of a fold over a table of lines. `column` is where a row has the `Lines` record of
+// the partial results, and `slot` receives each line's result.
 struct LineFold {
   int column, slot;
   bool is_peak;
 };
 
-// For a table of slabs: a pass, whose instructions lie `start` words after the table's first.
+// The argument of a pass over a table of slabs. The instructions lie `start` words after the
+// table's first word. The body runs on every slab, and the tail after each chunk of summed lines.
 struct SlabPass {
   int64_t start;
   int body, tail;  // the numbers of instructions

@@ -25,7 +25,8 @@ struct Lines {
 
 static_assert(sizeof(Lines) == 8 * kLinesWords);
 
-// With kAcross above 1, this is a strip: the tile together with its neighbours to the right.
+// The position of one tile in its tensor. With kAcross above 1, the object covers a strip: the tile
+// together with its neighbours to the right.
 template <class Stage, int kAcross = 1>
 class Tile {
  public:
@@ -72,7 +73,8 @@ class Tile {
     }
   }
 
-  // For the tile that has column `x`.
+  // Stores the partial result of row `y`. In a strip, column `x` selects the tile that it belongs
+  // to.
   FUSEDOPT_INLINE void store_row_partial(int term, int y, int x, float partial) const {
     operand(operand_of(term)).values[(stripe_ + x / kTileColumns) * rows_ + top_ + y] = partial;
   }
@@ -112,7 +114,7 @@ class Tile {
   int64_t band_, stripe_;
 };
 
-// The partial results that all its tiles left for one line.
+// The partial results of one line, one from each tile that the line crosses.
 class LinePartials {
  public:
   FUSEDOPT_INLINE LinePartials(Row row, LineFold fold, int64_t line)
@@ -122,7 +124,9 @@ class LinePartials {
                line % lines_.size * lines_.inner),
         result_(static_cast<float*>(row.address(kParam + fold.slot)) + line) {}
 
-  // Calls `visit` with every `step`th partial result of each run, in the contract's order.
+  // Calls `visit` with the line's partial results. They form `inner` runs of `outer` values, and
+  // this takes every `step`th value of each run, from `start` on. With a start of 0 and a step of
+  // 1, the order is the one that docs/numerics.md specifies.
   template <class Visit>
   FUSEDOPT_INLINE void for_each(int start, int step, Visit visit) const {
     for (int64_t run = 0; run < lines_.inner; ++run) {

@@ -10,16 +10,18 @@
 
 namespace fusedopt {
 
-// The most elements in a run. It has a block for each lane, and at least a row of a tile.
+// The most elements in a run. A run has at least one block for each lane of a vector, and is at
+// least as long as a row of a tile.
 constexpr int kRun = kWidth * kBlock > kTileColumns ? kWidth * kBlock : kTileColumns;
 
-// Without 8-bit state, this does nothing.
+// Buffers one run of blocks between `begin` and `finish`. Without 8-bit state, it does nothing.
 template <class Stage, bool kEightBit>
 class Blocks {
  public:
   using Owner = Tensor<Stage, kEightBit>;
 
-  // `run` starts a block, and has at most kRun elements.
+  // Loads the exponents of `run`, which must start at a block's first element and have at most kRun
+  // elements.
   FUSEDOPT_INLINE void begin(const Owner& tensor, Span run) {
     if constexpr (!kEightBit) return;
     run_ = run;
@@ -43,7 +45,7 @@ class Blocks {
     values_[slot][offset(span) / kWidth] = values;
   }
 
-  // Stores all that was put since `begin`.
+  // Encodes the values that `put` has received since `begin`, and stores their codes and exponents.
   FUSEDOPT_INLINE void finish(const Owner& tensor) {
     if constexpr (!kEightBit) return;
     FUSEDOPT_UNROLL
@@ -62,7 +64,7 @@ class Blocks {
   FUSEDOPT_INLINE int count() const { return (run_.count + kBlock - 1) / kBlock; }
   FUSEDOPT_INLINE unsigned offset(Span span) const { return unsigned(span.first - run_.first); }
 
-  // For up to kWidth blocks, from block `first` on.
+  // Computes and stores the exponents of up to kWidth blocks, from block `first` on.
   FUSEDOPT_INLINE void store_exponents(const Owner& tensor, int slot, int first) {
     const Codec codec = Owner::codec(slot);
     const int blocks = at_most(kWidth, count() - first);

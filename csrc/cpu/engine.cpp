@@ -13,11 +13,11 @@ namespace fusedopt {
 namespace {
 
 // Threads take chunks in runs. Runs of kLongestRun are 3% faster than runs of kShortestRun, but
-// each thread needs several to balance the load. One shortest run is not worth waking a second
-// thread.
+// each thread needs about kRunsPerThread runs to balance the load. A table with no more work than
+// one shortest run stays on the calling thread.
 constexpr int64_t kShortestRun = 8, kLongestRun = 64, kRunsPerThread = 8;
 
-// Waking another thread can take longer than a small table does, however many tensors it has.
+// Whether the table has so little work that waking another thread could take longer than doing it.
 bool is_small(const Frame& frame) {
   // Starting a chunk costs about as much as this many elements.
   constexpr int64_t kChunkOverhead = 64, kLimit = kShortestRun * (kChunk + kChunkOverhead);
@@ -30,7 +30,7 @@ bool is_small(const Frame& frame) {
 template <class Visit>
 void for_each_chunk(const Frame& frame, Threads threads, Visit visit) {
   if (frame.status->skip) return;
-  // Inlined at both of its calls, this would double the code of every sweep.
+  // This lambda has two calls. Inlining both would double the code of every sweep.
   const auto visit_from = [&](int64_t& row, int64_t chunk) __attribute__((noinline)) {
     while (frame.end_chunk(row) <= chunk) ++row;
     visit(row, chunk);
@@ -138,7 +138,8 @@ constexpr Engine<Threads> make_engine(List<Stage...>, List<Program...>) {
 
 }  // namespace
 
-// Constant data: no code of this file runs until its engine has been chosen.
+// The engine is constant data, so loading the module runs no code from this file. Such code could
+// use instructions that the CPU lacks.
 constexpr Engine<Threads> FUSEDOPT_ENGINE =
     make_engine(Stages{} + RareStages{}, TiledPrograms{} + RareTiledPrograms{});
 

@@ -28,7 +28,7 @@ FUSEDOPT_INLINE bool operator==(Format a, Format b) {
   return a.param == b.param && a.grad == b.grad && a.state == b.state && a.master == b.master;
 }
 
-// The values of lines are always fp32.
+// The format of the slots that the stage walks. The values of lines are always fp32.
 template <class Stage>
 FUSEDOPT_INLINE Format format_of(const Frame& frame) {
   return Stage::kWalk == Walk::kLines ? kAllFp32 : frame.format;
@@ -38,11 +38,11 @@ FUSEDOPT_INLINE Format format_of(const Frame& frame) {
 template <class Stage, bool kEightBit = false, class Visit>
 FUSEDOPT_INLINE void specialised(Format format, Visit visit) {
   if constexpr (!kHasOwnLoops<Stage>) {
-    // It has only the general loop below.
+    // Such a stage has only the general loop below.
   } else if constexpr (!kEightBit) {
     if (Stage::kWalk == Walk::kLines || format == kAllFp32) return visit(kAllFp32);
     if (format == kBf16WithMaster) return visit(kBf16WithMaster);
-    // Only a stage that stores draws random bits, and so only such a stage gains much.
+    // Only a stage that stores draws random bits, so other stages would gain little from this loop.
     if constexpr (Stage::kWalk == Walk::kElements && Stage::kWrites != 0) {
       if (format == kAllStochastic) return visit(kAllStochastic);
     }

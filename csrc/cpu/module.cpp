@@ -12,7 +12,8 @@ py::list supported_engines() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     engines.append(py::make_tuple("avx512", avx512_engine));
   }
-  // F16C is older than AVX2 in every line of CPUs, and not every compiler can ask for it.
+  // The AVX2 engine also needs F16C. Not every compiler can test for that, but every CPU with AVX2
+  // has it.
   if (__builtin_cpu_supports("avx2")) engines.append(py::make_tuple("avx2", avx2_engine));
 #endif
   engines.append(py::make_tuple("portable", portable_engine));

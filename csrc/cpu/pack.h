@@ -40,7 +40,8 @@ FUSEDOPT_INLINE Floats from_bit_pattern(Floats x) {
   return Floats(__builtin_convertvector(x, Mask));
 }
 
-// The lanes of two packs, as the left and the right one of each pair.
+// The lanes of two packs, split into the even-numbered and the odd-numbered ones. Adding the two
+// halves adds each lane to its neighbour.
 struct Neighbours {
   Floats even, odd;
 };
@@ -61,12 +62,13 @@ FUSEDOPT_INLINE Quad select(Test test, Quad a, Quad b) {
   return test ? a : b;
 }
 
-// A core runs ahead by itself, so a fold need not group its loads.
+// An out-of-order core overlaps loads by itself, so a fold need not group them.
 constexpr int kLoadsAtOnce = 1;
 
 #if defined(__AVX512F__)
 
-// The masked forms, since GCC 12 warns of the undefined operand inside the plain ones.
+// The intrinsics below are the masked forms, with all lanes set, because GCC 12 warns about an
+// undefined operand inside the plain forms.
 constexpr __mmask16 kAll = 0xFFFF;
 
 FUSEDOPT_INLINE Floats root(Floats x) { return _mm512_maskz_sqrt_ps(kAll, x); }

@@ -1,11 +1,13 @@
-// Sums and peaks in the contract's order: lanes in sequence, then neighbours in pairs.
+// Sums and peaks in the order that docs/numerics.md specifies: each lane adds its values in
+// sequence, and then neighbouring lanes are added in pairs.
 #pragma once
 
 #include "core/tile.h"
 
 namespace fusedopt {
 
-// The lanes that `count` values reach, as a power of two. The others hold +0, which no sum notices.
+// Returns how many lanes `count` values occupy, rounded up to a power of two between `least` and
+// `most`. The other lanes would hold +0, so leaving them out changes no sum.
 FUSEDOPT_INLINE int lanes_in_use(int64_t count, int least, int most) {
   int lanes = least;
   while (lanes < most && lanes < count) lanes *= 2;
@@ -17,7 +19,7 @@ FUSEDOPT_INLINE Floats paired(bool is_peak, Floats a, Floats b) {
   return combine(is_peak, even, odd);
 }
 
-// Neighbouring lanes in pairs, until `kCount` packs have become one.
+// Combines neighbouring lanes in pairs, again and again, until `kCount` packs have become one.
 template <int kCount>
 FUSEDOPT_INLINE Floats into_one(bool is_peak, const Floats* packs) {
   if constexpr (kCount == 1) {
@@ -43,8 +45,8 @@ FUSEDOPT_INLINE Floats into_one(bool is_peak, const Floats* packs) {
   }
 }
 
-// Over all lanes of `count` packs, which is a power of two. Static, so that each instruction set
-// has its own.
+// Reduces all lanes of `count` packs to one number. `count` must be a power of two. The function is
+// static, so that the linker keeps a copy for each instruction set.
 template <bool kIsPeak, int kMost>
 static float in_pairs(const Floats* packs, int count) {
   if constexpr (kMost > 1) {
@@ -56,7 +58,7 @@ static float in_pairs(const Floats* packs, int count) {
   return last[0];
 }
 
-// `count` partial results to one in float64.
+// Reduces `count` partial results to one number, in float64.
 template <class T>
 FUSEDOPT_INLINE double folded(bool is_peak, const T* values, int64_t count) {
   int used = lanes_in_use(count, 1, kFoldLanes);

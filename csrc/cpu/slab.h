@@ -12,7 +12,8 @@ namespace fusedopt {
 // The unnamed namespace gives each instruction set its own copy of what is not inlined.
 namespace {
 
-// The sides of convolution kernels get loops of their own, which the compiler unrolls.
+// Calls `visit(side)`, with a compile-time constant if the side is 1, 2 or 3. Those are the usual
+// sides of convolution kernels, and the compiler can then unroll their loops.
 template <class Visit>
 FUSEDOPT_INLINE void with_constant(int side, Visit visit) {
   if (side == 1) return visit(std::integral_constant<int, 1>{});
@@ -21,8 +22,9 @@ FUSEDOPT_INLINE void with_constant(int side, Visit visit) {
   visit(side);
 }
 
-// A pass takes turns at loading and at computing, so by itself it would leave memory idle half the
-// time. Each load notes what the next slab will need, and each loop over packs asks for a little.
+// Prefetches the next slab. A pass alternates between loading and computing, so by itself it would
+// leave memory idle half the time. Each load therefore calls `expect` with the range that the next
+// slab will need, and each turn of a loop over packs prefetches one cache line of those ranges.
 class Lookahead {
  public:
   FUSEDOPT_INLINE void expect(const void* start, int bytes) {
@@ -36,7 +38,7 @@ class Lookahead {
       if (taken_ == added_) return;
       current_ = ranges_[taken_++ % kRanges];
     }
-    // Into the second-level cache, since the buffers fill the first.
+    // Prefetch into the second-level cache, because the buffers fill the first.
     __builtin_prefetch(current_.first, 0, 2);
     current_.first += kCacheLine;
   }
@@ -106,7 +108,8 @@ class Buffers {
     std::memcpy(array + span.first, buffers_[source], span.count * sizeof(float));
   }
 
-  // The values repeat, so after their first period they are copied in pieces that double.
+  // Gives each element the value of its line, for lines that are not local. The values repeat along
+  // the slab, so this writes one period, and then doubles the filled part by copying.
   void gather(int target, Lines lines) {
     float* to = buffers_[target];
     int filled = 0;
@@ -118,7 +121,8 @@ class Buffers {
     }
   }
 
-  // A row is written in quads. What spills past its end is overwritten by the next row.
+  // Gives each element the value of its local line. A row is written four floats at a time, and the
+  // next row overwrites whatever spills past its end.
   void spread(int target, int source, const Slab& slab, Per lines) {
     const float* from = buffers_[source];
     const int rows = slab.span(Per::kRow).count;
@@ -176,13 +180,15 @@ class Buffers {
     });
   }
 
-  // An instruction that cannot work in place writes to the spare buffer, and then exchanges it.
+  // An instruction that cannot work in place writes to the spare buffer, and then calls this to
+  // swap the spare with its target.
   FUSEDOPT_INLINE void take_spare(int buffer) {
     float* const old = buffers_[buffer];
     buffers_[buffer] = spare_, spare_ = old;
   }
 
-  // A column is one chain of additions. Several tiles go together, so that their chains overlap.
+  // Reduces each column of each tile. A column is a chain of dependent additions, so several tiles
+  // are processed together, to let the core overlap their chains.
   template <bool kIsPeak>
   static void down_columns(const float* from, float* to, const Slab& slab) {
     constexpr int kTogether = 8;
@@ -216,7 +222,8 @@ class Buffers {
     });
   }
 
-  // Each round adds neighbours in pairs. If the width is even, no pair straddles two rows.
+  // Reduces each row in place, to `values[row]`. Each round adds neighbours in pairs. If the width
+  // is even, no pair straddles two rows, so the round can work on whole packs.
   template <bool kIsPeak>
   static void along_rows(float* values, int rows, int width) {
     for (; width > 1; width = (width + 1) / 2) {

@@ -9,8 +9,9 @@
 
 namespace fusedopt {
 
-// Arithmetic fills the window in which a core looks for loads. Further ahead than this, prefetches
-// compete with the hardware's own.
+// How many elements ahead a sweep prefetches. The rule's arithmetic fills the core's out-of-order
+// window, so the core would not reach the next loads early by itself. A longer distance than this
+// competes with the hardware's prefetcher.
 template <bool kEightBit>
 constexpr int kPrefetchElements = kEightBit ? kRun : 128;
 
@@ -18,7 +19,8 @@ constexpr int kPrefetchElements = kEightBit ? kRun : 128;
 // page, which is too short a run for the hardware's prefetcher.
 constexpr int kStripTiles = 4;
 
-// Asks the caches for element `index` of each input. It may lie past the tensor's end.
+// Prefetches element `index` of each input. The index may lie past the tensor's end, because a
+// prefetch never faults.
 template <class Stage, bool kEightBit>
 FUSEDOPT_INLINE void prefetch(const Tensor<Stage, kEightBit>& tensor, Format format,
                               int64_t index) {
@@ -44,7 +46,7 @@ class Totals {
 
   FUSEDOPT_INLINE Floats& of(int term, int pack) { return lanes_[term][pack]; }
 
-  // Over `kCount` lanes, from lane `first` on.
+  // Reduces `kCount` lanes of `term`, from lane `first` on, to one number.
   template <int kCount = kLaneCount>
   FUSEDOPT_INLINE float across(int term, int first = 0) const {
     constexpr int kMost = kCount / kWidth;
@@ -89,7 +91,8 @@ FUSEDOPT_INLINE void walk_chunk(const Frame& frame, int64_t row, int64_t number)
     frame.partials_of(term)[number] = totals.across(term);
 }
 
-// The first tile of a strip does the work of them all.
+// The call for a strip's first tile processes the whole strip. The calls for its other tiles return
+// at once.
 template <class Stage, bool kEightBit>
 FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number) {
   constexpr int kStripColumns = kStripTiles * kTileColumns;
@@ -110,8 +113,8 @@ FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number)
     for (int left = 0; left < width; left += kTileColumns) {
       const int end = at_most(left + kTileColumns, width);
       const int64_t ahead = end < width ? start + kTileColumns : strip.span(y + 1, 0).first - left;
-      // A row's sum keeps every lane, to add them in pairs. A peak has no order, and needs one
-      // pack.
+      // A row's sum must be added in pairs, so `totals` keeps all its terms. A peak is the same in
+      // any order, so one running pack is enough.
       Packs<Stage::kTerms> row_peaks = {};
       const auto visit = [&](Format format, unsigned x, int count) FUSEDOPT_INLINE_LAMBDA {
         const Span span{start + x, count};

@@ -1,18 +1,20 @@
-// The exponents of 8-bit state on the GPU, where four neighbouring threads share a block.
+// The exponents of 8-bit state on the GPU. Here a "block" is the 32 elements that share an
+// exponent, and not a CUDA block. Four neighbouring threads hold one block between them.
 #pragma once
 
 #include "core/apply.h"
 
 namespace fusedopt {
 
-// What one thread needs for one pack. Every thread of a warp must update its pack together, even
-// if its span is empty, because the threads of a block exchange their largest values.
+// Loads and stores the exponents for one thread's pack. All threads of a warp must update their
+// packs together, even those whose span is empty, because `put` shuffles across the whole warp to
+// find each block's largest value.
 template <class Stage, bool kEightBit>
 class Blocks {
  public:
   using Owner = Tensor<Stage, kEightBit>;
 
-  // Starts the loads of the exponents, and waits for none.
+  // Issues the loads of the exponents, without waiting for their values.
   FUSEDOPT_INLINE void fetch(const Owner& tensor, Span span) {
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < Stage::kSlots; ++slot) {

@@ -23,8 +23,9 @@ void check(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
-// cudaSetDevice makes the device's primary context current. That would take the thread out of
-// another context on the same device, such as a green context.
+// This calls cudaSetDevice only if the device differs, because that call makes the device's primary
+// context current. It would take the thread out of another context on the same device, such as a
+// green context.
 void use_device(int device) {
   int current = -1;
   check(cudaGetDevice(&current));
@@ -78,7 +79,8 @@ void slab_pass(const Frame& frame, SlabPass pass, Target target) {
   launch(slab_kernel<Stage...>, {blocks_for(frame.chunks), 1, shared_bytes}, target, frame, pass);
 }
 
-// Returns false, and launches nothing, if the changes are too many for one patch.
+// Uploads only the words that differ from the last step's. Returns false, and launches nothing, if
+// they are too many for one patch.
 bool upload_changes(HostWords host, int64_t* destination, Target target) {
   TablePatch patch;
   patch.destination = destination, patch.count = 0;

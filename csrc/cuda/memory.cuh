@@ -1,17 +1,17 @@
-// Packs to and from global memory.
+// Loads and stores packs in global memory.
 //
 // A whole pack at an aligned address moves in 16-byte accesses, or in one of 8 bytes if it holds
-// codes. Any other pack moves element by element.
-// Each tensor decides for itself, so a gradient at an odd offset in a DDP bucket costs its
-// parameter and state nothing.
+// codes. Any other pack moves element by element. Alignment is tested for each tensor separately,
+// so a gradient at an odd offset in a DDP bucket does not slow the accesses to its parameter and
+// state.
 #pragma once
 
 #include "cuda/pack.cuh"
 
 namespace fusedopt {
 
-// Addresses from the table are only numbers. Told that they are global, the compiler emits LDG and
-// STG instead of generic accesses.
+// The table holds addresses as integers, so the compiler cannot tell which memory they point to.
+// Told that it is global memory, the compiler emits LDG and STG instead of generic accesses.
 template <class T>
 FUSEDOPT_INLINE T* global(const void* address) {
   __builtin_assume(__isGlobal(address));
@@ -45,7 +45,7 @@ FUSEDOPT_INLINE void store_narrow(T* to, int count, Words x) {
   }
 }
 
-// Eight halves, as they lie in memory, in the first four lanes.
+// Packs eight 16-bit values into the first four lanes, as they lie in memory.
 FUSEDOPT_INLINE Words pack16(Words x) {
   return each_lane(
       [&](int i) { return i < kWidth / 2 ? x.lane[2 * i] | x.lane[2 * i + 1] << 16 : 0u; });
@@ -55,7 +55,7 @@ FUSEDOPT_INLINE Words unpack16(Words x) {
   return each_lane([&](int i) { return i % 2 ? x.lane[i / 2] >> 16 : x.lane[i / 2] & 0xFFFFu; });
 }
 
-// Eight bytes, as they lie in memory, in the first two lanes.
+// Packs eight bytes into the first two lanes, as they lie in memory.
 FUSEDOPT_INLINE Words pack8(Words x) {
   const auto four = [&](const uint32_t* b) {
     return b[0] + (b[1] << 8) + (b[2] << 16) + (b[3] << 24);
@@ -76,7 +76,8 @@ FUSEDOPT_INLINE Words load32(const void* address, int count) {
   return x;
 }
 
-// Still packed: unpacking would wait for the load.
+// Returns the values still packed, because unpacking them would make the thread wait for the load.
+// The caller applies `unpack16` later.
 FUSEDOPT_INLINE Words load16(const void* address, int count) {
   const uint16_t* from = global<uint16_t>(address);
   if (!is_wide(from, count)) return pack16(load_narrow(from, count));

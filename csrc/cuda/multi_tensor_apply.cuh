@@ -49,7 +49,8 @@ __global__ void prologue_kernel(const __grid_constant__ Frame frame) {
   if (row < frame.rows && !frame.status->skip) run_prologue<Stage>(frame, row);
 }
 
-// `slices` neighbouring blocks for each chunk.
+// Sweeps over elements, or over the values of lines. Each chunk is divided among `slices`
+// neighbouring blocks. A stage with sums has one block for each chunk.
 template <class Stage, bool kEightBit = false>
 __global__ void __launch_bounds__(kThreads, (kLeastSweepBlocks<Stage, kEightBit>))
     sweep_kernel(const __grid_constant__ Frame frame, unsigned slices) {
@@ -63,7 +64,8 @@ __global__ void __launch_bounds__(kThreads, (kLeastSweepBlocks<Stage, kEightBit>
 
   Packs<Stage::kSums> totals = {}, terms;
   constexpr int kPacks = kPacksInFlight<Stage, kEightBit>;
-  // The blocks of 8-bit state need whole warps, so a thread goes on while its warp has elements.
+  // Storing 8-bit state shuffles across the whole warp, so a thread must stay in the loop for as
+  // long as the first thread of its warp has elements.
   const int end = chunk.size + (kEightBit ? threadIdx.x % kWarpSize * kWidth : 0);
   for (int first = threadIdx.x * kWidth; first < end; first += kPacks * kLanes) {
     const auto span = [&](int pack) {
@@ -169,7 +171,8 @@ __global__ void fold_kernel(const __grid_constant__ Frame frame, Fold fold) {
   if (threadIdx.x == 0) frame.sum(fold.first_sum + blockIdx.y, row) = result;
 }
 
-// Several blocks (y) for each chunk of lines (x). A line has one thread, or if long, one block.
+// Folds each line's partial results. Each chunk of lines (x) has several blocks (y). A line
+// normally gets one thread, but a whole block if the tensor has only a few, long lines.
 __global__ void fold_lines_kernel(const __grid_constant__ Frame frame, LineFold fold) {
   if (frame.status->skip) return;
   const Row row = frame.row(frame.row_of_chunk(blockIdx.x));
@@ -186,7 +189,7 @@ __global__ void fold_lines_kernel(const __grid_constant__ Frame frame, LineFold 
   }
 }
 
-// One block.
+// This runs as a single block.
 __global__ void grad_status_kernel(const __grid_constant__ GradStatusInputs inputs) {
   const double squares = folded(false, inputs.statistics, inputs.positions);
   const double nonfinite = folded(false, inputs.statistics + inputs.positions, inputs.positions);

@@ -40,7 +40,8 @@ FUSEDOPT_INLINE auto each_lane(Function function) {
     return each_lane([&](int i) { return a.lane[i] op b.lane[i]; }); \
   }
 
-// Exact under --fmad=false and nvcc's default precise division; the tests read the PTX to be sure.
+// These operators round correctly as long as nvcc has --fmad=false and its default precise
+// division. The tests check the PTX for both.
 FUSEDOPT_LANEWISE(Floats, Floats, +)
 FUSEDOPT_LANEWISE(Floats, Floats, -)
 FUSEDOPT_LANEWISE(Floats, Floats, *)

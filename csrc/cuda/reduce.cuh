@@ -1,5 +1,6 @@
-// Sums and peaks in the contract's order: lanes in sequence, then neighbours in pairs. No atomics,
-// and nothing that depends on the size of the GPU.
+// Sums and peaks in the order that docs/numerics.md specifies: each lane adds its values in
+// sequence, and then neighbouring lanes are added in pairs. Nothing here uses atomics or depends on
+// the size of the GPU, so every GPU gives the same bits.
 #pragma once
 
 #include "core/tile.h"
@@ -30,7 +31,7 @@ FUSEDOPT_INLINE T across_warp(bool is_peak, T value) {
   return value;
 }
 
-// The same for the block.
+// Every thread of the block must call this, and each gets the result.
 template <class T>
 FUSEDOPT_INLINE T across_block(bool is_peak, T value) {
   __shared__ T warp_results[kWarps];
@@ -43,7 +44,7 @@ FUSEDOPT_INLINE T across_block(bool is_peak, T value) {
   return result;
 }
 
-// `count` partial results to one in float64, by a whole block.
+// Reduces `count` partial results to one number, in float64. The whole block must call this.
 template <class T>
 FUSEDOPT_INLINE double folded(bool is_peak, const T* values, int64_t count) {
   double lane = 0;
@@ -52,7 +53,7 @@ FUSEDOPT_INLINE double folded(bool is_peak, const T* values, int64_t count) {
   return across_block(is_peak, lane);
 }
 
-// One line's result by a whole block, with the bits that adding in sequence gives.
+// Folds one line with a whole block, and gives the same bits as adding in sequence would.
 //
 // The threads add in another order. In any order, a float64 sum of n numbers is off by less than
 // n * 2^-52 times the sum of their magnitudes. So the sequential sum lies within twice that bound

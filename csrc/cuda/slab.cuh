@@ -6,8 +6,9 @@
 
 namespace fusedopt {
 
-// A word of padding follows every 32. Without it, threads that read packs, or the columns of
-// different tiles, would all use the same few banks.
+// Maps an index to its place in a buffer, which has a word of padding after every 32. Without the
+// padding, threads that read packs, or the columns of different tiles, would all hit the same few
+// banks of shared memory.
 FUSEDOPT_INLINE int padded(unsigned index) { return int(index + index / kWarpSize); }
 constexpr int kPaddedSlab = kSlab + kSlab / kWarpSize;
 
@@ -116,7 +117,8 @@ class Buffers {
     });
   }
 
-  // Each round takes every row through three levels of the tree of pairs.
+  // Reduces each row to `buffer[row]`. In each round, a thread combines eight neighbours, which is
+  // three levels of the tree of pairs.
   FUSEDOPT_INLINE void reduce_rows(bool is_peak, int buffer, int rows, unsigned width) {
     while (width > 1) {
       const float* from = (*this)[buffer];
@@ -141,8 +143,9 @@ class Buffers {
  private:
   static FUSEDOPT_INLINE int own_pack() { return int(threadIdx.x) * kWidth; }
 
-  // `value_of` may read the buffer's old values, so the new ones go to the spare buffer, and then
-  // the two change places.
+  // Sets `buffer[i] = value_of(i)` for each i below `count`. `value_of` may read the buffer's old
+  // values, so the new values go to the spare buffer, and then the two buffers swap places. The
+  // block must `wait` before it reads the result.
   template <class Function>
   FUSEDOPT_INLINE void fill(int buffer, int count, Function value_of) {
     float* to = memory_ + spare_ * kPaddedSlab;
@@ -153,8 +156,8 @@ class Buffers {
   }
 
   float* memory_;
-  // Where each buffer is now, in four bits. An array with a variable index would leave the
-  // registers.
+  // Four bits for each buffer say which part of `memory_` it occupies now. An array with a run-time
+  // index would be moved from registers to local memory.
   uint64_t places_ = 0xFEDCBA9876543210;
   int spare_;
 };

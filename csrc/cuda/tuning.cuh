@@ -5,14 +5,15 @@
 
 namespace fusedopt {
 
-// Elements a thread: eight 16-bit values are the fewest that fill a 16-byte access.
+// The elements that each thread holds. Eight 16-bit values are the fewest that fill a 16-byte
+// access.
 constexpr int kWidth = 8;
 
 // Each summation lane belongs to one thread, so it accumulates in a register.
 constexpr int kThreads = kLanes / kWidth;
 
-// A thread holds every operand of its eight elements at once. Four blocks a multiprocessor leave
-// it 128 registers, in which no rule spills, and keep 64 KB of AdamW's loads in flight.
+// A thread holds every operand of its eight elements at once. With four blocks on a multiprocessor,
+// each thread has 128 registers, which most rules fit, and AdamW keeps 64 KB of loads in flight.
 constexpr int kLeastBlocksPerMultiprocessor = 4;
 
 // Some kernels would spill from 128 registers, and get three blocks: those that hold five inputs
@@ -28,7 +29,8 @@ constexpr int kLeastSweepBlocks =
         ? 3
         : kLeastBlocksPerMultiprocessor;
 
-// A tile's thread also holds the inputs and the totals of its columns: 168 registers.
+// In a tile, a thread also holds the inputs and the totals of its columns. Three blocks on a
+// multiprocessor leave it 168 registers for that.
 constexpr int kLeastTileBlocksPerMultiprocessor = 3;
 
 // A pass waits at a barrier after each instruction, and needs other blocks to fill those gaps.
@@ -39,10 +41,12 @@ constexpr int kLeastSlabBlocksPerMultiprocessor = 3;
 constexpr int kLeastSlabBlocksPerMultiprocessor = 4;
 #endif
 
-// A chunk's sum needs one block to see all of it. Without sums, shorter blocks keep the GPU's
-// accesses closer together, and leave less of it idle at the end.
+// The elements that one block sweeps. A stage with sums needs a block to see a whole chunk. Other
+// stages take shorter slices, which keep the GPU's accesses closer together, and leave fewer
+// multiprocessors idle at the end of the kernel.
 constexpr int kSliceElements = 2048;
-// With 8-bit state a block is short of instructions, and so must spread the cost of its start.
+// With 8-bit state, instructions limit the speed more than memory does. A longer slice spreads a
+// block's set-up over more elements.
 constexpr int kSliceOfCodes = 8192;
 template <class Stage, bool kEightBit>
 constexpr int kBlockElements = Stage::kSums > 0 ? kChunk
@@ -52,15 +56,18 @@ constexpr int kBlockElements = Stage::kSums > 0 ? kChunk
 // Partial results that a thread of a fold loads before it adds them.
 constexpr int kLoadsAtOnce = 16;
 
-// A thread for each line leaves the GPU idle if a tensor has a few lines with many partial results.
-// Then each of its lines gets a block, from among at least kLongLineBlocks.
+// With a thread for each line, a tensor that has few lines with many partial results would leave
+// the GPU idle. So if it has at most kFewLines lines, of at least kLongLine partial results, a
+// whole block folds each line. Up to kLongLineBlocks blocks are launched for that purpose.
 constexpr int kLongLine = 512, kFewLines = 64, kLongLineBlocks = 16;
 
-// Packs that a thread loads before it computes. The gradient statistics have a single input, of
-// which one bf16 pack keeps 20 KB in flight. By calculation that barely covers an H100's latency.
+// The packs that a thread loads before it computes. The gradient statistics have a single input, so
+// one bf16 pack would keep only 20 KB in flight on a multiprocessor. By calculation, that barely
+// covers an H100's memory latency.
 constexpr int kPacksOfOneInput = 4;
-// Likewise, one pack of AdamW with bf16 weights and 8-bit state keeps only 24 KB in flight. A
-// second would spill beside the totals of a sum, and for some rules on sm_120.
+// Likewise, one pack of AdamW with bf16 weights and 8-bit state keeps only 24 KB in flight, so such
+// a stage loads two. It loads one if it has sums, or on sm_120, because a second pack would spill
+// registers there.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
 constexpr int kPacksOfCodes = 1;
 #else

@@ -1,7 +1,7 @@
-// The fast twin of fusedopt/plan/snapshot.py, which explains snapshots and signatures.
+// A faster implementation of fusedopt/plan/snapshot.py, which explains snapshots and signatures.
 //
-// It reads tensors through DLPack's C interface, so it does not link libtorch. It decides nothing:
-// if it meets a tensor that DLPack cannot fully describe, it returns None and Python takes over.
+// This module reads tensors through DLPack's C interface, so it does not link libtorch. It refuses
+// no tensor itself: if DLPack cannot fully describe one, it returns None and Python takes over.
 
 #include <dlpack/dlpack.h>
 #include <pybind11/pybind11.h>
@@ -61,7 +61,8 @@ class Intersections {
     if (fixed != fixed_) {
       sorted_ = fixed_ = fixed;
       std::sort(sorted_.begin(), sorted_.end());
-      // Each end becomes the highest so far, so that one search settles each question.
+      // Replace each range's end by the highest end so far. One binary search then tells whether a
+      // moving range intersects any fixed range.
       int64_t reach = 0;
       for (Range& range : sorted_) range.second = reach = std::max(reach, range.second);
     }
@@ -81,7 +82,8 @@ struct Seen {
   // The gradient's address and the size of its storage, when they were found to be sound.
   std::pair<int64_t, int64_t> grad_memory;
   Spec param_spec, grad_spec;
-  // For its first few tensors: their Python objects, and the shape that DLPack pointed to.
+  // Hints for prefetching: the addresses of the first few tensors' Python objects, storages and
+  // shapes.
   struct {
     const void *object, *storage, *shape;
   } tensors[6] = {};
@@ -137,7 +139,7 @@ class Reader {
     describe_ = api->dltensor_from_py_object_no_sync;
   }
 
-  // Returns the fields of a `Snapshot`, or None.
+  // Returns the fields of a Python `Snapshot`, or None if some tensor cannot be described.
   py::object take(py::handle groups, py::list tokens, py::handle all_states, py::handle given) try {
     if (!PyDict_Check(all_states.ptr())) throw Indescribable{};
     py::list params, grads, states, signatures, storages;
@@ -174,7 +176,7 @@ class Reader {
     return py::none();
   }
 
-  // Returns a `Moving`, or None.
+  // Returns the `Moving` tuple of snapshot.py, or None if some tensor cannot be described.
   py::object describe_moving(py::list tensors) try {
     std::vector<int64_t> addresses;
     py::list storages;
@@ -209,7 +211,8 @@ class Reader {
       }
       return memory;
     };
-    // A storage that is freed and allocated again may return to its address with fewer bytes.
+    // The signature includes the storage's size, because a storage that is freed and allocated
+    // again may get the same address with fewer bytes.
     const auto note_fixed = [&](const py::object& shard) {
       const Memory memory = note(shard);
       words_.push_back(memory.range.first), words_.push_back(memory.storage_bytes);
@@ -250,7 +253,8 @@ class Reader {
     return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()));
   }
 
-  // Returns a DTensor's shard, and any other tensor as it is. With `last`, also notes its spec.
+  // Returns a DTensor's shard, and any other tensor as it is. If `last` is given, the hash of the
+  // DTensor's spec is added to the signature, and cached in `last`.
   py::object shard_of(py::handle tensor, Spec* last = nullptr) {
     if (is_plain(tensor)) return py::reinterpret_borrow<py::object>(tensor);
     if (!is_tensor(tensor)) throw Indescribable{};
@@ -293,7 +297,8 @@ class Reader {
             storage.ptr(),         tensor.shape};
   }
 
-  // DLPack does not show that a tensor is a negated view. This call lets other threads run.
+  // DLPack does not show that a tensor is a negated view, so this asks torch. That call releases
+  // the GIL, so other threads may run.
   void note_sign(py::handle object) { words_.push_back(call(is_neg_, object).ptr() == Py_True); }
 
   // A gradient's address goes straight into a table. If its storage is missing or too small,

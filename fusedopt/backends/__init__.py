@@ -1,1 +1,1 @@
-"""The executors of rules, and the choice among them."""
+"""The back ends that run rules, the interface that they share, and the choice among them."""

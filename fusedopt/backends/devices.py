@@ -1,4 +1,4 @@
-"""All that fusedopt asks of torch's GPU runtime. ROCm's torch answers to the same names."""
+"""Every call that fusedopt makes to torch's GPU runtime. On ROCm, `torch.cuda` works alike."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _UNGUARDED = contextlib.nullcontext()
 
 @functools.cache
 def _type_of(device: torch.device) -> str:
-    """`device.type` formats a new string each time, which shows in the step of a small model."""
+    """Cache `device.type`, which builds a new string each time, at a cost that small steps show."""
     return device.type
 
 

@@ -67,9 +67,10 @@ class Buffers(NamedTuple):
     address: int
     #: The host's copy of the tables, which `Upload` sends to offset 0.
     words: array[int]
-    #: If the workspace is the last step's, the words that it still holds.
+    #: If the workspace was kept from the last step, the words that it still holds. Otherwise None.
     previous_words: array[int] | None
-    #: The two gradient statuses as four float32 numbers, or None if the plan computes none.
+    #: A tensor of four float32 words that holds the two gradient statuses (see `STATUS_BYTES` in
+    #: table.py), or None if the plan computes no status.
     status: Any
 
 
@@ -85,13 +86,18 @@ class Step:
     #: A gradient scaler's overflow flag, as float32 on the device that computes the status.
     found_inf: Tensor | None
     buffers: dict[torch.device, Buffers]
-    #: What an operation leaves for a later one. A staging copy has the key (slot name, index).
+    #: Objects that one operation leaves for a later one. For example, a staging copy is kept under
+    #: the key (slot name, index in `params`).
     carried: dict[object, Any]
-    #: The `History` of skipped steps, if this step adds to one.
+    #: The tensor with the numbers of `table.History`, if this step updates them.
     history: Tensor | None = None
 
     def addresses(self, device: torch.device) -> tuple[int, int, int, int, int]:
-        """The addresses of the `Buffers` and of the scaler's flag, or 0 for an absent one."""
+        """The addresses that a launch needs, with 0 for anything that this step lacks.
+
+        They are those of the workspace's offset 0, `words`, `previous_words`, the status and
+        `found_inf`.
+        """
         _, _, workspace, words, previous, status = self.buffers[device]
         return (
             workspace,
@@ -121,7 +127,7 @@ class Region(NamedTuple):
 
 class Backend(ABC):
     name: str
-    #: False for the reference, which takes tensors and needs no addresses.
+    #: Whether the back end finds tensors through tables of addresses. The reference does not.
     uses_tables = True
     #: Whether a bound list of kernels is one native call, which no Python exception can cut short.
     launches_at_once = False

@@ -133,6 +133,7 @@ class CudaBackend(NativeBackend):
 
 
 def import_native(name: str) -> ModuleType:
+    """Import a compiled module. Raises `UnavailableError` if it is missing, broken or stale."""
     if importlib.util.find_spec(f"fusedopt.{name}") is None:
         tool = "nvcc 12.1 or newer" if name == "_cuda" else "a C++ compiler"
         raise UnavailableError(

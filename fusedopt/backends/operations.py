@@ -77,7 +77,7 @@ class SlabPass(Kernel):
     program: Program
     code: Pass
     frame: FrameOffsets
-    #: The instructions of `code` as engines read them, and their byte offset in the workspace.
+    #: The instructions of `code`, encoded for the engines, and their byte offset in the workspace.
     instructions: list[SlabInstruction]
     offset: int
 
@@ -98,7 +98,9 @@ class GradStatus(Kernel):
     skip_nonfinite: bool
     reads_found_inf: bool
     skips_spikes: bool
-    #: The byte offset of two words: the address of the `History` or 0, and `skip_spikes` or 0.
+    #: The byte offset in the workspace of two words that each step fills in. The first is the
+    #: address of the `History`, and the second is `skip_spikes` as a float64. Either is 0 if
+    #: unused.
     controls: int
 
     def __str__(self) -> str:

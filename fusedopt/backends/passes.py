@@ -1,7 +1,8 @@
 """Compiles some stages of a program into a pass: the instructions that an engine runs on each slab.
 
-Instructions work on a few buffers of `SLAB` floats, which stay on the chip. Nothing but state
-outlives a pass, so a pass that needs a local value of an earlier one computes it again.
+Instructions work on a few buffers of `SLAB` floats, which stay in shared memory or in the CPU's
+cache. Of the values of local lines, only state is written to memory. So if a pass needs a temporary
+value that an earlier pass computed, it runs the stage that computes it again.
 """
 
 from __future__ import annotations
@@ -24,18 +25,21 @@ class Instruction(NamedTuple):
     opcode: Opcode
     #: What the values in its buffers belong to: each element, each row of the slab, and so on.
     per: Per
-    #: Buffers. Until those are allocated, these number the values, each of which is written once.
+    #: The buffers that the instruction reads and writes. Before `_allocate` has run, these are
+    #: instead the numbers of values, each of which is written exactly once.
     sources: tuple[int, ...]
     targets: tuple[int, ...]
-    #: The stage to run, or the slot or the term's partial results to access in memory.
+    #: For `RUN`, the index of the stage. For an access to memory, the slot, or the term whose
+    #: partial results are stored.
     operand: int | Slot | Term | None = None
     is_peak: bool = False
 
 
 class Pass(NamedTuple):
-    #: These run on every slab.
+    #: The instructions that run on every slab.
     body: tuple[Instruction, ...]
-    #: These complete the sums over lines, and run after the last slab of each chunk of lines.
+    #: The instructions that complete the sums of per-line values. They run after the last slab of
+    #: each chunk of lines.
     tail: tuple[Instruction, ...]
 
     @property
@@ -53,7 +57,10 @@ class Pass(NamedTuple):
 
 
 def compile_pass(program: Program, slabbing: Slabbing, stages: Sequence[int]) -> Pass:
-    """The body is empty if these stages only compute values that no stage of the pass uses."""
+    """Compile `stages` into one pass. Raises `UnfitError` if they cannot run in slabs.
+
+    Instructions whose results are neither stored nor used are dropped, so the body may be empty.
+    """
     writer = _Writer(program, slabbing)
     for index in stages:
         writer.append(index)
@@ -82,7 +89,11 @@ class _Writer:
                 self._reduce_and_store(self.body, term, value, _per(term.per))
 
     def _run(self, index: int, now: int) -> tuple[dict[Slot, int], dict[Term, int]]:
-        """Run stage `index` in the place of stage `now`. Return its stored lines and its terms."""
+        """Emit stage `index`, and return the values of the line slots it writes and of its terms.
+
+        `now` is the stage that is being compiled. It is later than `index` if a value is
+        recomputed.
+        """
         stage, stored = self._program.stages[index], []
         if stage.extent == ELEMENTS:
             sources = [self._spread(slot, now) for slot in stage.line_slots]
@@ -99,6 +110,7 @@ class _Writer:
         return slots, terms
 
     def _value(self, slot: Slot, now: int) -> int:
+        """The value of a local slot. On first use, state is loaded and scratch is recomputed."""
         if slot not in self._values and self._program.is_state(slot):
             self._values[slot] = self._emit(Opcode.LOAD, _per(slot.extent), (), slot)
         elif slot not in self._values:
@@ -113,13 +125,13 @@ class _Writer:
         return self._values[slot]
 
     def _spread(self, slot: Slot, now: int) -> int:
-        """For each element, the value of its line."""
+        """Emit the instruction that gives each element the value of its line in `slot`."""
         if not self._slabbing.is_local(slot.extent):
             return self._emit(Opcode.GATHER, Per.ELEMENT, (), slot)
         return self._emit(Opcode.SPREAD, _per(slot.extent), (self._value(slot, now),))
 
     def _sum(self, term: Term, value: int) -> None:
-        """A sum over the tensor, in the order of docs/numerics.md."""
+        """Emit the partial results of a sum over the tensor, in the order of docs/numerics.md."""
         if self._slabbing is Slabbing.STACK:
             self._reduce_and_store(self.body, term, value, Per.SLAB)
         elif term.over == ELEMENTS:
@@ -168,9 +180,11 @@ def _without_unused(program: Program, body: list[Instruction]) -> tuple[Instruct
 
 
 def _allocate(code: Pass) -> Pass:
-    """Give each value a buffer. A result takes that of a source which nothing later reads.
+    """Give each value a buffer. Raises `UnfitError` if `SLAB_BUFFERS` are too few.
 
-    So `REDUCE` always works in place. The lanes of a sum keep their buffer from slab to slab.
+    A result reuses the buffer of a source that no later instruction reads. The engines rely on
+    that, because their `REDUCE` works only in place. The running totals of an `ACCUMULATE` get a
+    buffer of their own, which must survive from slab to slab.
     """
     listed = [*code.body, *code.tail]
     last_use = {value: i for i, each in enumerate(listed) for value in each.sources}

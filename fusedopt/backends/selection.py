@@ -1,4 +1,4 @@
-"""Which back end runs a batch."""
+"""Chooses the back end that runs a batch."""
 
 from __future__ import annotations
 

@@ -1,8 +1,9 @@
 """Decides which tensors are walked in slabs, and cuts them. See csrc/core/slab.h.
 
 A tile of a small or thin matrix is almost empty, and such a matrix has about as many lines as
-elements. A slab is a run of those tiles that are neighbours in memory. It holds some kinds of lines
-whole, and the engines compute with those **local** lines on the chip, with no scratch memory.
+elements. A slab joins several such tiles that are neighbours in memory. Lines that never cross a
+slab's boundary are called **local**. The engines compute with local lines in shared memory or in
+the CPU's cache, and need no scratch memory for them.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from fusedopt.backends.table import LANES, SLAB, TILE_COLUMNS, TILE_ROWS
 from fusedopt.backends.tiles import Matrices
 from fusedopt.lang.extents import Extent
 
-#: Slabs of a stack start at a multiple of this many matrices, which aligns their wide accesses.
+#: A slab of a stack has a multiple of this many matrices, if that many fit. Every slab then starts
+#: at an address that allows 16-byte accesses.
 _ALIGNMENT = 16
 
 
@@ -32,7 +34,10 @@ class Slabbing(Enum):
 
     @staticmethod
     def of(shape: Sequence[int], lines: Sequence[Extent]) -> Slabbing | None:
-        """None means that tiles suit the shape. `lines` are the kinds that the rule works with."""
+        """How to walk a tensor of `shape` in slabs, or None if it is to be walked in tiles.
+
+        `lines` are the kinds of lines that the rule works with.
+        """
         if not lines or 0 in shape:
             return None
         stacked, rows, columns = Matrices.of(shape, lines[0])
@@ -41,7 +46,8 @@ class Slabbing(Enum):
             return Slabbing.STACK if is_small else None
         if rows >= LANES and columns * TILE_ROWS <= SLAB:
             return Slabbing.TALL
-        # An axis that repeats along the row, as axis 2 of (1, 500, 3) does, would not be local.
+        # Each line along the row must be a single column. In shape (1, 500, 3), an index of axis 2
+        # recurs all along the row, so its line would cross slabs.
         if rows == 1 and columns >= LANES:
             are_local = all(each.runs_across or each.numel(shape) == columns for each in lines)
             return Slabbing.FLAT if are_local else None
@@ -53,12 +59,13 @@ class Slabbing(Enum):
         return lines.is_lines and lines.runs_across == (self is Slabbing.TALL)
 
     def cut(self, shape: Sequence[int], lines: Extent) -> Slabs:
-        # An empty shard has no slabs, whatever their shape.
+        # An empty shard has no slabs, so any shape will do that avoids a division by zero.
         _, rows, columns = (max(size, 1) for size in Matrices.of(shape, lines))
         if self is Slabbing.FLAT:
             return Slabs(1, TILE_COLUMNS, SLAB // TILE_COLUMNS)
         if self is Slabbing.TALL:
-            # A power of two, so that the rows of some whole slabs make one chunk of lines.
+            # The number of tiles is a power of two, so that a chunk of rows is a whole number of
+            # slabs.
             return Slabs(TILE_ROWS, columns, 1 << (SLAB // (TILE_ROWS * columns)).bit_length() - 1)
         fit = SLAB // (rows * columns)
         return Slabs(rows, columns, fit - fit % _ALIGNMENT or fit)

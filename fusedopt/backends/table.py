@@ -11,7 +11,7 @@ follows the slots depends on the table:
     slabs     the three numbers of a `slabs.Slabs`, then the address of each array that a pass
               loads or stores, or a `Lines` record where it gathers
 
-A rule with a `transform` has one more slot after its state, which is scratch memory.
+A rule with a `transform` has one more slot after its state: the scratch memory that is transformed.
 
 With 8-bit state, the slots hold the codes. A row of elements or of tiles then ends with one more
 word for each slot after the gradient: the address of its exponents, or 0 if it has none.
@@ -41,25 +41,28 @@ TILE_ROWS = 64
 TILE_COLUMNS = 256
 SLAB = 1024
 
-#: The arrays of `SLAB` floats that a pass can keep on the chip. Ten fit CUDA's 48 KB for a block.
+#: How many buffers of `SLAB` floats a pass may use. Ten, with a spare and padding, fit in the 48 KB
+#: of shared memory that a CUDA block gets by default.
 SLAB_BUFFERS = 10
 #: The words of a `Lines` record: an address, then the three numbers of a `tiles.Spacing`.
 LINES_WORDS = 4
 #: A gradient status is the norm as a float32, followed at this byte by the flag to skip the step.
 SKIP_BYTE = 4
-#: A step has two statuses of this size. The second has the opposite flag, for `When.SKIPPED`.
+#: A step has two statuses of this size. The second has the opposite skip flag, so the kernels that
+#: read it (`When.SKIPPED`) run only if the step is skipped.
 STATUS_BYTES = 8
-#: `skip_spikes` compares a norm with up to this many earlier ones, and needs at least this many.
+#: `skip_spikes` compares a norm with the last `SPIKE_WINDOW` norms. It finds no spike until it has
+#: seen `LEAST_NORMS`.
 SPIKE_WINDOW, LEAST_NORMS = 128, 64
 
 
 class Column(IntEnum):
     NUMEL = 0
-    #: Chunks, or tiles, are numbered through the whole table.
+    #: The number of the tensor's first chunk, tile or slab. These are numbered through the table.
     FIRST_CHUNK = 1
     #: The index of the first option of the tensor's group.
     OPTIONS = 2
-    #: The parameter's index among all of the optimizer's, with a gradient or not.
+    #: The parameter's index among all of the optimizer's, including those without a gradient.
     POSITION = 3
     #: Two words that stochastic rounding needs: see `Numbering` in csrc/core/table.h.
     NUMBERING = 4
@@ -75,7 +78,8 @@ class Column(IntEnum):
 class When(IntEnum):
     """In which steps a kernel does its work. In the others it is launched, and leaves at once."""
 
-    #: Such a kernel takes the zeros at offset 0 of the workspace for its gradient status.
+    #: The kernel reads its gradient status from the zero word at offset 0 of the workspace, which
+    #: never says to skip.
     ALWAYS = 0
     TAKEN = 1
     SKIPPED = 2
@@ -87,7 +91,8 @@ class History(IntEnum):
     #: How many steps were skipped: in all, and since the last one that was taken.
     SKIPPED = 0
     IN_A_ROW = 1
-    #: Norm number n is at WINDOW + n % SPIKE_WINDOW.
+    #: How many norms have entered the window, which is a ring buffer. The nth norm is stored at
+    #: index WINDOW + n % SPIKE_WINDOW.
     NORMS_SEEN = 2
     WINDOW = 3
 
@@ -110,7 +115,8 @@ class FrameOffsets(NamedTuple):
     partials: int
     sums: int
     positions: int
-    #: Each position's sum of squared gradients, or 0 if the step does not measure them.
+    #: The offset of the array with each position's sum of squared gradients, or 0 if the step does
+    #: not compute it.
     grad_squares: int
     when: int
 
@@ -123,12 +129,13 @@ class Opcode(IntEnum):
     #: These copy between a buffer and the slab's part of an array in memory.
     LOAD = 1
     STORE = 2
-    #: These give each element the value of its line: from memory, or from a buffer.
+    #: These give each element the value of its line. `GATHER` reads lines that are not local from
+    #: memory, and `SPREAD` reads local lines from a buffer.
     GATHER = 3
     SPREAD = 4
     #: Combines the values in a buffer, in place, until one is left for each `Per`.
     REDUCE = 5
-    #: Adds the values of the slab's lines to their lanes in the sum over a chunk of lines.
+    #: Adds the values of the slab's lines to the running totals of a sum over a chunk of lines.
     ACCUMULATE = 6
 
 
@@ -148,13 +155,13 @@ class SlabInstruction(NamedTuple):
 
     opcode: int
     per: int
-    #: Lists of buffers, with four bits for each and the first one lowest.
+    #: Each of these packs a list of buffers, with four bits for each and the first in the lowest.
     sources: int
     targets: int
     #: The stage to run, or the column that describes the array in memory.
     operand: int
     is_peak: int
-    #: The bytes from the frame's coefficients to those of the stage.
+    #: For `RUN`, the byte offset of the stage's coefficients from those of the frame.
     coefficients: int
 
 
@@ -169,9 +176,10 @@ def format_of(storage: Storage) -> tuple[int, int, int, int]:
 
 
 def address_of(tensor: Tensor, device: torch.device, name: str, nbytes: int | None = None) -> int:
-    """The gate for addresses: raise unless a kernel on `device` can access `nbytes` of `tensor`.
+    """Return the address of `tensor`. Raise unless a kernel on `device` can access `nbytes` there.
 
-    Leave out `nbytes` only for a tensor that was just allocated, whose storage cannot be too small.
+    Every address in a table must pass this check, or the snapshot's equivalent for gradients. Leave
+    out `nbytes` only for a tensor that was just allocated, whose storage cannot be too small.
     """
     if tensor.device != device:
         raise RuntimeError(f"{name} is on {tensor.device}, but its kernel runs on {device}")
@@ -192,7 +200,7 @@ def skip_flag_of(status: Tensor, when: When = When.TAKEN) -> Tensor:
 
 
 def recent_norms(history: Tensor) -> list[float]:
-    """The window of a `History`, oldest first. Waits for the device."""
+    """The recent norms that a `History` holds, oldest first. Waits for the device."""
     values = history.tolist()
     seen = int(values[History.NORMS_SEEN])
     numbers = range(max(0, seen - SPIKE_WINDOW), seen)

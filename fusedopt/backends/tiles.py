@@ -11,7 +11,10 @@ from fusedopt.lang.extents import Extent
 
 
 class Spacing(NamedTuple):
-    """A line's partial results are [matrix, :, line, :] of an array [count, outer, size, inner]."""
+    """The shape of an array of partial results, which is [matrices, outer, size, inner].
+
+    `size` counts the lines of one matrix. The partial results of a line are [matrix, :, line, :].
+    """
 
     size: int
     inner: int
@@ -45,7 +48,7 @@ class Matrices(NamedTuple):
 
 
 def spacing(shape: Sequence[int], lines: Extent) -> Spacing:
-    """Each tile leaves a partial result for each of its rows, or for each of its columns."""
+    """The layout of the partial results for `lines`. A tile leaves one for each row or column."""
     matrices = Matrices.of(shape, lines)
     if lines.runs_across:
         return Spacing(matrices.rows, 1, matrices.tiles_across)

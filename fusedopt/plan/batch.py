@@ -23,7 +23,8 @@ from fusedopt.plan.kernels import Kernels
 from fusedopt.plan.slab_tables import SlabTables
 from fusedopt.plan.tables import Tables, WorkspaceLayout
 
-#: A function that finds a tensor, the processes to reduce it over, and whether it is a peak.
+#: One input of an all-reduce: a function that returns the local results in a step's workspace, the
+#: processes to reduce them over, and whether they are peaks instead of sums.
 Part = tuple[Callable[[Step], Tensor], Sequence[Peers], bool]
 
 
@@ -38,7 +39,7 @@ class Round(NamedTuple):
 
 
 class Batch:
-    """`indices` are the places of the entries in a snapshot's lists.
+    """The entries of one kind, with their tables. `indices` are their places in a snapshot.
 
     If the rule has a `transform`, its scratch memory starts at byte `scratch` of the workspace.
     """
@@ -59,9 +60,10 @@ class Batch:
         self.tables = (SlabTables if self.kind.slabbing else Tables)(
             entries, layout, groups, self._transformed
         )
-        #: The plan fills in these arrays of whole-tensor sums if it computes them. Each has a
-        #: column for every position. The statistics' rows are the squared gradients and a NaN for a
-        #: gradient that is not finite. The norms' rows are the squared weights and updates.
+        #: The plan sets these two regions if the step computes them. Each has two rows, and a
+        #: column for every position. `statistics` has each gradient's sum of squares, and then a
+        #: NaN if the gradient is not finite. `norms` has the sums of squares of the weight and of
+        #: its update.
         self.statistics: Region | None = None
         self.norms: Region | None = None
         #: The rows whose parameter or gradient needs a staging copy.
@@ -100,7 +102,11 @@ class Batch:
     def rounds(
         self, program: Program, sums: Region, when: When, total_statistics: Region | None = None
     ) -> Iterator[Round]:
-        """The operations that run `program`. If sharded, each `yield` of the rule ends a round."""
+        """The operations that run `program`, in rounds.
+
+        An unsharded batch has one round. A sharded batch ends a round wherever the rule yields a
+        reduction, or a transform that needs the other shards.
+        """
         sharding, sweeps, first = self.kind.sharding, program.sweeps, 0
         if self.kind.backend.uses_tables:
             kernels = Kernels(self.name, self.tables, program, sums, when, self.statistics)

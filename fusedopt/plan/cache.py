@@ -30,8 +30,13 @@ class KnownEntries:
             return None
 
     def add(self, entries: Mapping[int, Entry], snapshot: Snapshot, with_state: int) -> None:
-        """Add entries that were validated together. Forget any other whose memory they may use."""
-        # No parameter has this many tensors, so most claims are left by tensors that have moved.
+        """Add entries that were validated together, and forget older ones that share their memory.
+
+        `entries` are keyed by their index in `snapshot`. `with_state` is the number of the
+        optimizer's parameters that have state.
+        """
+        # No parameter has 32 tensors, so beyond this number, most claims belong to tensors that
+        # have since moved. Starting afresh bounds the cache's size.
         if len(self._claims) > 32 * with_state:
             self._entries, self._claims = {}, []
         owned = [

@@ -18,7 +18,10 @@ from fusedopt.plan.tables import SLABS, TILES, Tables
 
 
 class Kernels:
-    """`program` is the batch's own, or one that only measures its tensors.
+    """Builds the kernels that run `program` on one batch's tables.
+
+    `program` is the batch's own rule, or one that only measures its tensors, such as the gradient
+    statistics.
 
     `statistics` are the batch's gradient statistics, if the step has computed them by now.
     """
@@ -38,10 +41,10 @@ class Kernels:
         self._slabbing = kind.slabbing if program.lines else None
         self._schedule = schedule(program, self._slabbing, reduced_sweeps(program, kind.sharding))
 
-        # A pass needs the coefficients of several stages, so each stage has its own.
+        # A slab pass runs several stages at once, so each stage needs its own coefficients.
         sizes = [4 * len(stage.coefficients) * len(tables.entries) for stage in program.stages]
         *self._coefficient_offsets, size = itertools.accumulate(sizes, initial=0)
-        # A sweep's fold follows it at once, so all sweeps can share their partial results.
+        # A sweep's fold follows it at once, so all sweeps can use one array for partial results.
         swept = (stage for stage in program.stages if not runs_on_slabs(stage, self._slabbing))
         partials = max((s.sums * tables.by_key[_walked(s)].chunks for s in swept), default=0)
         rest = 8 * tables.options.start, reserve(size), reserve(4 * partials), sums.offset

@@ -37,8 +37,9 @@ class GroupOptions:
     settings: Settings
     #: Part of each parameter's signature. It changes with the rule, settings or rounding seed.
     token: int
-    #: The group's number of keys, a function that fetches its values, and those values as they were
-    #: read. None if a value can change in place, as a tensor can; then every step reads the group.
+    #: What `matches` compares the group with: its number of keys, a function that fetches its
+    #: values, and those values when they were last read. It is None if a value can change in place,
+    #: as a tensor can; then every step reads the group again.
     seen: tuple[int, Callable[[Group], Any], tuple[Any, ...]] | None = None
     #: Whether the rule gets the group's lr as it is. Then `seen` leaves lr out.
     passes_lr: bool = False
@@ -58,15 +59,19 @@ class GroupOptions:
 
 
 class Packed(NamedTuple):
-    """The options of one program as float64, for one group after another."""
+    """The options that one program reads, as float64 numbers, for one group after another."""
 
     numbers: array[float]
-    #: The options that are in GPU memory, by index. Reading one would make the host wait.
+    #: The options that are GPU tensors, by their index in `numbers`. They are copied on the device,
+    #: because reading them would make the host wait.
     tensors: dict[int, Tensor]
 
 
 class OptionTable:
-    """`unread` names the keys of a group that are no options, such as "params"."""
+    """The validated options of all groups.
+
+    `unread` names the keys of a group that are not options, such as "params".
+    """
 
     def __init__(self, settings: Settings, unread: Container[object] = ()) -> None:
         self.settings, self._unread = settings, unread
@@ -74,7 +79,8 @@ class OptionTable:
         #: Options that hold for every group, such as the loss scale.
         self._shared: Mapping[str, Any] = {}
         self._packed: dict[Kind, Packed] = {}
-        #: For each of those that has a rate, a view of every group's rate in its numbers.
+        #: For each item of `_packed` whose program reads lr, a view of every group's lr in
+        #: `numbers`.
         self._rates: list[Any] = []
         self._stale = True
         self.tokens: list[int] = []
@@ -90,7 +96,8 @@ class OptionTable:
                 self._stale = True
                 self.set_group(index, *read(group), group)
             elif known.passes_lr and (lr := group["lr"]) is not known.values["lr"]:
-                # If this is interrupted, the next step must write the number again.
+                # Forget the old lr first. If Ctrl-C interrupts the loop, the next step then sees a
+                # change, and writes the lr again.
                 known.values["lr"] = None
                 for rates in self._rates:
                     rates[index] = lr
@@ -102,7 +109,10 @@ class OptionTable:
             self.summarise(shared)
 
     def set_group(self, index: int, rule: Rule, values: Group, group: Group | None = None) -> None:
-        """Store validated options. If their `group` is given, only a change has it read again."""
+        """Store the validated options of group `index`.
+
+        If `group` is given, `refresh` can skip reading that group until it changes.
+        """
         values = {name: value for name, value in values.items() if name not in self._unread}
         new = GroupOptions(rule, values, self.settings.of_group(group or {}), next(_tokens))
         old = self.groups[index] if index < len(self.groups) else None
@@ -119,7 +129,7 @@ class OptionTable:
         self.groups[index : index + 1] = [new]
 
     def summarise(self, shared: Mapping[str, Any]) -> None:
-        """Store the shared options, and work out again what a step asks about all groups."""
+        """Store the shared options, and recompute the tokens and flags that cover all groups."""
         self._stale, self._shared = True, shared
         self._packed, self._rates = {}, []
         self.tokens = [group.token for group in self.groups]
@@ -153,7 +163,7 @@ class OptionTable:
 
 @functools.cache
 def _combines_elements(rule: Rule) -> bool:
-    """Whether the result depends on how a model is cut into tensors or shards."""
+    """Whether the rule reduces over elements, so that flattening or sharding a tensor matters."""
     programs = (trace(rule.for_rank(rank)) for rank in (2, 1, 0, 3, 4, 5))
     return any(program.has_terms or program.reads_grad_norm for program in programs)
 

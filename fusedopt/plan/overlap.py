@@ -15,7 +15,7 @@ Place = tuple[str, int]
 
 
 def clusters(tensors: Sequence[Tensor]) -> list[tuple[Place, Place, list[int]]]:
-    """The start, the end and the indices of each set of tensors whose address ranges intersect."""
+    """Group tensors whose address ranges intersect. Return each group's start, end and indices."""
     ranges = ((str(t.device), t.data_ptr(), span_bytes(t), i) for i, t in enumerate(tensors))
     found: list[tuple[Place, Place, list[int]]] = []
     for device, address, size, index in sorted(r for r in ranges if r[2]):
@@ -27,9 +27,10 @@ def clusters(tensors: Sequence[Tensor]) -> list[tuple[Place, Place, list[int]]]:
 
 
 def collisions(written: Sequence[Tensor], read: Sequence[Tensor] = ()) -> Iterator[int]:
-    """Yield each tensor that shares memory with a written one before it in `[*written, *read]`.
+    """Yield the index of each tensor that shares memory with an earlier tensor in `written`.
 
-    A written tensor also collides if two of its own elements share an address.
+    Indices count through `[*written, *read]`. A written tensor also collides if two of its own
+    elements share an address.
     """
     tensors = [*written, *read]
     for (_, start), (_, end), members in clusters(tensors):
@@ -37,7 +38,8 @@ def collisions(written: Sequence[Tensor], read: Sequence[Tensor] = ()) -> Iterat
         alone = len(members) == 1 and _strides_are_nested(tensors[members[0]])
         if alone or members[0] >= len(written):
             continue
-        # Columns of one buffer interleave without touching, so only a map of the memory can tell.
+        # Intersecting ranges need not share a byte, as with two columns of one matrix. So this
+        # marks each tensor's elements in a map of the memory.
         unit = min(tensors[index].element_size() for index in members)
         taken = torch.zeros(-((start - end) // unit), dtype=torch.bool, device="cpu")
         for index in members:
@@ -49,7 +51,8 @@ def collisions(written: Sequence[Tensor], read: Sequence[Tensor] = ()) -> Iterat
             if own.any():
                 yield index
             elif index < len(written):
-                # Counting reads the whole range, so it is kept for strides that may fold over.
+                # Counting the marks finds a tensor that overlaps itself. It reads the whole range,
+                # so it is done only for strides that allow such an overlap.
                 before = None if _strides_are_nested(tensor) else window.count_nonzero()
                 own.fill_(True)
                 if before is not None and window.count_nonzero() - before != own.numel():
@@ -57,7 +60,7 @@ def collisions(written: Sequence[Tensor], read: Sequence[Tensor] = ()) -> Iterat
 
 
 def _strides_are_nested(tensor: Tensor) -> bool:
-    """Whether each stride clears all the smaller ones, so that no two elements share an address."""
+    """Whether each stride exceeds the span of all smaller ones, so that no two elements overlap."""
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride <= reach:

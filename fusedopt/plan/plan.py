@@ -44,7 +44,7 @@ class Mode(NamedTuple):
     tensor_options: bool = False
     #: Whether the step needs a sum or a flag from the other processes, if there are any.
     needs_peers: bool = False
-    #: This needs `skip_nonfinite` too.
+    #: Whether a spike in the gradient norm skips the step. If so, `skip_nonfinite` is set too.
     skips_spikes: bool = False
     updates: bool = True
 
@@ -71,7 +71,8 @@ class StepPlan:
         self.skips_on_failed_vote = bool(entries and meshes) and all(
             kind.backend.uses_tables and not devices.is_host(kind.device) for kind in kinds
         )
-        #: For each set of batches that share their per-tensor sums, those sums by position.
+        #: The arrays of per-tensor sums, each with a column for every position. Batches share an
+        #: array if they have the same key; see `_sums`.
         self.sums: dict[object, Region] = {}
         #: The device that computes the gradient status, or None if the step needs no status.
         self.status_device: torch.device | None = None
@@ -109,7 +110,7 @@ class StepPlan:
 
     @functools.cached_property
     def measurements(self) -> list[Region]:
-        """The `statistics` and `norms` of all batches."""
+        """The regions that hold the batches' `statistics` and `norms`, each listed once."""
         regions = (region for batch in self.batches for region in (batch.statistics, batch.norms))
         return list(dict.fromkeys(filter(None, regions)))
 
@@ -132,7 +133,8 @@ class StepPlan:
         turns = [
             (k, turn) for k, members in by_kind.items() for turn in stacks.in_turns(k, members)
         ]
-        # Batches that need no exchange run one after another, and so share their scratch memory.
+        # These batches need scratch memory for a `transform`. Those that exchange no shards finish
+        # one after another, so all on one device can share the same memory.
         sizes: dict[object, int] = defaultdict(int)
         owners = [k if stacks.cuts_of(k) else k.device for k, _ in turns]
         for owner, (kind, (entries, _)) in zip(owners, turns, strict=True):
@@ -147,7 +149,7 @@ class StepPlan:
             yield Batch(f"batch {number}", *members, layout, self.mode.groups, scratch)
 
     def _input_operations(self) -> Iterator[ops.Operation]:
-        """These run first. They are built last, when the size of each upload is known."""
+        """Staging copies and uploads. They run first, but are built last, when sizes are known."""
         for batch in (batch for batch in self.batches if batch.staged):
             yield ops.Copy(f"to staging copies: {batch.describe_staging()}", batch.stage_tensors)
         for device, layout in self.workspaces.items():
@@ -178,7 +180,8 @@ class StepPlan:
                 batch.statistics = sums
                 yield from only.operations
 
-        # Combining leaves the parts as they are. With no parts, the total is one position of zeros.
+        # The total needs an array of its own unless one part already is the total. A step with no
+        # statistics still has a status kernel, which then sums a single column of zeros.
         has_others = self.meshes and (self.meshes.plain or self.meshes.on_sub_meshes)
         if len(parts) == 1 and not has_others:
             (total,) = parts
@@ -200,7 +203,7 @@ class StepPlan:
             yield ops.Copy("the status to the other devices", partial(_share_status, device))
 
     def _update_operations(self) -> Iterator[ops.Operation]:
-        """All batches advance together, so that one all-reduce serves a round of them all."""
+        """The updates of all batches. They advance round by round, to share each all-reduce."""
         rounds, when = [], When.TAKEN if self.status_device else When.ALWAYS
         for batch in self.batches:
             # Sharded batches reduce their sums over different processes, so they cannot share them.
@@ -220,7 +223,10 @@ class StepPlan:
                 yield ops.Copy(f"{batch.name}: parameters back from staging", batch.unstage_params)
 
     def _norm_operations(self, batch: Batch, sums: Region) -> Iterator[ops.Operation]:
-        """If the step is skipped, these leave the norms where the update would have left them."""
+        """Set `batch.norms`, and yield the kernels that fill it in when the step is skipped.
+
+        In a step that is taken, the update itself computes these sums.
+        """
         positions = self.mode.positions
         offset = sums.offset + 8 * positions * batch.kind.program.first_norm
         batch.norms = sums._replace(offset=offset, shape=(2, positions))
@@ -246,7 +252,8 @@ def _by_kind(
 ) -> dict[Kind, tuple[list[Entry], list[int]]]:
     alike: dict[Kind, tuple[list[Entry], list[int]]] = defaultdict(lambda: ([], []))
     start = 0
-    # Neighbours are mostly of one kind, so this loop has far fewer turns than there are entries.
+    # Neighbouring entries mostly have the same kind, so looping over runs is much faster than
+    # looping over entries.
     for kind, run in itertools.groupby(entries, operator.attrgetter("kind")):
         end = start + len(members := list(run))
         alike[kind][0].extend(members)

@@ -25,14 +25,18 @@ class Work(NamedTuple):
     stage: int
 
 
-#: For each of a program's sweeps, the work to launch when the rule has come that far.
+#: For each of a program's sweeps, the work to launch at that point. A slab pass that joins several
+#: sweeps is listed where it ends.
 Schedule = tuple[tuple[Work | Pass, ...], ...]
 
 
 def choose_slabbing(
     program: Program, whole_shape: Sequence[int], sharding: Sharding | None
 ) -> Slabbing | None:
-    """This looks at the whole tensor, so that all ranks and all back ends choose alike."""
+    """How to walk a tensor in slabs, or None if it must be walked in tiles.
+
+    The choice goes by the whole shape, and not the shard's, so that all ranks choose alike.
+    """
     slabbing = Slabbing.of(whole_shape, program.lines)
     return slabbing if slabbing and _fits(program, slabbing, sharding) else None
 
@@ -60,7 +64,10 @@ def runs_on_slabs(stage: Stage, slabbing: Slabbing | None) -> bool:
 
 @functools.cache
 def schedule(program: Program, slabbing: Slabbing | None, reduced: tuple[bool, ...]) -> Schedule:
-    """All work is complete after the last sweep, and after each one that is `reduced`."""
+    """Order the work of `program`. `reduced` says for each sweep whether an all-reduce follows.
+
+    No pass continues beyond such a sweep, because the all-reduce needs its finished sums.
+    """
     scheduler, result = _Scheduler(program, slabbing), []
     for sweep, is_reduced in zip(program.sweeps, reduced, strict=True):
         for index in sweep.stages:
@@ -73,7 +80,11 @@ def schedule(program: Program, slabbing: Slabbing | None, reduced: tuple[bool, .
 
 
 class _Scheduler:
-    """Prologues keep their order. While a pass gathers stages, other sweeps wait behind it."""
+    """Takes the stages in order, and gathers those that run on slabs into passes.
+
+    A prologue is launched at once, and so before the pass that is being gathered. The sweep of a
+    stage that does not run on slabs is held back until that pass has ended.
+    """
 
     def __init__(self, program: Program, slabbing: Slabbing | None) -> None:
         self.launched: list[Work | Pass] = []
@@ -110,7 +121,7 @@ class _Scheduler:
         return bool(sums & stage.sums_read)
 
     def _cannot_join(self, stage: Stage) -> bool:
-        """Whether `stage` must come after the folds of the pass, or after a sweep that waits."""
+        """Whether `stage` needs a fold of the current pass, or conflicts with a held-back sweep."""
         assert self._slabbing
         terms = (term for each in self._stages(self._in_pass) for term in each.line_terms)
         folded = {Slot(t.per, t.slot) for t in terms if not self._slabbing.is_local(t.per)}

@@ -14,7 +14,11 @@ from fusedopt.plan.tables import SLABS, TILES, ScratchOffsets, Tables
 
 
 class SlabTables(Tables):
-    """Only folds read the tables of tiles and of local lines, so those end after the position."""
+    """The tables of a batch that is walked in slabs.
+
+    The passes read the table of slabs. The tables of tiles and of local lines serve only to fold
+    sums, so their rows end after `Column.POSITION`.
+    """
 
     def operand_of(self, instruction: Instruction) -> int:
         """The stage that an instruction runs, or the column that describes its array."""
@@ -23,7 +27,7 @@ class SlabTables(Tables):
         return instruction.operand or 0
 
     def sum_partials(self, stage: Stage) -> tuple[Extent, int]:
-        """The table whose chunks leave the partial results of a stage's sums, and their offset."""
+        """The key of the table by which a stage's sums are folded, and their partials' offset."""
         return self._summed_by(stage), self._sum_partials(stage)[0]
 
     def _add_tables_for_lines(self) -> None:

@@ -25,7 +25,8 @@ from fusedopt.distributed.dtensors import placement_of
 from fusedopt.state.slots import Storage
 from fusedopt.state.types import Group, State, States
 
-#: Of tensors that may move as gradients do: one signature, their addresses, and their storages.
+#: Describes tensors whose addresses may change on every call, as those of gradients do. It has one
+#: signature for all of them, their addresses as 64-bit integers, and their storages.
 Moving = tuple[Hashable, bytes, list[UntypedStorage]]
 
 
@@ -44,7 +45,8 @@ class Snapshot(NamedTuple):
     #: The storages of all these tensors. While the snapshot lives, no other thread can free one by
     #: replacing a tensor or its `.data`.
     storages: list[UntypedStorage]
-    #: False only if no gradient shares memory with a parameter or its state.
+    #: Whether a gradient may share memory with a parameter or its state. True calls for an exact
+    #: check.
     may_alias: bool = False
     #: By name, the addresses of any other slots that move between steps as gradients do.
     moved: Mapping[str, bytes] = {}
@@ -78,7 +80,10 @@ class Reader:
     def take(
         self, groups: Sequence[Group], tokens: list[int], states: States, grads: list[Any] | None
     ) -> Snapshot:
-        """`tokens` has a number for each group. `grads`, if given, replace every `.grad`."""
+        """Take a snapshot. `tokens` has the `GroupOptions.token` of each group.
+
+        If `grads` is given, it has a gradient or None for every parameter, and `.grad` is not read.
+        """
         if self._native and (taken := self._native.take(groups, tokens, states, grads)):
             return Snapshot(*taken)
         everyone = [(p, tokens[i]) for i, group in enumerate(groups) for p in group["params"]]

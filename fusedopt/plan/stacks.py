@@ -1,7 +1,7 @@
-"""Lays out the tensors that a rule hands to torch, so that those of one shape form one stack.
+"""Lays out the values for a rule's `transform`, so that those of one shape form one stack.
 
-A sweep writes them to scratch memory in bf16, the rule's `transform` overwrites each stack, and the
-next sweep reads the result.
+A sweep writes the values to scratch memory in bf16, the rule's `transform` overwrites each stack,
+and the next sweep reads the result.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from fusedopt.backends.table import skip_flag_of
 from fusedopt.distributed import owners
 from fusedopt.distributed.dtensors import Cut
 
-#: Batches of about this many elements take turns in one block of scratch memory.
+#: Parameters are divided into batches of at most this many elements; a larger tensor is a batch by
+#: itself. The batches run one after another in the same scratch memory, so this bounds its size.
 MOST_ELEMENTS = 2**25
 
 #: Some entries, and their places in a snapshot's lists.
@@ -35,20 +36,24 @@ class Stack(NamedTuple):
 
 
 def cuts_of(kind: Kind) -> tuple[Cut, ...]:
-    """The cuts that must be undone before `transform` can have these tensors."""
+    """The cuts along which shards must be gathered before `transform` can work on the tensors."""
     cuts = kind.sharding.in_order if kind.sharding else ()
     return tuple(cut for cut in cuts if cut.axis >= kind.program.rule.batch_axes)
 
 
 def in_turns(kind: Kind, members: Members) -> Iterator[Members]:
-    """Divide a kind's parameters into batches. Shards travel all at once, and so stay in one."""
+    """Divide a kind's parameters into batches of at most `MOST_ELEMENTS`, if it has a transform.
+
+    Parameters whose shards must be gathered stay in one batch, so that one all-to-all serves them.
+    """
     if not kind.program.transforms or cuts_of(kind):
         yield members
         return
     turns: list[list[tuple[int, Entry]]] = [[]]
     size = 0
     for entry, index in sorted(zip(*members, strict=True), key=lambda pair: _key(pair[0])):
-        # Whole shapes give every rank the same batches.
+        # Sizes come from whole shapes, and not from shards, so that all ranks form the same
+        # batches.
         if (size := size + (numel := math.prod(entry.shard.whole_shape))) > MOST_ELEMENTS and turns[
             -1
         ]:
@@ -64,7 +69,7 @@ def nbytes_of(entries: Sequence[Entry]) -> int:
 
 
 def lay_out(entries: Sequence[Entry], start: int) -> tuple[list[Stack], list[Region]]:
-    """The stacks from byte `start` of the workspace on, and each entry's place in them."""
+    """Place the stacks from byte `start` of the workspace on. Also return each entry's region."""
     stacks, places = [], {}
     for alike in _alike(entries):
         device, shape = alike[0].kind.device, alike[0].shard.shape
@@ -77,15 +82,17 @@ def lay_out(entries: Sequence[Entry], start: int) -> tuple[list[Stack], list[Reg
 
 
 def transform(stacks: Sequence[Stack], step: Step) -> None:
-    """Have each stack's rule overwrite it. Stacks that are cut alike share their collectives."""
+    """Call the rule's `transform` on each stack. Stacks with equal cuts share all-to-alls."""
     device = stacks[0].region.device
-    # Only a CPU can spare the products of a skipped step, because it knows without waiting.
+    # A skipped step needs no transform. But reading the flag from a GPU would make the host wait,
+    # so a GPU transforms anyway, and the skipped sweep ignores the result.
     status = step.buffers[device].status
     is_skipped = status is not None and devices.is_host(device) and bool(skip_flag_of(status))
     jobs: dict[tuple[Cut, ...], list[owners.Job]] = {}
     for region, first in stacks:
         function: Callable[[torch.Tensor], None] = _leave
-        # A process that only keeps the others company after a failed vote has no options.
+        # After a failed vote, a process repeats the collectives only so that the others do not
+        # hang. Such a step has no options, and nothing to transform.
         if step.options and not is_skipped:
             function = partial(
                 first.kind.program.rule.transform, options=step.options.of_group(first.group)
@@ -104,7 +111,7 @@ def _cost(entry: Entry) -> int:
 
 
 def _leave(tensors: torch.Tensor) -> None:
-    """The sweeps were skipped, so these values mean nothing."""
+    """Stands in for `transform` when no sweep will read the result."""
 
 
 def _key(entry: Entry) -> tuple[tuple[int, ...], int]:

@@ -16,11 +16,12 @@ from fusedopt.distributed.meshes import Meshes
 
 
 class Source(NamedTuple):
-    """Where the tensors behind some sums of squares live."""
+    """Which processes hold the tensors whose statistics share one array."""
 
     #: The processes that hold their other shards.
     holders: Sequence[Peers]
-    #: None if the tensors' mesh has every process, or if there is only one process.
+    #: "sub-mesh" if the tensors' mesh leaves out some processes, and "plain" if they are not
+    #: DTensors. None if their mesh has every process, or if there is only one process.
     scope: Literal["sub-mesh", "plain", None]
 
     @staticmethod
@@ -32,7 +33,7 @@ class Source(NamedTuple):
 
 @dataclass
 class Combination:
-    """Leaves the same squares in `total`, and the same flag in `found_inf`, on every process.
+    """Combines `parts` into `total`, so that all processes get the same sums and `found_inf`.
 
     Statistics have a column for each position. Row 0 has the sums of squares, and row 1 is nonzero
     where a gradient is not finite.
@@ -68,7 +69,7 @@ class Combination:
             total[0].add_(self._squares_of_others(views, self.meshes))
 
     def _squares_of_others(self, views: dict[Region, Tensor], meshes: Meshes) -> Tensor:
-        """For each position, what the tensors that not every process shares add to the norm.
+        """For each position, the squared norm of plain tensors and of tensors on sub-meshes.
 
         A plain tensor counts as a replica, once and with the largest value. Sub-meshes may hold
         different tensors at one position, such as experts, or copies of one tensor. Nothing else

@@ -19,7 +19,8 @@ from fusedopt.lang.program import Stage, Term
 from fusedopt.lang.rule import TRANSFORMED
 from fusedopt.state import blocks
 
-#: The keys of the tables of tiles and slabs. The others have the key of the extent that they walk.
+#: The keys of the tables of tiles and of slabs in `Tables.by_key`. The key of any other table is
+#: the extent that it walks.
 TILES, SLABS = Extent("tiles"), Extent("slabs")
 
 
@@ -31,7 +32,7 @@ class WorkspaceLayout:
     """
 
     def __init__(self) -> None:
-        # The first word is the gradient status of kernels that never skip.
+        # The first word stays zero. Kernels that never skip read it as their gradient status.
         self.words, self.scratch_bytes = array("q", [0]), 0
 
     def append(self, words: bytes) -> int:
@@ -124,7 +125,11 @@ class Tables:
         self._add_columns(TILES, self._tile_columns())
 
     def _add_table(self, key: Extent, rows: bytes) -> Table:
-        """Each row arrives with its own number of chunks in `FIRST_CHUNK`."""
+        """Append a table to the workspace.
+
+        In `rows`, `FIRST_CHUNK` holds each tensor's count of chunks. This replaces the counts by
+        their running total.
+        """
         words, count = self.workspace.words, len(self.entries)
         table = Table(self.workspace.append(rows), count, len(rows) // 8 // count, 0, 0)
         column = table.column(Column.FIRST_CHUNK)
@@ -182,7 +187,7 @@ class Tables:
         return [*columns, *zip(*exponents, strict=True)]
 
     def _partials_number(self, stage: Stage, term: Term) -> int:
-        """The nth term over some lines uses the same memory for partial results in every stage."""
+        """Which array of partial results `term` uses. All stages reuse the same few arrays."""
         return [other for other in stage.terms if other.per == term.per].index(term)
 
     def _lines_record(self, addresses: Sequence[int], lines: Extent) -> list[Sequence[int]]:
@@ -236,7 +241,7 @@ def element_row(entry: Entry, addresses: Mapping[str, int]) -> bytes:
 
 
 def _exponent_addresses(kind: Kind, addresses: Mapping[str, int]) -> list[int]:
-    """The words with which a row ends."""
+    """The last words of a row with 8-bit state: each state's address of exponents, or else 0."""
     eight_bit = kind.storage.eight_bit
     names = map(str, kind.program.slots[ELEMENTS][2:]) if eight_bit else ()
     return [addresses[blocks.keys_of(name)[1]] if name in eight_bit else 0 for name in names]

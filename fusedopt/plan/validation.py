@@ -44,11 +44,12 @@ Kinds = dict[object, Kind]
 
 
 class Validated(NamedTuple):
-    #: By index in the snapshot.
+    #: The validated parameters, by their index in the snapshot.
     entries: dict[int, Entry]
     #: A copy of each parameter's state, with the tensors that the entries point to.
     states: States
-    #: These put the new tensors into the optimizer's own state. Until then it is as it was.
+    #: Functions that put the new tensors into the optimizer's own state. Until they are called,
+    #: that state is unchanged.
     changes: list[Callable[[], None]]
     #: Whether a change also rewrites a weight, because its master is converted.
     rewrites_weights: bool
@@ -57,7 +58,10 @@ class Validated(NamedTuple):
 
 
 class Validator:
-    """`starting_count` gives the step count that a group imposes on new state, or else None."""
+    """Validates the parameters of one optimizer.
+
+    `starting_count` returns the step count that a group imposes on new state, or else None.
+    """
 
     def __init__(
         self, option_names: Collection[str], starting_count: Callable[[Group], Any] | None
@@ -72,7 +76,10 @@ class Validator:
     def validate(
         self, snapshot: Snapshot, groups: Sequence[Group], states: States, options: OptionTable
     ) -> Validated:
-        """All parameters are examined before any state is allocated."""
+        """Validate the parameters in `snapshot` and prepare their state, without installing it.
+
+        All parameters are examined before any state is allocated.
+        """
         candidates, copies = {}, {}
         for index, (group, position, name) in enumerate(_places(snapshot, groups)):
             # A tied weight may be listed twice, and is stepped once.
@@ -91,7 +98,7 @@ class Validator:
     def _provide_state(
         self, candidates: list[Candidate], groups: Sequence[Group], states: States, copies: States
     ) -> tuple[list[Callable[[], None]], bool]:
-        """Complete `copies`. Return the `changes` and `rewrites_weights` of a `Validated`."""
+        """Create or convert state in `copies`. Return the `changes` and `rewrites_weights`."""
         changes: list[Callable[[], None]] = []
         shared, ids_of_dicts, rewrites = _shared_state(candidates, copies), set(), False
         for number, (name, spec, entry) in enumerate(candidates):
@@ -123,8 +130,9 @@ class Validator:
             return count
         if spec.names_in(state).isdisjoint(spec.rule.state):
             return group["initial_step"] if self._has_initial_step else 0
-        # The user or a framework has filled in the moments, and may keep the count in the group. A
-        # momentum buffer has seen its first gradient, and a count of 0 would overwrite it.
+        # The user or a framework has filled in the moments, and may keep the count in the group.
+        # Failing that, a rule such as SGD starts from 1, because it would take a count of 0 for its
+        # first step, and overwrite the momentum buffer.
         return group.get("step", int(spec.rule.restarts_with_new_state))
 
 
@@ -213,7 +221,10 @@ def examine(
     options: OptionTable,
     kinds: Kinds,
 ) -> Candidate:
-    """`place` is the parameter's group and position."""
+    """Check one parameter and its gradient, and choose its kind.
+
+    `place` has the index of the parameter's group, and the parameter's position.
+    """
     check_parameter(param, grad, name)
     group = options.groups[place[0]]
     program = trace(group.rule.for_rank(param.ndim), bool(group.settings.track_norms))
@@ -223,8 +234,8 @@ def examine(
         dtensors.check_numbering(param, name)
     shard, sharding = dtensors.Shard.of(param), dtensors.sharding_of(param, program)
     spec.check_shards(name)
-    # A slab may start in the middle of a block of 8-bit state, and a tile never does.
-    # A pass over slabs cannot pause for a transform.
+    # 8-bit state needs tiles, because a slab may start in the middle of a block. So does a rule
+    # with a transform, because a pass over slabs cannot pause for it.
     in_tiles = bool(spec.storage.eight_bit) or program.transforms
     slabbing = None if in_tiles else choose_slabbing(program, shard.whole_shape, sharding)
     key = (group.rule, program, spec.storage, sharding, slabbing)
@@ -238,7 +249,8 @@ def examine(
         if tensor.dtype != dtype or not layout.has_layout(tensor, spec.strides):
             staged[slot] = spec.strides
         elif kind.backend.uses_tables:
-            # Later snapshots supply the gradient's address, but only under this signature.
+            # This call only checks the tensor. Later snapshots supply the gradient's address, and
+            # this check holds for as long as the signature stays the same.
             address_of(tensor, kind.device, f"{slot!r} of {name}", tensor.nbytes)
     seed = group.values["rounding_seed"]
     return Candidate(name, spec, Entry(kind, shard, *place, seed, staged, {}, b""))

@@ -1,4 +1,4 @@
-"""The primitives, exactly, in Python floats and torch tensors."""
+"""The language's primitives on Python floats and on tensors, with the bits that kernels give."""
 
 from __future__ import annotations
 
@@ -44,7 +44,8 @@ ON_SCALARS: dict[str, Callable[..., Any]] = _SHARED | {
     "where": lambda test, a, b: a if test else b,
 }
 
-#: Every operand is a tensor on the device: with a Python number, torch divides inexactly.
+#: Every operand of these must be a tensor on the device. Given a Python number as the divisor,
+#: torch may multiply by its reciprocal, which rounds differently.
 ON_TENSORS: dict[str, Callable[..., Any]] = _SHARED | {
     "div": operator.truediv,
     "sqrt": _tensor_sqrt,

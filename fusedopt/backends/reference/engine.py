@@ -31,7 +31,7 @@ class ReferenceBackend(Backend):
         """The reference runs everything."""
 
     def bind(self, device: torch.device, kernels: Sequence[ops.Kernel]) -> Callable[[Step], None]:
-        """The rules themselves come as `Call`s of an `EagerRun`, and not as kernels."""
+        """Bind uploads and the gradient status. Rules run as `Call`s of an `EagerRun` instead."""
         return functools.partial(_launch, device, kernels)
 
     def describe(self) -> str:
@@ -49,7 +49,7 @@ def _launch(device: torch.device, kernels: Sequence[ops.Kernel], step: Step) -> 
 
 @dataclass(eq=False)
 class EagerRun:
-    """A program on the parameters of one batch. `indices` are their places in a `Step`'s lists."""
+    """Runs a program on one batch. `indices` are the entries' places in a `Step`'s lists."""
 
     program: Program
     entries: Sequence[Entry]
@@ -63,10 +63,13 @@ class EagerRun:
     #: For each entry, the scratch memory on which the rule's `transform` works.
     transformed: Sequence[Region]
 
-    # Only in this mode can torch write to tensors that were created in it.
+    # Tensors that were created in inference mode can be written only in inference mode.
     @torch.inference_mode()
     def advance(self, sweeps: range, step: Step) -> None:
-        """Run these sweeps. Each rule is a generator, which waits in `step` for the later ones."""
+        """Run these sweeps for every parameter.
+
+        Each parameter's rule is a generator, which is kept in `step.carried` until the next call.
+        """
         status = step.buffers[self.entries[0].kind.device].status
         if self.when is not When.ALWAYS and skip_flag_of(status, self.when):
             return
@@ -81,7 +84,10 @@ class EagerRun:
                 next(run, None)
 
     def _norm(self, squares: float) -> float:
-        """Kernels round a norm to fp32, whose range float64 gradients can exceed."""
+        """The root of `squares`, rounded to fp32 as kernels round it.
+
+        A float64 parameter gets the unrounded norm if fp32 would overflow.
+        """
         norm, encoding = (
             norm_in_fp32(squares),
             self.entries[0].kind.storage.slots["param"].codec.encoding,

@@ -46,13 +46,13 @@ def write_grad_status(kernel: ops.GradStatus, step: Step) -> None:
 
 
 def _note_norm(history: Tensor, norm: float, limit: float) -> bool:
-    """Add `norm` to the window, and return whether it is a spike beside the earlier ones."""
+    """Return whether `norm` is a spike compared with the window, and add it to the window."""
     norms = recent_norms(history)
     history[History.WINDOW + int(history[History.NORMS_SEEN]) % SPIKE_WINDOW] = norm
     history[History.NORMS_SEEN] += 1
     if len(norms) < LEAST_NORMS:
         return False
-    # Since Python 3.12, `sum` compensates for its rounding errors, which kernels do not.
+    # This avoids `sum`, which since Python 3.12 compensates for rounding errors. Kernels do not.
     mean = functools.reduce(operator.add, norms) / len(norms)
     squares = functools.reduce(operator.add, ((each - mean) * (each - mean) for each in norms))
     return norm > mean + limit * math.sqrt(squares / (len(norms) - 1))

@@ -23,7 +23,7 @@ from fusedopt.state.slots import Master
 
 
 class EagerMachine:
-    """Per-tensor values are Python floats, and all other values are tensors that broadcast."""
+    """A `Machine` that computes: with Python floats for per-tensor values, else with tensors."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class EagerMachine:
         return ON_SCALARS[op](*payloads)
 
     def suggest_name(self, payload: Any, name: str) -> None:
-        """Nothing is printed."""
+        """Ignore the name, because this machine generates no code."""
 
     def end_sweep(self, stores: dict[str, Any], requests: Sequence[Request]) -> list[Any]:
         for name, value in stores.items():

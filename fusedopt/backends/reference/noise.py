@@ -19,12 +19,12 @@ _WORD = 0xFFFF_FFFF
 
 
 def hashed(entry: Entry, step: int, slot: int) -> Tensor:
-    """For a parameter without 8-bit state."""
+    """The random bits for any slot of a parameter that has no 8-bit state."""
     return _mix(_mix(_indices(entry)) ^ _slot_key(entry, step, slot))
 
 
 def for_elements(entry: Entry, step: int, slot: int) -> Tensor:
-    """For signed codes, and for the weight beside any codes."""
+    """The random bits for `SIGNED` codes, and for the weight of a parameter with 8-bit state."""
     key = _slot_key(entry, step, slot)
     # As a signed number, the factor cannot make the product overflow 64 bits.
     factor = (_mix(key) ^ 2**31) - 2**31
@@ -32,7 +32,7 @@ def for_elements(entry: Entry, step: int, slot: int) -> Tensor:
 
 
 def for_blocks(entry: Entry, step: int, slot: int) -> Tensor:
-    """For the codes of squares and of magnitudes."""
+    """The random bits for `SQUARES` and `MAGNITUDES` codes. A block's elements share theirs."""
     phase = (_mix(_parameter_key(entry) + slot) + step * STEP_STRIDE) & _WORD
     even = (_indices(entry) // BLOCK * BLOCK_STRIDE + phase) & _WORD
     return even + (torch.minimum(even, _WORD - even) >> UPWARD_SHIFT)

@@ -1,4 +1,4 @@
-"""Sums in the contract's order (docs/numerics.md), and peaks, which need none."""
+"""Sums in the order that docs/numerics.md specifies, and peaks, for which any order will do."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Combine = Callable[[Tensor, Tensor], Tensor]
 
 
 def fold(partials: Tensor, combine: Combine = torch.add) -> float:
-    """A vector of partial results to one, in float64."""
+    """Reduce a vector of partial results to one number, in float64."""
     rounds = _cut(partials.double(), 0, FOLD_LANES)
     return _in_pairs(_in_sequence(rounds, 0, combine), combine).item()
 
@@ -35,7 +35,7 @@ def over_tiles(terms: Tensor, lines: Extent, combine: Combine) -> float:
 
 
 def over_stack(terms: Tensor, shape: Sequence[int], extent: Extent, combine: Combine) -> float:
-    """For a stack of small matrices. `terms` has a value for each element, row or column."""
+    """Reduce a stack of small matrices slab by slab. `terms` has a value for each `extent`."""
     height, width, tiles = Slabbing.STACK.cut(shape, ROWS)
     in_slab = tiles * extent.numel((height, width))
     slabs = torch.nn.functional.pad(terms.flatten(), (0, -terms.numel() % in_slab))
@@ -57,7 +57,11 @@ def over_lines(terms: Tensor, lines: Extent, combine: Combine) -> Tensor:
 
 
 def _cut(values: Tensor, dim: int, length: int) -> Tensor:
-    """Axis `dim` becomes [pieces, length], padded with zeros; of which a lone piece needs fewer."""
+    """Split axis `dim` into two axes, [pieces, length], and pad the last piece with zeros.
+
+    If the axis is shorter than `length`, it is padded only to the next power of two. More zeros
+    would not change a sum.
+    """
     size = values.shape[dim]
     length = min(length, 1 << max(size - 1, 0).bit_length())
     zeros = values.new_zeros(*values.shape[:dim], -size % length, *values.shape[dim + 1 :])
@@ -72,7 +76,7 @@ def _in_sequence(values: Tensor, dim: int, combine: Combine) -> Tensor:
 
 
 def _in_pairs(lanes: Tensor, combine: Combine) -> Tensor:
-    """Neighbours along the last axis, until one is left."""
+    """Combine neighbours along the last axis in pairs, until one value is left."""
     while lanes.shape[-1] > 1:
         lanes = combine(lanes[..., 0::2], lanes[..., 1::2])
     return lanes[..., 0]

@@ -1,4 +1,4 @@
-"""A generated stage, applied to a block of one tensor: the twin of csrc/core/apply.h."""
+"""Applies a generated stage to a block of elements, as csrc/core/apply.h does for a pack."""
 
 import triton
 import triton.language as tl
@@ -55,7 +55,7 @@ def floats_at(row, column):
 
 @triton.jit
 def row_of_chunk(table, rows, width, chunk):
-    """The last row that starts at or before `chunk`, which passes over empty tensors."""
+    """Find the last row that starts at or before `chunk`. That skips the rows of empty tensors."""
     low, high = tl.full((), 0, tl.int64), rows.to(tl.int64)
     while high - low > 1:
         middle = (low + high) >> 1
@@ -74,7 +74,7 @@ def open_tensor(
     ENCODINGS: tl.constexpr,
     COEFFICIENTS: tl.constexpr,
 ):
-    """Load what `visit` needs from a row. Also say whether all its addresses are aligned."""
+    """Return the `tensor` argument of `visit`, and whether its addresses are 16-byte aligned."""
     master_address = tl.load(row + MASTER)
     address_bits = master_address
     addresses, exponents, k = (), (), ()
@@ -114,7 +114,7 @@ def has_codes(encodings):
 
 @triton.jit
 def consecutive(COUNT: tl.constexpr, ENCODINGS: tl.constexpr):
-    """The offsets of `COUNT` elements, as `visit` wants them: with 8-bit state, a row a block."""
+    """The offsets 0 to `COUNT` - 1. With 8-bit state, `visit` needs a row for each 32 of them."""
     if has_codes(ENCODINGS):
         offsets = tl.arange(0, COUNT // BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     else:
@@ -183,7 +183,7 @@ def visit(
                     tl.broadcast_to(x[slot], index.shape) if WHOLE else tl.where(inside, x[slot], 0)
                 )
                 result, exponent = encode_codes(value, bits, ENCODINGS[slot])
-                # Any thread may still have to read the old exponent.
+                # Several threads read each exponent, and all must have done so before it changes.
                 tl.debug_barrier()
                 tl.store(exponents[slot] + blocks, exponent, live)
             elif ENCODINGS[slot] == BF16_STOCHASTIC and has_codes(ENCODINGS):

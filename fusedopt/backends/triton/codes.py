@@ -1,4 +1,4 @@
-"""The 8-bit format in Triton: the twin of csrc/core/codes.h."""
+"""The 8-bit format in Triton. csrc/core/codes.h has the same code, and explains it."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ BLOCK_STRIDE = tl.constexpr(blocks.BLOCK_STRIDE)
 UPWARD_SHIFT = tl.constexpr(blocks.UPWARD_SHIFT)
 STEP_STRIDE = tl.constexpr(blocks.STEP_STRIDE)
 
-# These have a number for each 8-bit encoding, and start with that of SIGNED.
+# These tuples have a number for each 8-bit encoding, at the index `ENCODING - SIGNED`.
 DROPPED_BITS = tl.constexpr(tuple(blocks.DROPPED_BITS.values()))
 OCTAVES_BELOW = tl.constexpr(tuple(blocks.OCTAVES_BELOW.values()))
 HEADROOM = tl.constexpr(tuple(blocks.HEADROOM.values()))

@@ -19,21 +19,22 @@ STATUS_BYTES = tl.constexpr(table.STATUS_BYTES)
 
 @triton.jit
 def note_norm(history, norm, limit, joins):
-    """Whether `norm` is a spike. It enters the window if `joins`."""
+    """Return whether `norm` is a spike. If `joins` is true, also add the norm to the window."""
     seen = tl.load(history + NORMS_SEEN).to(tl.int64)
     count = tl.minimum(seen, SPIKE_WINDOW)
     total, squares, index = tl.full((), 0, tl.float64), tl.full((), 0, tl.float64), seen - count
     while index < seen:
         total += tl.load(history + WINDOW + index % SPIKE_WINDOW)
         index += 1
-    # With fewer norms the result is not used, and these divisors only keep it finite.
+    # With fewer than LEAST_NORMS norms the result is ignored. The lower bound only avoids a
+    # division by zero.
     divisor = tl.maximum(count, LEAST_NORMS).to(tl.float64)
     mean, index = total / divisor, seen - count
     while index < seen:
         distance = tl.load(history + WINDOW + index % SPIKE_WINDOW) - mean
         squares += distance * distance
         index += 1
-    # Every thread reads the history, and one of them writes it.
+    # Every thread reads the history, so all must have finished before one of them writes it.
     tl.debug_barrier()
     tl.store(history + WINDOW + seen % SPIKE_WINDOW, norm, joins)
     tl.store(history + NORMS_SEEN, (seen + 1).to(tl.float64), joins)
@@ -52,7 +53,11 @@ def grad_status(
     READS_FOUND_INF: tl.constexpr,
     SKIPS_SPIKES: tl.constexpr,
 ):
-    """One program. The statistics are a row of squares, then a row of finiteness tests."""
+    """Write both gradient statuses, and update the history. This runs as a single program.
+
+    The statistics have two rows, with a column for each position: the sums of squared gradients,
+    and a number that is nonzero if the gradient is not finite.
+    """
     sums = pointer(workspace + statistics_offset, tl.float64)
     norm = tl.sqrt(folded(False, sums, positions)).to(tl.float32)
     skip = tl.full((), 0, tl.int1)

@@ -36,7 +36,7 @@ THREADS = tl.constexpr(128)
 
 
 def kernel(function):
-    """Triton must not specialise on run-time arguments: one compiled kernel serves all values."""
+    """Like `triton.jit`, but one compiled kernel serves all values of the run-time arguments."""
     names = inspect.signature(function).parameters
     return triton.jit(function, do_not_specialize=[name for name in names if not name.isupper()])
 
@@ -81,7 +81,11 @@ def sweep(
     ENCODINGS: tl.constexpr,
     MASTER_KIND: tl.constexpr,
 ):
-    """`slices` programs for each chunk, of SLICE elements. ENCODINGS has one for each slot."""
+    """Sweep over elements, or over the values of lines.
+
+    Each chunk is divided among `slices` programs, which take `SLICE` elements each. `ENCODINGS` has
+    the encoding of each slot.
+    """
     if tl.load(skip_flag(status)) != 0:
         return
     table = pointer(workspace + table_offset, tl.int64)
@@ -178,7 +182,10 @@ def prologue(
     SCALAR_WRITES: tl.constexpr,
     LENGTHS: tl.constexpr,
 ):
-    """One lane for each tensor. Spare lanes repeat the last row and store nothing."""
+    """Run a stage's prologue, with one lane for each tensor.
+
+    Lanes past the last tensor read the last row again, and store nothing.
+    """
     if tl.load(skip_flag(status)) != 0:
         return
     table = pointer(workspace + table_offset, tl.int64)

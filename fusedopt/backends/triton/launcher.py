@@ -41,12 +41,13 @@ def launcher(
 ) -> Callable[..., None]:
     """Compile `kernel`, and return a function that takes the arguments that are not `known` yet.
 
-    A kernel lists those arguments first, and its constants, whose names are upper case, last.
-    `kernel[grid](...)` would examine every argument on every launch to choose a compiled variant.
-    These kernels take only integers of declared types, so their constants alone decide the variant.
+    A kernel's signature must list the unknown arguments first, and its constants, whose names are
+    upper case, last. The usual `kernel[grid](...)` would examine every argument on every launch to
+    choose a compiled variant. These kernels take only integers of declared types, so their
+    constants alone decide the variant, and it is chosen once here.
 
-    Left to choose, ptxas spills a value or two in some kernels to save a few registers. With
-    `may_spill` it is told that it has registers to spare.
+    By default, ptxas spills a value or two in some kernels to save a few registers. `may_spill`
+    marks such a kernel, which is then allowed 128 registers so that it does not spill.
     """
     rest = [known[name] for name in kernel.arg_names if name in known]
     constants = tuple(known[name] for name in kernel.arg_names if name.isupper())
@@ -104,7 +105,10 @@ class TritonBackend(Backend):
 
 
 def _bind(op: Any) -> Callable[[int, int, int], None]:
-    """Each kernel takes those of the `known` values that it has an argument for."""
+    """Compile `op`. Return a function of the addresses of the workspace, status and `found_inf`.
+
+    `known` may have more values than a kernel needs, and `launcher` picks them by argument name.
+    """
     if isinstance(op, ops.GradStatus):
         known = dict(statistics_offset=op.statistics.offset, positions=op.statistics.shape[1])
         known.update(SKIP_NONFINITE=op.skip_nonfinite, READS_FOUND_INF=op.reads_found_inf)

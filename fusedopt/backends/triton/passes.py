@@ -21,7 +21,7 @@ _CALLS = {
 
 
 def line_sums(op: SlabPass) -> list[int]:
-    """The buffers that hold the lanes of the sums over lines."""
+    """The buffers with the running totals of sums over lines, which last from slab to slab."""
     return [each.targets[0] for each in op.code.body if each.opcode is Opcode.ACCUMULATE]
 
 

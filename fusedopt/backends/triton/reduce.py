@@ -1,4 +1,4 @@
-"""Sums and peaks in the contract's order: the twin of csrc/cuda/reduce.cuh."""
+"""Sums and peaks in the order that docs/numerics.md specifies, as in csrc/cuda/reduce.cuh."""
 
 import triton
 import triton.language as tl

@@ -30,7 +30,7 @@ PER_SLAB = tl.constexpr(layout.Per.SLAB.value)
 
 @triton.jit
 def span(slab, PER: tl.constexpr):
-    """The first index and the count of this slab's values in an array with one for each PER."""
+    """Return the start and length of this slab's part of an array with one value for each PER."""
     row, height, width, tiles, number, run = slab
     size = tiles * height * width
     elements = tl.minimum(size, tl.load(row + NUMEL) - number * size).to(tl.int32)
@@ -50,7 +50,7 @@ def span(slab, PER: tl.constexpr):
 
 @triton.jit
 def pick(values, index):
-    """An index outside the buffer gives a value that its caller never uses."""
+    """Return `values[index]`. An index outside the buffer wraps, and callers ignore that lane."""
     return tl.gather(values, index & (SLAB - 1), 0)
 
 
@@ -112,7 +112,10 @@ def accumulate(slab, PER: tl.constexpr, lanes, values, IS_PEAK: tl.constexpr):
 
 @triton.jit
 def as_buffers(values, inside):
-    """Every sum starts from +0. Adding that here leaves nothing to do for a line of one element."""
+    """Turn terms into buffers, with zeros outside the slab and +0 in place of -0.
+
+    The reference starts every sum from +0, so even a line of one element never sums to -0.
+    """
     buffers = ()
     for i in tl.static_range(len(values)):
         buffers = buffers + (tl.where(inside & (values[i] != 0), values[i], 0),)
@@ -131,12 +134,12 @@ def run_on_elements(
     ENCODINGS: tl.constexpr,
     MASTER_KIND: tl.constexpr,
 ):
-    """Returns the terms."""
+    """Run a stage on the slab's elements, which it loads and stores. Return the stage's terms."""
     first, count = span(slab, PER_ELEMENT)
     i = tl.arange(0, SLAB)
     tensor, _ = open_tensor(slab[0], 0, coefficients, 0, ENCODINGS, COEFFICIENTS)
     terms = visit(tensor, first, i, i < count, lines, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND)
-    # Another stage may give the same elements to other threads.
+    # The next stage may give these elements to other threads, which must see the stores.
     tl.debug_barrier()
     return as_buffers(terms, i < count)
 
@@ -151,7 +154,7 @@ def run_on_lines(
     SWEEP: tl.constexpr,
     WRITES: tl.constexpr,
 ):
-    """Returns the slots that the stage writes, and then its terms."""
+    """Run a stage on the values of local lines. Return the slots it writes, and then its terms."""
     k, written = (), ()
     for i in tl.static_range(COEFFICIENTS):
         k = k + (tl.load(coefficients + i),)
@@ -180,7 +183,11 @@ def slab_pass(
     ENCODINGS: tl.constexpr,
     MASTER_KIND: tl.constexpr,
 ):
-    """One program for each slab. With sums over lines, the first slab of a chunk does them all."""
+    """Run a pass, with one program for each slab.
+
+    If the pass sums the values of lines, the program for the first slab of each chunk of lines
+    processes all the chunk's slabs in order, and the other programs return at once.
+    """
     if tl.load(skip_flag(status)) != 0:
         return
     table = pointer(workspace + table_offset, tl.int64)

@@ -1,6 +1,6 @@
 """Storage formats in Triton: the twin of csrc/core/storage.h.
 
-bf16 is converted with integer operations, because the interpreter's own casts are wrong.
+bf16 is converted with integer operations, because the casts of Triton's interpreter are wrong.
 """
 
 import triton

@@ -180,7 +180,7 @@ def first_partial(lines, line):
 
 @triton.jit
 def in_sequence(IS_PEAK: tl.constexpr, lines, line):
-    """The results of these lines, in the contract's order."""
+    """Fold each line in `line`, by adding its partial results in sequence in float64."""
     _, size, inner, outer = lines
     first = first_partial(lines, line)
     result = tl.full(line.shape, 0, tl.float64)
@@ -193,7 +193,10 @@ def in_sequence(IS_PEAK: tl.constexpr, lines, line):
 
 @triton.jit
 def folded_long_line(IS_PEAK: tl.constexpr, lines, line):
-    """The same bits by a whole program. csrc/cuda/reduce.cuh explains the margin."""
+    """Fold one line with a whole program, and give the same bits as `in_sequence`.
+
+    `folded_long_line` in csrc/cuda/reduce.cuh explains the margin.
+    """
     _, size, inner, outer = lines
     first = first_partial(lines, line)
     totals = tl.full((LONG_LINE_BLOCK,), 0, tl.float64)
@@ -225,7 +228,10 @@ def fold_lines(
     slot: tl.int32,
     IS_PEAK: tl.constexpr,
 ):
-    """Several programs (axis 1) for each chunk of lines (axis 0). Most lines have one lane each."""
+    """Fold each line's partial results, with several programs (axis 1) for each chunk (axis 0).
+
+    A line normally gets one lane, but a whole program if the tensor has only a few, long lines.
+    """
     if tl.load(skip_flag(status)) != 0:
         return
     table = pointer(workspace + table_offset, tl.int64)

@@ -68,7 +68,7 @@ def raw_stream(device_index: int) -> int:
 
 
 def active_tracer() -> str | None:
-    """Names whatever is now recording or imitating torch's operations. 2.6, 2.11, 2.13."""
+    """The name of the tracer or fake mode that is active now, or None. 2.6, 2.11, 2.13."""
     if torch._C._are_functorch_transforms_active():
         return "a transform of torch.func"
     if torch._C._get_tracing_state():
@@ -85,7 +85,10 @@ def active_tracer() -> str | None:
 
 
 def run_load_pre_hooks(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """These two run the user's hooks as torch's `load_state_dict` does. 2.6, 2.11, 2.13."""
+    """Run the user's hooks as torch's `load_state_dict` does.
+
+    The next function does the same for the hooks that follow loading. 2.6, 2.11, 2.13.
+    """
     for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
         saved = saved if (replaced := hook(optimizer, saved)) is None else replaced
     return saved
@@ -121,14 +124,19 @@ class ScalerAwareOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _forget_scaler(self) -> None:
-        """The scaler cleans up only after a step that returns, and would multiply the old scale."""
+        """Remove the attributes that a scaler has set.
+
+        The scaler removes them only after a step that returns. After an exception, it would
+        multiply the next step's scale by the `grad_scale` that was left behind.
+        """
         if "found_inf" in vars(self):
             vars(self).pop("grad_scale", None)
             del vars(self)["found_inf"]
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        # The scaler asks this first, so anything that it has set is left from an interrupted step.
+        # `GradScaler.step` reads this property before it sets anything. So any attributes that are
+        # present now were left by an interrupted step.
         if sys._getframe(1).f_code is torch.amp.GradScaler.step.__code__:
             self._forget_scaler()
         assigned = self._assigned_protocol
@@ -140,7 +148,7 @@ class ScalerAwareOptimizer(torch.optim.Optimizer):
 
     @contextlib.contextmanager
     def _scaled_by(self, scaler: Any) -> Iterator[None]:
-        """Set what the scaler would set, if it has passed itself to `step` instead. 2.13."""
+        """Set `grad_scale` and `found_inf` for a scaler that passed itself to `step`. 2.13."""
         if scaler is None or not scaler.is_enabled():
             yield
             return

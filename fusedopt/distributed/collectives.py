@@ -22,7 +22,8 @@ def all_reduce(parts: Iterable[tuple[Tensor, Sequence[Peers], bool]]) -> None:
         for peers in holders:
             alike[peers, is_peak].append(values)
     for ((group, device_type), is_peak), tensors in alike.items():
-        # A shard that is offloaded to the CPU is not on the device over which its mesh talks.
+        # Under CPU offload, the values must first move to the device on which the mesh
+        # communicates.
         device = next((t.device for t in tensors if t.device.type == device_type), device_type)
         joined = torch.cat([tensor.flatten().to(device, torch.float64) for tensor in tensors])
         if is_peak:

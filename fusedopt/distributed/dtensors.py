@@ -48,7 +48,8 @@ class Sharding(NamedTuple):
     """For each dimension of a mesh: its processes, and the extents that are cut between them."""
 
     cuts: tuple[tuple[Peers, frozenset[Extent]], ...]
-    #: In the order in which they are made. Empty unless the rule needs whole tensors.
+    #: The cuts in the order in which they divide the whole tensor. Empty unless the rule has a
+    #: `transform`, which needs the shards gathered.
     in_order: tuple[Cut, ...] = ()
 
     def holders(self, term: Term) -> tuple[Peers, ...]:
@@ -57,7 +58,10 @@ class Sharding(NamedTuple):
 
 
 def _dtensor_module() -> Any:
-    """Importing the module takes a second, and no DTensor exists until the user has imported it."""
+    """torch's DTensor module, or None if the user has not imported it, and so has no DTensors.
+
+    Importing it here would take about a second.
+    """
     return sys.modules.get("torch.distributed.tensor")
 
 
@@ -133,7 +137,7 @@ def check_whole_blocks(param: Any, blocks: Blocks, name: str) -> None:
 
 
 def _cuts_in_order(param: Any) -> list[tuple[int, int]]:
-    """Each dimension of the mesh that cuts, with its axis. Strided placements cut last."""
+    """The (mesh dimension, axis) of each cut, in the order made. Strided placements cut last."""
     cuts = [(dim, axis) for dim, axis in enumerate(_cut_axes(param)) if axis is not None]
     plain = [cut for cut in cuts if split_factor(param.placements[cut[0]]) is None]
     return [*plain, *reversed([cut for cut in cuts if cut not in plain])]
@@ -169,7 +173,10 @@ def sharding_of(param: Any, program: Program) -> Sharding | None:
 
 
 def state_placement(param: Any, extent: Extent) -> Any:
-    """The `placement_of` that state must have: it is cut along those cut axes that it keeps."""
+    """The mesh and placements that a state with this `extent` must have, or None if it is plain.
+
+    The state is sharded like the parameter along the axes that it keeps, and replicated otherwise.
+    """
     if extent == TENSOR or not is_dtensor(param):
         return None
     kept, placements = list(extent.kept_axes(param.ndim)), []

@@ -1,4 +1,4 @@
-"""Averages of whole tensors over data-parallel ranks: exact, or in one bit an element.
+"""Averages whole tensors over data-parallel ranks, exactly or with one bit for each element.
 
 This file avoids torch's sums, and division by a Python number, because their last bit depends on
 the device.
@@ -52,7 +52,9 @@ def average(tensors: list[Tensor], ranks: Ranks) -> list[Tensor]:
 def in_one_bit(
     tensors: list[Tensor], errors: Sequence[Errors | None], ranks: Ranks, sum_squares: SumSquares
 ) -> tuple[list[Tensor], list[Errors]]:
-    """Return approximate averages, equal on all ranks, and the new errors. A lone rank has none.
+    """Return approximate averages, which are equal on all ranks, and the new compression errors.
+
+    With a single rank, the tensors are returned as they are, with no errors.
 
     Rank j receives piece j of everyone's tensors in one all-to-all, and returns its average in
     one all-gather.
@@ -92,12 +94,12 @@ def _bit_weights(device: torch.device) -> Tensor:
 def _root_mean_squares(vectors: Sequence[Tensor], sum_squares: SumSquares) -> Tensor:
     squares = sum_squares(vectors)
     means = squares / squares.new_tensor([max(len(values), 1) for values in vectors])
-    # Only the float64 root of an fp32 number rounds alike everywhere.
+    # torch's fp32 root differs between devices, so the root is taken in float64 and then rounded.
     return means.float().double().sqrt().float()
 
 
 def _compress(vectors: Sequence[Tensor], pieces: int, sum_squares: SumSquares) -> Tensor:
-    """A row of bytes for each piece: every vector's scale, then their signs.
+    """Compress the vectors into a row of bytes for each piece: all scales, then the sign bits.
 
     The vectors are overwritten with what the compression lost.
     """
@@ -112,7 +114,7 @@ def _compress(vectors: Sequence[Tensor], pieces: int, sum_squares: SumSquares) -
 
 
 def _expand(rows: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    """For each vector, a matrix with a row from each rank."""
+    """Undo `_compress`. Return, for each vector, a matrix with one row from each rank."""
     scale_bytes, *signs = rows.split([4 * len(sizes), *(size // 8 for size in sizes)], 1)
     scales, weights = scale_bytes.contiguous().view(torch.float32), _bit_weights(rows.device)
     return [

@@ -1,4 +1,4 @@
-"""ZeRO and FSDP1 hand the optimizer flat pieces of memory in place of the model's tensors."""
+"""Warns when ZeRO or FSDP1 gives an optimizer flat buffers in place of the model's tensors."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def had_shapes(params: Iterable[Tensor]) -> bool:
 
 
 def warn_if_flat(params: Iterable[Tensor], optimizer_name: str) -> None:
-    """Call this for an optimizer that computes norms, and whose parameters `had_shapes`."""
+    """Warn if all parameters are now vectors.
+
+    Call this for an optimizer that computes norms, and whose original parameters `had_shapes`.
+    """
     if all(param.ndim == 1 for param in params):
         warnings.warn(
             f"the parameters of {optimizer_name} have been flattened, as ZeRO and FSDP1 do, so its "

@@ -20,12 +20,13 @@ class Mesh(NamedTuple):
 
 
 class Meshes(NamedTuple):
-    """This covers all of an optimizer's parameters, so it does not depend on which have a gradient.
+    """The meshes of all of an optimizer's parameters, whether they have a gradient or not.
 
     Processes that list their parameters in the same order list their meshes in the same order.
     """
 
-    #: A mesh that spans all the processes, if there is one, comes last.
+    #: The meshes that this process belongs to, smallest first. So a mesh that spans all processes,
+    #: if there is one, comes last.
     each: tuple[Mesh, ...]
     #: An all-reduce over each of these in turn reaches every process of those meshes.
     everyone: tuple[Peers, ...]
@@ -36,7 +37,7 @@ class Meshes(NamedTuple):
 
     @staticmethod
     def of(params: Iterable[Tensor]) -> Meshes | None:
-        """None if no parameter is shared with another process."""
+        """The meshes of `params`, or None if no parameter is shared with another process."""
         positions: dict[Any, set[int]] = defaultdict(set)
         for position, param in enumerate(params):
             place = dtensors.placement_of(param)

@@ -1,7 +1,8 @@
 """Runs a function on whole tensors that exist only as shards, on one process for each tensor.
 
-For each dimension of the mesh, one all-to-all brings every tensor's shards to its owner, and a
-second takes the results back. So the number of collectives does not depend on that of the tensors.
+That process is the tensor's **owner**. For each dimension of the mesh, one all-to-all brings every
+tensor's shards to its owner, and a second takes the results back. So the number of collectives does
+not depend on the number of tensors.
 """
 
 from __future__ import annotations
@@ -22,14 +23,15 @@ class Job(NamedTuple):
     whole_shape: tuple[int, ...]
     #: The work on one tensor, in any unit that all jobs share.
     cost: int
-    #: Overwrites a stack of whole tensors.
+    #: The function to run. It overwrites a stack of whole tensors in place.
     function: Callable[[Tensor], None]
 
 
 def run_on_whole_tensors(jobs: Sequence[Job], cuts: Sequence[Cut]) -> None:
     """Overwrite each job's shards with their part of its function's result.
 
-    `cuts` are in the order in which they were made, and every process passes the same jobs.
+    `cuts` are in the order in which they divide the whole tensor. This undoes the last cut, and
+    recurses for the earlier ones. Every process must pass matching jobs, in the same order.
     """
     if not cuts:
         for job in (job for job in jobs if job.shards.numel()):
@@ -43,7 +45,7 @@ def run_on_whole_tensors(jobs: Sequence[Job], cuts: Sequence[Cut]) -> None:
         _resized(job.shards, dim, -(-n // size)) for job, n in zip(jobs, lengths, strict=True)
     ]
     counts = share_out([(len(job.shards), job.cost) for job in jobs], size)
-    # For each rank, a view of those of each job's shards that the rank is to own.
+    # `by_owner[r][j]` is a view of the shards of job j that go to rank r.
     by_owner = list(zip(*map(torch.split, padded, counts), strict=True))
     pieces = [piece for own in by_owner for piece in own if piece.numel()]
     sizes = [sum(piece.numel() for piece in own) for own in by_owner]
@@ -58,7 +60,7 @@ def run_on_whole_tensors(jobs: Sequence[Job], cuts: Sequence[Cut]) -> None:
     run_on_whole_tensors(joined, earlier)
     for part in parts:
         result = _resized(joined.pop(0).shards, dim, size * part.shape[dim + 1])
-        # If no copy was needed above, the result is in its place already.
+        # If joining the shards made no copy, the function has already written to `received`.
         if result.data_ptr() != part.data_ptr():
             part.copy_(result.view(part.shape))
 
@@ -71,9 +73,10 @@ def run_on_whole_tensors(jobs: Sequence[Job], cuts: Sequence[Cut]) -> None:
 
 
 def share_out(stacks: Sequence[tuple[int, int]], ranks: int) -> list[list[int]]:
-    """For each stack, given as its length and one tensor's cost, how many tensors each rank takes.
+    """Return, for each stack, how many of its tensors each rank takes.
 
-    The dearest tensors are dealt first, and always to the rank that has the least work so far.
+    Each stack is given as its number of tensors and the cost of one tensor. It is divided evenly,
+    and the tensors left over go to the rank with the least work so far, the most costly first.
     """
     counts = [[length // ranks] * ranks for length, _ in stacks]
     loads = [(0, rank) for rank in range(ranks)]
@@ -87,7 +90,7 @@ def share_out(stacks: Sequence[tuple[int, int]], ranks: int) -> list[list[int]]:
 
 
 def _length_after(cuts: Sequence[Cut], axis: int, length: int) -> int:
-    """What these cuts leave this process of an axis. Each cuts as torch.chunk does."""
+    """The length of this process's part of `axis` after `cuts`, which split as torch.chunk does."""
     for group in (cut.peers.group for cut in cuts if cut.axis == axis):
         piece = -(-length // group.size())
         length = max(0, min(piece, length - piece * group.rank()))
@@ -95,7 +98,10 @@ def _length_after(cuts: Sequence[Cut], axis: int, length: int) -> int:
 
 
 def _by_job(received: Tensor, own: Sequence[Tensor], dim: int) -> list[Tensor]:
-    """Row r of `received` is from rank r. Each result has the ranks as its axis `dim`."""
+    """Split `received`, whose row r came from rank r, into a view for each job.
+
+    Each view has the shape of that job's item in `own`, with an axis for the ranks added at `dim`.
+    """
     columns = received.split([shards.numel() for shards in own], 1)
     views = (c.view(len(received), *shards.shape) for c, shards in zip(columns, own, strict=True))
     return [view.movedim(0, dim) for view in views]
@@ -114,7 +120,7 @@ def _all_to_all(
     pieces: Sequence[Tensor], sizes: list[int], incoming: list[int], peers: Peers
 ) -> Tensor:
     joined = torch.cat([piece.flatten() for piece in pieces]) if len(pieces) > 1 else pieces[0]
-    # A shard that is offloaded to the CPU is not on the device over which its mesh talks.
+    # Under CPU offload, the shards must first move to the device on which the mesh communicates.
     sent = joined if joined.device.type == peers.device_type else joined.to(peers.device_type)
     received = sent.new_empty(sum(incoming))
     distributed.all_to_all_single(received, sent, incoming, sizes, peers.group)

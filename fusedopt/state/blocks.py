@@ -18,24 +18,27 @@ from fusedopt.lang.contents import MAGNITUDES, SIGNED, SQUARES, Contents
 from fusedopt.lang.extents import BLOCK, Blocks
 from fusedopt.lang.program import Program
 
-#: A smaller tensor would save little memory.
+#: The state of a smaller tensor stays in fp32, because eight bits would save little memory.
 LEAST_NUMEL = 4096
-#: A shorter vector may be a bias or a norm's gain, whose shards have any length. A longer one is
-#: taken for the flattened parameters that ZeRO and Megatron hand over.
+#: The state of a shorter vector stays in fp32. Such a vector may be a bias or a norm's gain, whose
+#: shards could cut through a block. A longer one is assumed to be the flattened parameters that
+#: ZeRO and Megatron hand over.
 LEAST_VECTOR = 2**19
 
-#: The low bits of an fp32 pattern that a code drops.
+#: How many low bits of an fp32 bit pattern a code drops.
 DROPPED_BITS = {SIGNED: 18, SQUARES: 19, MAGNITUDES: 18}
 #: The number of octaves from a block's exponent up to that of its largest magnitude.
 OCTAVES_BELOW = {SIGNED: 3, SQUARES: 15, MAGNITUDES: 7}
-#: Added to the pattern of a block's largest magnitude. It carries into the next octave if the
-#: largest code would be too small, so no value is ever clamped from above.
+#: This is added to the bit pattern of a block's largest magnitude before its exponent is read. If
+#: that magnitude would exceed the largest code, the sum carries into the next octave, so no value
+#: is ever clamped from above.
 HEADROOM = {SIGNED: 0x13FFFF, SQUARES: 0x7FFFF, MAGNITUDES: 0x3FFFF}
 #: The exponent of a block that has a value which no code can hold. All its elements read as NaN.
 NOT_FINITE = 255
 
-#: A divisor's noise advances by these from block to block, and from step to step. It favours
-#: rounding up by one part in 2^UPWARD_SHIFT. `Dither` in csrc/core/storage.h gives the reasons.
+#: The random number that rounds a block of SQUARES or MAGNITUDES advances by these strides from
+#: block to block, and from step to step. It favours rounding up by one part in 2^UPWARD_SHIFT.
+#: `Dither` in csrc/core/storage.h gives the reasons.
 BLOCK_STRIDE, STEP_STRIDE, UPWARD_SHIFT = 0x413F_A9A9, 0x61C8_8647, 6
 
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000
@@ -44,7 +47,11 @@ _PIECE = 2**22
 
 
 def blocks_of(shape: Sequence[int]) -> Blocks | None:
-    """None if the state of a parameter with this whole shape stays in fp32."""
+    """The extent of the exponents for a parameter of this whole shape.
+
+    Returns None if the shape is too small or cannot be cut into blocks, so that state stays in
+    fp32.
+    """
     if len(shape) == 1:
         return Blocks("blocks", 0) if shape[0] >= LEAST_VECTOR else None
     axes = (axis for axis in range(1, len(shape)) if math.prod(shape[axis:]) % BLOCK == 0)
@@ -72,9 +79,10 @@ def names_in(keys: Iterable[Any], declared: Iterable[str]) -> set[Any]:
 
 
 def encode(values: Tensor, contents: Contents, noise: Tensor | int) -> tuple[Tensor, Tensor]:
-    """The codes and the exponents of a flat fp32 tensor. `noise` has 32 random bits for each."""
+    """Encode a flat fp32 tensor as codes and exponents. `noise` has 32 random bits per element."""
     dropped, count = DROPPED_BITS[contents], len(values)
-    # Adding zero turns -0 into +0. Any other negative square counts as not finite.
+    # Adding zero turns -0 into +0. In an unsigned encoding, any other negative value makes its
+    # block NaN.
     magnitudes = _in_blocks(values.abs() if contents is SIGNED else values + 0.0)
     peaks = _patterns(magnitudes).amax(1, keepdim=True)
     tops = (peaks.clamp(max=_INFINITY) + HEADROOM[contents]) >> 23

@@ -27,9 +27,10 @@ WINDOW_KEY = "fusedopt_recent_norms"
 def label(group: Group, rule: Rule, options: Container[str], lead: int = 0) -> Group:
     """A group as it is saved, with values that `torch.load(weights_only=True)` accepts.
 
-    `lead` is how far the group's step count is ahead of its parameters' largest. With it, loading
-    can tell whether someone has edited the count. It follows the rule's name, as in "adam+3",
-    because torch.distributed.checkpoint would drop a key that only some checkpoints have.
+    `lead` is how far the group's step count is ahead of the largest count of its parameters. With
+    the lead, loading can tell whether someone has edited the group's count. The lead is appended to
+    the rule's name, as in "adam+3", because torch.distributed.checkpoint would drop a key that only
+    some checkpoints have.
     """
     values = {
         key: plain.of(value) if key in options or plain.is_from_config(value) else value
@@ -63,7 +64,7 @@ def largest_count(group: Group, states: States) -> int | None:
 def lead_of(count: int, group: Group, states: States) -> int:
     """How far `count` is ahead of the counts of the group's parameters."""
     largest = largest_count(group, states)
-    # State without a count of its own goes by the group's.
+    # Parameters whose state has no count take their group's, so the group is not ahead of them.
     follows = largest is None and (not group["params"] or any(map(states.get, group["params"])))
     return 0 if follows else count - (largest or 0)
 
@@ -77,7 +78,7 @@ class SavedState(NamedTuple):
 
 
 def already_held(entries: Sequence[SavedState], states: States) -> list[State]:
-    """For each entry, those of the optimizer's tensors that the checkpoint itself consists of.
+    """For each entry, the optimizer's tensors that are also the checkpoint's, and need no copy.
 
     torch.distributed.checkpoint loads into the tensors of `state_dict()`, and hands them back.
     """
@@ -96,7 +97,10 @@ def _is(saved: Any, own: Any) -> bool:
 
 
 def check_fits_in_place(entries: Sequence[SavedState], states: States) -> None:
-    """A captured graph holds addresses, so its state can be overwritten but not replaced."""
+    """Raise unless the checkpoint has the same state keys as the optimizer.
+
+    A CUDA graph holds the state's addresses, so its tensors can be overwritten but not replaced.
+    """
     saved_keys = {entry.spec.param: entry.state.keys() for entry in entries}
     own = {p: state.keys() for p, state in states.items() if isinstance(p, Tensor) and state}
     if saved_keys != own:

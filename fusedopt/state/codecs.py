@@ -20,11 +20,11 @@ class Encoding(IntEnum):
     BF16_STOCHASTIC = 3
     #: Only the reference computes in float64.
     FP64 = 4
-    #: The 8-bit encodings, for what a rule says that a slot holds.
+    #: The 8-bit encodings, one for each kind of `Contents`.
     SIGNED = 5
     SQUARES = 6
     MAGNITUDES = 7
-    #: For the state as a whole: each slot has one of those three, or else fp32.
+    #: This describes a parameter's state as a whole: each slot has an 8-bit encoding, or is fp32.
     EIGHT_BIT = 8
 
 
@@ -95,7 +95,8 @@ def master_value(weight: Tensor, master: Tensor) -> Tensor:
 def recast_master_value(weight: Tensor, master: Tensor) -> Tensor:
     """`master_value` for a weight that was cast to another dtype after its master was stored.
 
-    The master holds wherever the weight is still a 16-bit value that the master rounds to.
+    The master is used wherever the weight still equals the master rounded to 16 bits. Elsewhere the
+    user has overwritten the weight, and the weight is used.
     """
     value = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
     for dtype in (torch.bfloat16, torch.float16)[: 1 if master.dtype == torch.int16 else 2]:

@@ -55,6 +55,10 @@ class Encoded(NamedTuple):
 
 @functools.cache
 def _contents(rule: Rule, name: str) -> Contents | None:
-    """Another variant may have written the codes, as before `amsgrad` was switched on."""
+    """What the codes of `name` stand for, or None if no variant of the rule has such codes.
+
+    All variants are searched, because the codes may date from before a switch such as `amsgrad`
+    changed.
+    """
     narrowable = (variant.narrowable for variant in (rule, *rule.variants()))
     return next((each[name] for each in narrowable if name in each), None)

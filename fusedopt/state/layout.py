@@ -74,7 +74,7 @@ def check_memory(tensor: Tensor, name: str) -> None:
 
 
 def _is_plain(kind: type[Tensor]) -> bool:
-    """A subclass of Parameter that only adds attributes is as good as a Parameter."""
+    """Whether `kind` is Tensor, Parameter, or a subclass that leaves torch's dispatch alone."""
     return kind is Tensor or all(
         getattr(kind, hook) is getattr(torch.nn.Parameter, hook)
         for hook in ("__torch_function__", "__torch_dispatch__")

@@ -1,7 +1,7 @@
 """Reads a checkpoint without changing anything, and decides whether it continues the same run.
 
-What no real run can have saved is an error. What a real run can have saved, but a damaged file
-would also look like, is a warning.
+A checkpoint that no real run could have saved is an error. One that a real run could have saved,
+but that might equally be damaged, gets a warning.
 """
 
 from __future__ import annotations
@@ -41,7 +41,8 @@ from fusedopt.state.types import STORAGE_SETTINGS, Group, Settings, State, param
 _SETTINGS = ("fused", "capturable", "differentiable", *STORAGE_SETTINGS)
 #: Every library whose algorithm has one of these options also saves it.
 _ALWAYS_SAVED = {"betas", "momentum", "momentum_decay", "rho", "final_lr", "wd_ratio", "eps"}
-#: A user who switches one of these on for a resumed run expects it to stay on.
+#: Loading warns if the checkpoint switches off one of these options, because a user who switched it
+#: on for the resumed run expects it to stay on.
 _NOT_TO_LOSE = ("max_grad_norm", "max_tensor_grad_norm", "maximize")
 #: A group has these options only where they are used, so a checkpoint may well lack them.
 _ONLY_IF_USED = ("max_tensor_grad_norm",)
@@ -53,7 +54,7 @@ class Expectations(NamedTuple):
     settings: Settings
     #: The names of the options that the class knows.
     options: Collection[str]
-    #: The values of those that it has no argument for.
+    #: The fixed values of the rule's options for which the class has no argument.
     fixed_options: Mapping[str, float]
     #: Lists the options of another library's group that belong to another algorithm.
     foreign_options: Callable[[Group], list[str]]
@@ -86,7 +87,8 @@ class Loaded:
     others: dict[Any, Any] = field(default_factory=dict)
     #: The norms that `skip_spikes` compares with, oldest first.
     window: list[float] = field(default_factory=list)
-    #: For each doubt, with {} in place of a name, the parameters or groups that it concerns.
+    #: The warnings to give. Each text has {} in place of a name, and maps to the names of the
+    #: parameters or groups that it concerns.
     doubts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def warnings(self) -> list[str]:
@@ -246,7 +248,8 @@ class _GroupReader:
         if not self._is_ours and group.keys() - {"params", "param_names", "lr", "step"}:
             foreign = [key for key in expected.foreign_options(group) if key not in self._own]
             if not self._any_state:
-                # With no state keys to go by, any option of another algorithm has to tell.
+                # The checkpoint has no state keys to identify its algorithm, so its options must do
+                # that.
                 foreign += sorted(_ALWAYS_SAVED.intersection(group) - self._own.keys())
             needed = _ALWAYS_SAVED.intersection(expected.options, self._own)
             absent = sorted(needed.difference(group, expected.unsaved_options))
@@ -294,7 +297,8 @@ class _GroupReader:
         widest = max(variants, key=lambda variant: len(variant.stored))
         settings = self._expected.settings.of_group(self._own)
         checked = StateSpec.of(param, param.dtype, widest, settings)
-        # Variants differ in which state takes eight bits, and a needless conversion would round.
+        # 8-bit state is loaded in the format of the present variant, and not the widest. Variants
+        # differ in which state has eight bits, and a needless conversion would round the values.
         is_narrow = settings.state_dtype == "8bit"
         spec = StateSpec.of(param, param.dtype, rule, settings) if is_narrow else checked
         _rename_remainders(state, settings)
@@ -329,7 +333,11 @@ class _GroupReader:
         return entry
 
     def _has_begun(self, entry: SavedState) -> bool:
-        """False if fusedopt saved a state that holds only a wrapper's keys, before any step."""
+        """Whether a step has written this state.
+
+        fusedopt may have saved a state that holds only a wrapper's keys, before any step. Another
+        library's state always counts as written.
+        """
         written_by_a_step = _rule_keys().union(["step"], entry.spec.rule.stored)
         return not (
             self._is_ours and written_by_a_step.isdisjoint(entry.spec.names_in(entry.state))
@@ -349,7 +357,8 @@ class _GroupReader:
         all_uncounted, expected = len(uncounted) == len(entries), self._expected
         counts_in_group = expected.group_count == "step"
         needs_count = self._is_ours or expected.upstream_counts
-        # Our steps count in both places, so with no count at all, a framework made this state.
+        # These classes count both in the group and in each state. So a state with no count in
+        # either place was made by a framework, and not by a step.
         is_placeholder = self._is_ours and counts_in_group and not expected.shares_count
         counted_as_apex_does = all_uncounted and (of_group is not None or is_placeholder)
         if needs_count and not counted_as_apex_does:
@@ -419,7 +428,7 @@ def _variants(rule: Rule, rank: int) -> list[Rule]:
 
 
 def _keys_read(rule: Rule) -> set[str]:
-    """The rule's state, without the scalars that it only reports, such as a trust ratio."""
+    """The keys of the state that the rule reads, so without scalars that it only reports."""
     return {*rule.state, *rule.line_state, *trace(rule).scalars_read}
 
 

@@ -13,9 +13,10 @@ _PLAIN = (float, int, bool, str, type(None))
 
 
 def of(value: Any) -> Any:
-    """A tensor stays a tensor, and a list of plain values stays the same list.
+    """Convert `value` to Python's own numbers and containers.
 
-    The user may go on writing to either.
+    A tensor with one number stays a tensor, and a list of plain values stays the same list, because
+    the user may go on writing to either. A vector, such as `betas`, becomes a tuple of views.
     """
     if type(value) in _PLAIN:
         return value
@@ -37,7 +38,11 @@ def of(value: Any) -> Any:
 
 
 def is_from_config(value: Any) -> bool:
-    """Whether `of` loses nothing that a user's own key in a group could depend on."""
+    """Whether `value` comes from OmegaConf or is a NumPy scalar, or is a list with such an item.
+
+    `of` loses nothing in converting such a value, so it is safe even for a user's own key in a
+    group.
+    """
     if type(value) in (list, tuple):
         return any(map(is_from_config, value))
     return _package(value) == "omegaconf" or (_package(value) == "numpy" and value.ndim == 0)

@@ -46,7 +46,8 @@ class Storage:
     master_key: str | None
     #: Whether the settings ask for stochastic rounding, even if the rule has no slot to round.
     stochastic: bool
-    #: The rule's names for the state that has eight bits. Each has the two slots of `keys_of`.
+    #: The rule's names for the state that is stored in eight bits. Each such state has two slots,
+    #: for codes and exponents, which `keys_of` names.
     eight_bit: tuple[str, ...]
 
     def key_of(self, name: str) -> str:
@@ -67,7 +68,10 @@ def storage_for(
     settings: Settings,
     blocks: Blocks | None = None,
 ) -> Storage:
-    """`blocks` is given if the state that can take eight bits is to take them."""
+    """Choose the slots of a parameter.
+
+    `blocks` is the extent of the exponents if the parameter gets 8-bit state, and otherwise None.
+    """
     wide = Codec(torch.promote_types(dtype, torch.float32))
     master = Master.NONE
     if dtype != wide.dtype and settings.master_weights:
@@ -92,7 +96,8 @@ def storage_for(
             slots.append((codes, ELEMENTS, Codec(torch.uint8, True, rule.narrowable[name])))
             slots.append((exponents, blocks, Codec(torch.uint8)))
             continue
-        # A rule pulls the weights towards such a copy, and so towards any rounding error in it.
+        # A copy of the weights stays in full precision. The rule pulls the weights towards the
+        # copy, and so would pull them towards its rounding errors.
         copies_weights = name in rule.starts_as_param
         slots.append((name, extent, wide if copies_weights else by_extent.get(extent, wide)))
     master_key = MASTER_KEYS[Master.COPY if settings.remainders else master] if master else None

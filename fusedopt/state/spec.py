@@ -26,7 +26,8 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 def master_keys(state: State, param: Tensor) -> list[str]:
     """The keys of the masters in `state`.
 
-    Megatron's CPU offload lists an fp32 parameter as its own master. That entry is only kept.
+    Megatron's CPU offload lists an fp32 parameter as its own master. That key is left in the state,
+    but does not count as a master.
     """
     return [key for key in MASTER_KEYS.values() if state.get(key, param) is not param]
 
@@ -83,7 +84,7 @@ def state_value(state: State, name: str, param: Tensor, rule: Rule) -> Tensor:
 
 
 def _in_ordinary_memory(create: _Method) -> _Method:
-    """A tensor that is created in inference mode cannot be changed by torch outside of it."""
+    """Run `create` outside inference mode, so that torch can later write to the new tensors."""
     return torch.inference_mode(False)(torch.no_grad()(create))
 
 
@@ -125,7 +126,7 @@ class StateSpec(NamedTuple):
                 dtensors.check_whole_blocks(self.param, slot.extent, name)
 
     def checked_copy(self, state: State, name: str) -> State:
-        """A shallow copy. Raises if it cannot be converted into this parameter's state."""
+        """Return a shallow copy of `state`. Raises if it cannot be converted for this parameter."""
         extents = {"step": TENSOR, **self.rule.stored}
         extents |= dict.fromkeys(MASTER_KEYS.values(), ELEMENTS)
         # torch's SGD takes a buffer of None for one that does not exist yet.
@@ -159,7 +160,8 @@ class StateSpec(NamedTuple):
     ) -> Tensor | None:
         """Create what `state` lacks, convert what has another format, and copy the `shared` keys.
 
-        If the converted master needs another weight beside it, return that weight for `set_weight`.
+        Converting a master may change the 16-bit weight that goes with it. If so, this returns the
+        new weight, which the caller passes to `set_weight`.
         """
         gains_state = "step" in state and not self.names_in(state).issuperset(self.rule.state)
         if gains_state and self.rule.restarts_with_new_state:
@@ -199,7 +201,7 @@ class StateSpec(NamedTuple):
 
     @_in_ordinary_memory
     def change_forms(self, state: State) -> None:
-        """Convert the state that has eight bits and should not, or should have them and has not."""
+        """Convert each per-element state to or from eight bits, as the storage requires."""
         for name in self.rule.state:
             keys = blocks.keys_of(name)
             if name not in self.storage.eight_bit:
@@ -214,13 +216,13 @@ class StateSpec(NamedTuple):
 
     def set_weight(self, weight: Tensor | None) -> None:
         if weight is not None:
-            # Only in this mode can torch write to a parameter that was created in it.
+            # A parameter that was created in inference mode can be written only in inference mode.
             with torch.inference_mode():
                 local(self.param).copy_(weight)
 
     @_in_ordinary_memory
     def copy_of(self, saved: State, own: State) -> State:
-        """A copy of a checkpoint's state. Only tensors that are in `own` already are not copied.
+        """Copy a checkpoint's state. The tensors in `own` are reused if they have the right format.
 
         A master keeps its saved format until the next step, because converting it needs the
         weight, and the user may load the weights after the optimizer.
@@ -247,7 +249,11 @@ class StateSpec(NamedTuple):
     def _check_tensor(
         self, value: Any, extent: Extent, key: str, name: str, dtype: torch.dtype | None = None
     ) -> None:
-        """Unless a `dtype` is required, any that converts to the slot's will do."""
+        """Raise unless `value` has the shape and placement that state of this `extent` needs.
+
+        If `dtype` is given, `value` must have it. Otherwise any dtype that converts to the slot's
+        will do.
+        """
         if not isinstance(value, Tensor):
             raise ValueError(f"{key!r} of {name} must be a tensor, not {value!r}")
         layout.check_memory(value, f"{key!r} of {name}")

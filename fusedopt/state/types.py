@@ -57,7 +57,7 @@ def parameter_names(groups: Sequence[Group]) -> list[str]:
 
 
 def parameter_keys(groups: Sequence[Group]) -> list[str]:
-    """How a report refers to every parameter: by its name, unless it has none of its own."""
+    """Each parameter's key in a report: its name if that is unique, or else its index and group."""
     uses = Counter(name for group in groups for name in group.get("param_names", ()))
     keys = []
     for number, group in enumerate(groups):

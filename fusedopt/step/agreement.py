@@ -4,9 +4,12 @@ Otherwise their all-reduces would pair up wrongly, which mixes unrelated numbers
 So a step that communicates begins with a vote: one small all-reduce on each dimension of a mesh.
 
 Reading the result would make the host wait for its GPU. So a process whose step is like its last
-one goes ahead. Its kernels skip the step if the vote fails, and it raises at its next step. A
-process whose step has changed waits for the result. If the vote has failed and some process went
-ahead, it repeats the all-reduces of its last step, which that process is waiting in, and raises.
+one **goes ahead** without reading it. If the vote fails, that process's kernels skip the step, and
+it raises at its next step.
+
+A process whose step has changed waits for the result, and raises if the vote has failed. Any
+process that went ahead is by then waiting in the all-reduces of an ordinary step. To release it,
+the waiting process repeats the all-reduces of its own last step before it raises.
 """
 
 from __future__ import annotations
@@ -27,17 +30,21 @@ from fusedopt.state.types import Group, parameter_name, summary
 Votes = Sequence[tuple[Peers, int]]
 
 # A ballot holds a digest, its negative, and three flags. The all-reduce takes maxima, so the first
-# two add up to zero only if all digests are equal. These are the indices among the flags.
+# two add up to zero only if all digests are equal. The flags say that the digests differ, that a
+# process met an error, and that a process did not wait for the result.
 _DIFFERS, _REFUSED, _WENT_AHEAD = range(3)
 
 
 def digest(description: object) -> int:
-    """Unlike `hash`, this is the same in every process."""
+    """A 56-bit hash of `description`. Unlike Python's `hash`, it is the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(description).encode()).digest()[:7], "little")
 
 
 def votes_on(plan: StepPlan | None, meshes: Meshes | None, groups: Sequence[Group]) -> Votes:
-    """The members of each mesh vote on all that decides their all-reduces. A veto has no plan."""
+    """The votes for a step of `plan`. Each mesh votes on all that decides its all-reduces.
+
+    `plan` is None for a veto, which needs only the process groups.
+    """
     if meshes is None:
         return ()
     names = [name for group in groups for name in group.get("param_names", ())]
@@ -82,8 +89,8 @@ def describe_gradients(groups: Sequence[Group], with_gradient: Sequence[Tensor])
 
 class Agreement:
     def __init__(self) -> None:
-        #: The votes that last passed, the ballots for going ahead with them, and a function that
-        #: makes the other all-reduces of that step.
+        #: These describe the last step whose vote passed: its votes, the ballots to send when going
+        #: ahead with the same votes, and a function that repeats the step's other collectives.
         self._votes: Votes | None = None
         self._ballots: list[Tensor] = []
         self._repeat: Callable[[], None] = lambda: None
@@ -143,7 +150,10 @@ def _ballots(votes: Votes, set_flag: int | None = None) -> list[Tensor]:
 
 
 def _count(votes: Votes, ballots: list[Tensor]) -> Tensor:
-    """Return the flags. Each vote passes on those of the earlier votes."""
+    """Run the all-reduce of each vote, and return the flags.
+
+    Each ballot carries the flags of the earlier votes, so that a failure reaches every process.
+    """
     flags = ballots[0][2:]
     for (peers, _), own in zip(votes, ballots, strict=True):
         ballot = torch.cat([own[:2], flags.to(own.device)])

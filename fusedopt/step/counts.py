@@ -64,7 +64,10 @@ class GroupCounts:
         self._set(record, tensor_count(count, _device_of(record.group)))
 
     def before_step(self, groups: Sequence[Group], states: States) -> None:
-        """Give each written count to its group's parameters. Repeating this is harmless."""
+        """If a script has written a group's count, copy that count to the group's parameters.
+
+        Calling this twice before one step is harmless.
+        """
         self._written = {}
         for index, group in enumerate(groups):
             record = self._record_of(index, groups)
@@ -81,7 +84,8 @@ class GroupCounts:
                 self._written[id(group)] = count
         for index, group in enumerate(groups):
             if id(group) in self._written:
-                # If this step does not go on to count, even the old count would now be a change.
+                # The parameters now have the written count. If this step fails and the script
+                # writes the old count back, that must be noticed as a write too.
                 self._record_of(index, groups).is_written = True
                 _set_counts(group, states, self._written[id(group)])
 
@@ -112,7 +116,10 @@ class GroupCounts:
         return 0 if record.count is None else int(record.count)
 
     def restore(self, groups: Sequence[Group], last_known: Sequence[int], as_tensor: bool) -> None:
-        """Take over loaded groups. One whose count is not the `last_known` counts as written."""
+        """Track the groups of a loaded checkpoint.
+
+        A group whose count differs from its `last_known` count is treated as written by the user.
+        """
         old = self._records if self._captured else []
         self._records = [_Record(group) for group in groups]
         for index, (record, known) in enumerate(zip(self._records, last_known, strict=True)):
@@ -154,7 +161,7 @@ class GroupCounts:
 
 
 class _Increment:
-    """One step more, or none if it was skipped, for a count of any type."""
+    """Adds one step, or none if it was skipped, to an int, a tensor or a `DeferredCount`."""
 
     def __init__(self, skipped: Tensor | None) -> None:
         self._skipped, self._steps = None, 1
@@ -179,10 +186,10 @@ class _Increment:
 
 
 def tensor_count(count: Any, device: torch.device) -> Tensor:
-    """The count as apex keeps it for CUDA graphs. apex's int32 may be too small."""
+    """A count in the tensor form that apex uses for CUDA graphs: int32, or int64 if too large."""
     count = int(count)
     dtype = torch.int32 if count < 2**31 - 1 else torch.int64
-    # Nobody could write to a tensor that was created in inference mode.
+    # A tensor that is created in inference mode could not be written outside of that mode.
     with torch.inference_mode(False):
         return torch.full((1,), count, dtype=dtype, device=device)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 @numbers.Integral.register
 class DeferredCount:
-    """A number of steps, less those that the GPU skipped. It computes and pickles as an int."""
+    """A number of steps, less those that the GPU skipped. It acts as an int, and pickles as one."""
 
     def __init__(self, steps: int, skips: Tensor) -> None:
         self._parts: tuple[int, Tensor | None] = steps, skips

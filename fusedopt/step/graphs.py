@@ -1,4 +1,4 @@
-"""CUDA graphs. A graph keeps the addresses it saw, and freezes every option that is no tensor."""
+"""Support for CUDA graphs, which keep the addresses they captured and freeze Python options."""
 
 from __future__ import annotations
 
@@ -69,12 +69,20 @@ class Captures:
         self.options.append([{n: g[n] for n in self._names if n in g} for g in groups])
 
     def new_status(self, device: torch.device) -> Tensor:
-        """After a capture, all steps share one status, so that `grad_norm` also follows replays."""
+        """The tensor for a step's gradient status.
+
+        Once a graph has been captured, every step gets the same tensor, so that `grad_norm` follows
+        replays as well as ordinary steps.
+        """
         status = torch.empty(2 * STATUS_BYTES // 4, dtype=torch.float32, device=device)
         return self._shared.setdefault(device, status) if self.options else status
 
     def copy_of(self, sums: Tensor, number: int) -> Tensor:
-        """Likewise, all steps then copy their nth array of measurements to one place."""
+        """A copy of `sums`, which is array `number` of a step's measurements.
+
+        Once a graph has been captured, every step copies that array to the same tensor, so that the
+        reports follow replays as well as ordinary steps.
+        """
         if not self.options:
             return sums.clone()
         key = sums.device, sums.shape, number

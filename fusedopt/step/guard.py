@@ -1,4 +1,4 @@
-"""Keeps an optimizer whole when several threads use it, or when its work is interrupted."""
+"""Keeps an optimizer consistent when several threads use it, or when its work is interrupted."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _POSTPONED = [s for s in signal.Signals if s.name[3:] in ("INT", "TERM", "HUP", 
 
 
 class Guard:
-    """Whoever steps, saves or loads holds `lock`. Changes that belong together go in `writing`."""
+    """An optimizer's lock, and its record of whether a write was left unfinished.
+
+    Hold `lock` to step, save or load. Make changes that belong together inside one `writing` block.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -41,7 +44,10 @@ class Guard:
 
     @contextlib.contextmanager
     def part_of(self, work: str) -> Iterator[None]:
-        """After this block, the optimizer counts as damaged until a `writing` block has ended."""
+        """Postpone signals during one part of a longer write, such as a bucket during backward.
+
+        After this block, the optimizer counts as damaged until a `writing` block has ended.
+        """
         with _signals_postponed():
             yield
             self.unfinished = work
@@ -49,7 +55,7 @@ class Guard:
 
 @contextlib.contextmanager
 def _signals_postponed() -> Iterator[None]:
-    """Python's handlers of the `_POSTPONED` signals run after the block."""
+    """Delay Python's handlers of the `_POSTPONED` signals until the block has ended."""
     # Python runs handlers in the main thread only, so other threads are never interrupted.
     is_main = threading.current_thread() is threading.main_thread()
     numbers = _POSTPONED if is_main else ()

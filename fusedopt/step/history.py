@@ -19,14 +19,15 @@ from fusedopt.backends.interface import Step
 from fusedopt.backends.table import SPIKE_WINDOW, History, recent_norms
 from fusedopt.state.types import Group, parameter_names
 
-#: A loss scaler that halves its scale from 2^32 is never this long in finding a good one.
+#: A run of this many skipped steps gets a warning. A loss scaler needs fewer to find a good scale,
+#: even if it starts at 2^32 and halves the scale each time.
 _LONG_RUN = 40
-#: The host looks at the run's length once in this many steps.
+#: The host checks the length of the current run of skipped steps once in this many steps.
 _STEPS_BETWEEN_LOOKS = 10
 
 
 class _Look(NamedTuple):
-    """What the host has asked the device for."""
+    """The copies to the host that one check has started, and that the next check reads."""
 
     in_a_row: devices.Transfer
     #: The largest magnitude of each gradient, by name. Empty unless the run was already long.
@@ -34,7 +35,10 @@ class _Look(NamedTuple):
 
 
 class StepHistory:
-    """Pickled optimizers name this class, and hold its numbers."""
+    """Owns the tensor of `table.History`, and warns of long runs of skipped steps.
+
+    Pickled optimizers refer to this class by its name and module, so it must not be moved.
+    """
 
     _numbers: Tensor | None = None
     _steps, _has_warned = 0, False
@@ -44,7 +48,7 @@ class StepHistory:
         return {"_numbers": self._numbers}
 
     def on(self, device: torch.device) -> Tensor:
-        """The numbers of `table.History`, which this moves to `device` if they are elsewhere."""
+        """Return the tensor of `table.History`, which this creates on `device` or moves there."""
         if self._numbers is None or self._numbers.device != device:
             if devices.is_capturing(device):
                 raise RuntimeError("take one ordinary step before capturing a CUDA graph")
@@ -55,7 +59,7 @@ class StepHistory:
         return self._numbers
 
     def prepare_for_capture(self, lr: object) -> None:
-        """Go to the GPU that has this learning rate, unless the numbers are on a GPU already."""
+        """Put the history on the GPU that holds `lr`, unless it is on a GPU already."""
         is_ready = self._numbers is not None and not devices.is_host(self._numbers.device)
         if is_ready or not isinstance(lr, Tensor) or lr.is_meta:
             return
@@ -72,7 +76,7 @@ class StepHistory:
         return [] if self._numbers is None else recent_norms(self._numbers)
 
     def set_window(self, norms: Sequence[float]) -> None:
-        """This writes in place, since a CUDA graph may hold the address."""
+        """Replace the recent norms. This writes in place, as a CUDA graph may hold the address."""
         if norms or self._numbers is not None:
             numbers = self.on(torch.device("cpu")) if self._numbers is None else self._numbers
             norms = norms[-SPIKE_WINDOW:]
@@ -82,7 +86,8 @@ class StepHistory:
     def watch(self, step: Step, groups: Sequence[Group]) -> None:
         """Warn once of each long run of skipped steps. Call this after every step that may skip.
 
-        Each look reads what the last one asked for, and only if that has arrived.
+        This never waits for the device. Each check starts a copy to the host, and reads the copy
+        that the previous check started, but only if that copy has arrived.
         """
         self._steps += 1
         if self._steps % _STEPS_BETWEEN_LOOKS or step.history is None:
@@ -106,7 +111,10 @@ def _has_arrived(look: _Look) -> bool:
 
 @torch.no_grad()
 def _peaks(step: Step, groups: Sequence[Group]) -> dict[str, devices.Transfer]:
-    """A step that only obeys a scaler's flag has no statistics, so torch measures the gradients."""
+    """Start copying each gradient's largest magnitude to the host, by parameter name.
+
+    torch computes these, because a step that only obeys a scaler's flag has no gradient statistics.
+    """
     params = (param for group in groups for param in group["params"])
     names = dict(zip(map(id, params), parameter_names(groups), strict=True))
     return {

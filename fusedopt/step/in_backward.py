@@ -22,8 +22,8 @@ from fusedopt.state.types import Group, States, parameter_names
 from fusedopt.step.guard import Guard
 from fusedopt.step.stepper import Stepper
 
-#: Gradients wait until they fill this many bytes. By calculation, an H100 then needs about a tenth
-#: of a millisecond for each bucket, which leaves the host time to launch the next.
+#: A bucket is stepped once its gradients fill this many bytes. By calculation, an H100 then needs
+#: about 0.1 ms for each bucket, which leaves the host time to launch the next.
 BUCKET_BYTES = 2**25
 
 WORK = "a step inside backward"
@@ -37,7 +37,7 @@ class _Bucket:
 
 
 class Buckets:
-    """Keeps a stepper, and so a plan, for the nth bucket of every backward pass."""
+    """Keeps a stepper for each bucket, so that the nth bucket of every pass reuses its plan."""
 
     def __init__(self, stepper: Stepper, guard: Guard) -> None:
         self.guard, self._first, self._steppers = guard, stepper, list[Stepper]()
@@ -46,14 +46,18 @@ class Buckets:
     def new_step(
         self, groups: Sequence[Group], states: States, options: OptionTable, is_final: bool
     ) -> BackwardStep:
-        """`is_final` is the user's promise that no scaler and no other rank changes a gradient."""
+        """Check that this optimizer can step inside backward, and return the new step.
+
+        `is_final` is the user's promise that no scaler and no other rank changes a gradient.
+        """
         _refuse_what_needs_all_gradients(options)
         if not is_final:
             _refuse_replicas(groups)
 
         @disable_dynamo
         def step_bucket(number: int, grads: list[Tensor | None]) -> Stepper:
-            # The search takes too long for every step, and a script rarely adds a scaler later.
+            # Searching the heap for scalers and DDP takes too long to repeat on every step, and a
+            # script rarely adds either one later.
             if not (is_final or self._has_searched):
                 _refuse_scalers_and_ddp(groups)
                 self._has_searched = True
@@ -84,7 +88,9 @@ class BackwardStep:
         self._params: list[Tensor] = [param for group in groups for param in group["params"]]
         #: A tied weight may be listed twice, and is stepped at its first position.
         self._positions = {id(p): i for i, p in reversed(list(enumerate(self._params)))}
-        #: Each stream has a bucket of its own, since only that stream is ordered after its work.
+        #: The gradients that wait to be stepped, by device and stream. Each stream needs its own
+        #: bucket, because a kernel is ordered only after the gradients that its own stream
+        #: produced.
         self._waiting: dict[Hashable, _Bucket] = {}
         self._arrived: set[int] = set()
         #: The stepper of each bucket that has been stepped.
@@ -92,7 +98,7 @@ class BackwardStep:
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
-        """Step the gradients that arrive within the block, and at its end any others."""
+        """Step gradients as they arrive within the block. At its end, step all that remain."""
         with contextlib.ExitStack() as hooks:
             for position in self._positions.values():
                 if (param := self._params[position]).requires_grad:
@@ -101,7 +107,8 @@ class BackwardStep:
             yield
         with self._guard.lock:
             waiting = {i for bucket in self._waiting.values() for i in bucket.positions}
-            # These include gradients of earlier micro-batches, to which this pass added nothing.
+            # The remaining gradients are those of unfilled buckets, and those that earlier
+            # micro-batches left on parameters that this pass did not reach.
             left = sorted(i for i in self._positions.values() if self._params[i].grad is not None)
             for position in sorted(self._arrived.intersection(left) - waiting):
                 raise self._twice(position)
@@ -117,7 +124,8 @@ class BackwardStep:
             place = grad.device, devices.current_stream(grad.device)
             bucket = self._waiting.setdefault(place, _Bucket())
             bucket.positions.append(position)
-            # This is a DTensor's whole size, so that every rank ends its buckets alike.
+            # For a DTensor this is the whole size, so all ranks end their buckets at the same
+            # point.
             bucket.nbytes += grad.numel() * grad.element_size()
             if bucket.nbytes >= BUCKET_BYTES:
                 self._step(self._waiting.pop(place).positions)
@@ -167,7 +175,10 @@ def needs_all_gradients(cause: str, remedy: str = "") -> RuntimeError:
 
 
 def _refuse_replicas(groups: Sequence[Group]) -> None:
-    """Nothing on a parameter tells whether DDP or ZeRO is going to average its gradient."""
+    """Refuse plain tensors on several ranks, where DDP or ZeRO may yet average their gradients.
+
+    Nothing on a parameter shows whether they will.
+    """
     if distributed.is_available() and distributed.is_initialized():
         params = (param for group in groups for param in group["params"])
         plain = (i for i, p in enumerate(params) if p.requires_grad and not is_dtensor(p))
@@ -180,7 +191,10 @@ def _refuse_replicas(groups: Sequence[Group]) -> None:
 
 
 def _refuse_scalers_and_ddp(groups: Sequence[Group]) -> None:
-    """Neither meets an optimizer before the backward pass, so they have to be searched for."""
+    """Raise if a GradScaler is in use, or if DDP wraps one of these parameters.
+
+    Neither contacts the optimizer before the backward pass, so this searches the heap for them.
+    """
     if any(map(has_scaled, _instances_of(torch.amp.GradScaler))):
         raise needs_all_gradients("a GradScaler", f". If it serves another model, {_OVERRIDE}")
     # Even on a single rank, DDP puts back the gradients that were freed.

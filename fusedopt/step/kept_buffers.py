@@ -14,7 +14,10 @@ from fusedopt.plan.plan import StepPlan
 
 
 class KeptBuffers:
-    """Buffers serve another step only on the same stream, which orders the two steps' kernels."""
+    """Holds the last step's buffers.
+
+    They are reused only on the same stream, because nothing else orders the two steps' kernels.
+    """
 
     def __init__(self) -> None:
         self._plan: StepPlan | None = None
@@ -25,7 +28,8 @@ class KeptBuffers:
     def take(self, plan: StepPlan) -> dict[torch.device, Buffers] | None:
         """Return the last step's buffers if they fit a step of `plan` on the current stream.
 
-        They are forgotten until `keep` is called, since a step that fails leaves them unknown.
+        The buffers are forgotten until `keep` is called, because a step that fails leaves their
+        contents unknown.
         """
         buffers, self._buffers = self._buffers, None
         if plan is not self._plan:

@@ -18,11 +18,12 @@ from fusedopt.step.graphs import Captures
 class TensorNorms(NamedTuple):
     """The 2-norms of one whole tensor in one step."""
 
-    #: After unscaling, and before clipping.
+    #: The gradient's norm, after unscaling and before clipping.
     grad: float
-    #: After the step. For a 16-bit weight this is its master, or its value before rounding.
+    #: The weight's norm after the step. For a 16-bit weight, it is that of the fp32 master, or else
+    #: of the new value before rounding.
     weight: float
-    #: How far the step moved the weight, with its decay. It is 0 if the step was skipped.
+    #: The norm of the weight's change, including weight decay. It is 0 if the step was skipped.
     update: float
 
 
@@ -33,7 +34,11 @@ class Reading(NamedTuple):
 
 
 class Measurements:
-    """A small workspace is simply kept, so most steps pay nothing. A large one must be released."""
+    """The per-tensor sums of one step.
+
+    If the workspace is small, this holds on to it, so most steps copy nothing. The sums are copied
+    out if the workspace is large and must be released, or if a CUDA graph has been captured.
+    """
 
     def __init__(
         self, plan: StepPlan, buffers: dict[torch.device, Buffers], captures: Captures

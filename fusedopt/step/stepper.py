@@ -82,9 +82,11 @@ class Stepper:
         found_inf: Tensor | None = None,
         finish: Change | None = None,
     ) -> None:
-        """`finish` runs after the update, inside the same guard: both happen, or neither does.
+        """Take one step of every parameter that has a gradient.
 
-        A list of `gradients` has an item for every parameter.
+        `gradients` replaces `.grad` if given. It is a function of the parameter, or a list with an
+        item for every parameter. `found_inf` is a gradient scaler's overflow flag. `finish` runs
+        after the update and inside the same guard, so that Ctrl-C cannot separate the two.
         """
         plan, votes, found = self.plan, self._votes, None
         skips_spikes = bool(options.settings.skip_spikes)
@@ -134,7 +136,8 @@ class Stepper:
             self._run_guarded(plan, step, found, remember, finish)
         else:
             read(plan, step)
-            # Nothing interrupts one native call, so it is spared the guard's cost.
+            # Ctrl-C cannot interrupt a single native call, so this path saves the cost of the
+            # guard.
             try:
                 write(plan, step)
             except RuntimeError:
@@ -148,7 +151,7 @@ class Stepper:
     def _run_guarded(
         self, plan: StepPlan, step: Step, found: validation.Validated | None, *last: Change | None
     ) -> None:
-        """Install any new state, run the plan, and make the `last` changes, all as one whole."""
+        """Install any new state, run the plan, and make the `last` changes, inside one guard."""
         # A weight that is rewritten must be in place before the plan makes its staging copy.
         reads_late = found is not None and found.rewrites_weights
         if not reads_late:
@@ -185,7 +188,7 @@ class Stepper:
         options: OptionTable,
         mode: Mode,
     ) -> tuple[StepPlan, Snapshot, validation.Validated | None]:
-        """Also return the snapshot to run the plan on, and the result of any validation."""
+        """Return a new plan, the snapshot to run it on, and the result of validation if any ran."""
         meshes = _meshes_of(groups) if mode.needs_peers else None
         if (entries := self._known.find(snapshot.signatures)) is not None:
             return StepPlan(entries, range(len(entries)), mode, meshes), snapshot, None
@@ -249,7 +252,7 @@ def prepare(
 
 
 def _attach_history(plan: StepPlan, step: Step, history: StepHistory) -> None:
-    """Fill in the two words of `GradStatus.controls`."""
+    """Give the status kernel the history's address and `skip_spikes`, in its `controls` words."""
     assert plan.status_device
     step.history = history.on(plan.status_device)
     words = step.buffers[plan.status_device].words
@@ -259,11 +262,13 @@ def _attach_history(plan: StepPlan, step: Step, history: StepHistory) -> None:
 
 
 def read(plan: StepPlan, step: Step) -> None:
+    """Run the plan's first operations, which change no parameter and no state."""
     for action in plan.reads:
         action(step)
 
 
 def write(plan: StepPlan, step: Step) -> None:
+    """Run the rest of the plan's operations, which include the update."""
     if plan.writes_params:
         # Autograd cannot see a write through an address, and must notice a step before backward.
         torch.autograd.graph.increment_version(step.params)

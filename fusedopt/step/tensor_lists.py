@@ -27,7 +27,7 @@ from fusedopt.state.types import Settings, State
 from fusedopt.step.graphs import Captures
 from fusedopt.step.stepper import prepare, read, refuse_tracing, write
 
-# A training loop calls these functions on a few different lists in turn.
+# How many plans each thread keeps. A training loop calls these functions on a few lists in turn.
 _KEPT_PLANS = 32
 _NEUTRAL_OPTIONS = {"grad_scale": 1, "maximize": False, "rounding_seed": 0}
 _NEUTRAL_OPTIONS |= NO_CLIPPING
@@ -37,7 +37,7 @@ class Statistics(NamedTuple):
     #: Each tensor's sum of squares and number of zeros, in float64.
     squares: Tensor
     zeros: Tensor | None
-    #: These two are 0-d, and cover all the tensors.
+    #: The norm of all the tensors together, and whether any is not finite. Both are 0-d.
     norm: Tensor
     nonfinite: Tensor
 
@@ -48,7 +48,10 @@ def statistics(
     zeros: bool = False,
     backend: str = "auto",
 ) -> Statistics:
-    """Read `tensors / scale` once, without waiting for the device. The list must not be empty."""
+    """Measure `tensors / scale` in one pass, without waiting for the device.
+
+    The list must not be empty. With `zeros`, the zeros of each tensor are counted too.
+    """
     sums, status = _run(GradStatistics(zeros), {"grad": tensors}, {"grad_scale": scale}, backend)
     norm, nonfinite = grad_norm_of(status), skip_flag_of(status)
     return Statistics(sums[0], sums[2] if zeros else None, norm, nonfinite)
@@ -98,7 +101,8 @@ def update(
         _check_types(tensors)
     for name in state:
         lists[name] = list(map(_as_state, state[name], params))
-    # The rule advances each tensor's count itself, and may report other numbers that nobody reads.
+    # The rule adds 1 to each tensor's count itself, so the counts start at `step - 1`. Its other
+    # per-tensor state gets temporaries, which are thrown away.
     for name in ("step", *rule.scalars):
         numbers = torch.zeros(len(params), dtype=torch.float64, device=params[0].device)
         if name == "step":
@@ -150,9 +154,10 @@ def _run(
     backend: str,
     skip: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
-    """Return the sums and the status. `lists` has the tensors of each slot, with "grad" first.
+    """Run `rule`, and return its sums and the gradient status.
 
-    With no "param", the rule only reads the gradients.
+    `lists` has the tensors of each slot, with "grad" first. If it has no "param", the rule only
+    reads the gradients.
     """
     plan, step = _prepare(rule, lists, values, backend, skip)
     read(plan, step)

@@ -44,7 +44,7 @@ class MultiTensorApply:
     Args:
         chunk_size: is passed on as each function's first argument. fusedopt's functions ignore it.
 
-    Example:
+    Examples:
         >>> flag = torch.zeros(1, dtype=torch.int32)
         >>> norm, _ = fusedopt.multi_tensor_applier(
         ...     fusedopt.multi_tensor_l2norm, flag, [[torch.ones(4)]], False
@@ -100,7 +100,7 @@ def clip_grad_norm_(
     Returns:
         The total norm before clipping, as a 0-d tensor.
 
-    Example:
+    Examples:
         >>> norm = fusedopt.clip_grad_norm_(model.parameters(), max_norm=1.0)
     """
     checks.or_tensor(checks.limit)("max_norm", max_norm)
@@ -130,7 +130,7 @@ def install() -> None:
     layer norms and amp are there too. If the real apex is installed, only its optimizer classes are
     replaced.
 
-    Example:
+    Examples:
         >>> import fusedopt.compat.apex
         >>> fusedopt.compat.apex.install()
         >>> from apex.optimizers import FusedAdam

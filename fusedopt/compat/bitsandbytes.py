@@ -116,7 +116,7 @@ class Adam8bit(_EightBit, AdamFamily):
         master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
         stochastic_rounding: on by default, unless you ask for master weights.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.bitsandbytes import Adam8bit
         >>> optimizer = Adam8bit(model.parameters(), lr=1e-3)
     """
@@ -176,7 +176,7 @@ class AdamW8bit(Adam8bit):
         master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
         stochastic_rounding: on by default, unless you ask for master weights.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.bitsandbytes import AdamW8bit
         >>> optimizer = AdamW8bit(model.parameters(), lr=3e-4, weight_decay=0.1)
     """
@@ -213,7 +213,7 @@ class Lion8bit(_EightBit, Lion):
         master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
         stochastic_rounding: on by default, unless you ask for master weights.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.bitsandbytes import Lion8bit
         >>> optimizer = Lion8bit(model.parameters(), lr=1e-4, weight_decay=0.5)
     """
@@ -266,7 +266,7 @@ class RMSprop8bit(_EightBit, RMSprop):
         master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
         stochastic_rounding: on by default, unless you ask for master weights.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.bitsandbytes import RMSprop8bit
         >>> optimizer = RMSprop8bit(model.parameters(), lr=1e-3)
     """
@@ -325,7 +325,7 @@ class AdEMAMix8bit(_EightBit, AdEMAMix):
         master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
         stochastic_rounding: on by default, unless you ask for master weights.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.bitsandbytes import AdEMAMix8bit
         >>> optimizer = AdEMAMix8bit(model.parameters(), t_alpha=100_000, t_beta3=100_000)
     """

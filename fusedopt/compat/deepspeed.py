@@ -41,7 +41,7 @@ class FusedAdam(ApexOptimizer, AdamFamily):
         master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
             Pass True to keep fp32 master weights.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.deepspeed import FusedAdam
         >>> optimizer = FusedAdam(model.parameters(), lr=3e-4, weight_decay=0.1)
     """
@@ -93,7 +93,7 @@ class DeepSpeedCPUAdam(AdamFamily, metaclass=abc.ABCMeta):
         master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
             Pass True to keep fp32 master weights.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.deepspeed import DeepSpeedCPUAdam
         >>> optimizer = DeepSpeedCPUAdam(model.parameters(), lr=3e-4, weight_decay=0.1)
     """
@@ -147,7 +147,7 @@ def install() -> None:
     engine then builds these classes from its config, and accepts them for ZeRO and for offload.
     ZenFlow, SuperOffload and Reflow keep DeepSpeed's own `DeepSpeedCPUAdam`.
 
-    Example:
+    Examples:
         >>> import fusedopt.compat.deepspeed
         >>> fusedopt.compat.deepspeed.install()
         >>> from deepspeed.ops.adam import FusedAdam

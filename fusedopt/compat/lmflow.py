@@ -45,7 +45,7 @@ def create_customized_optimizer(base_trainer_class: type, model_args: Any = None
         base_trainer_class: `transformers.Trainer`, or a subclass of it.
         model_args: has no effect. LMFlow passes it.
 
-    Example:
+    Examples:
         >>> from transformers import Trainer
         >>> from fusedopt.compat.lmflow import create_customized_optimizer
         >>> CustomTrainer = create_customized_optimizer(Trainer)
@@ -111,7 +111,7 @@ def parse_options(text: str) -> dict[str, Any]:
             The words true, false and none may be in any case, and any other word becomes a string.
             `weight_decay` is refused, because the Trainer's groups would override it.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.lmflow import parse_options
         >>> parse_options("betas=(0.9, 0.99), amsgrad=true, master_weights=split")
         {'betas': (0.9, 0.99), 'amsgrad': True, 'master_weights': 'split'}

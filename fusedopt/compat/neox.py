@@ -25,7 +25,7 @@ class madgrad_wd(MadgradFamily):
         eps: is added to the divisor, which is the cube root of the sum of squared gradients. It is
             also added to `lr`, so the weights move a little even at a rate of 0.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.neox import madgrad_wd
         >>> optimizer = madgrad_wd(model.parameters(), lr=1e-2, weight_decay=0.01)
     """

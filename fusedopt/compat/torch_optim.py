@@ -16,7 +16,7 @@ def install() -> None:
     torch's. Unlike torch's classes, the replacements keep fp32 master weights and fp32 state for
     16-bit parameters, which takes more memory, and they refuse sparse gradients.
 
-    Example:
+    Examples:
         >>> import fusedopt.compat.torch_optim
         >>> fusedopt.compat.torch_optim.install()
         >>> torch.optim.AdamW is fusedopt.AdamW

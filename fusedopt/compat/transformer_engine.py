@@ -82,7 +82,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
             and False fills it with zeros.
         state_dtype: is refused. Use `exp_avg_dtype` and `exp_avg_sq_dtype`.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.transformer_engine import FusedAdam
         >>> optimizer = FusedAdam(
         ...     model.parameters(), lr=3e-4, master_weights=True, store_param_remainders=True
@@ -361,7 +361,7 @@ class FusedSGD(apex.FusedSGD):
         master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
             Pass True to keep fp32 master weights.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.transformer_engine import FusedSGD
         >>> optimizer = FusedSGD(model.parameters(), lr=0.1, momentum=0.9)
     """
@@ -399,7 +399,7 @@ class MultiTensorApply:
     Args:
         chunk_size: is passed on as each function's first argument. fusedopt's functions ignore it.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.transformer_engine import multi_tensor_applier, multi_tensor_l2norm
         >>> flag = torch.zeros(1, dtype=torch.int32)
         >>> norm, _ = multi_tensor_applier(multi_tensor_l2norm, flag, [[torch.ones(4)]], False)
@@ -449,7 +449,7 @@ def install() -> None:
     Call this before those imports. Nothing else of TransformerEngine is replaced. If it is not
     installed, that statement works all the same, while `import transformer_engine` still fails.
 
-    Example:
+    Examples:
         >>> import fusedopt.compat.transformer_engine
         >>> fusedopt.compat.transformer_engine.install()
         >>> from transformer_engine.pytorch.optimizers import FusedAdam

@@ -98,7 +98,7 @@ class AdaBelief(FusedOptimizer):
             decoupled weight decay.
         print_change_log: has no effect. Nothing is printed.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.AdaBelief(model.parameters(), lr=1e-3, weight_decay=0.01)
     """
 

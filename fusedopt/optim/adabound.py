@@ -81,7 +81,7 @@ class AdaBound(FusedOptimizer):
         weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
         amsbound: divide by the largest second moment so far, as AMSGrad does.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.AdaBound(model.parameters(), lr=1e-3, final_lr=0.1)
     """
 

@@ -52,7 +52,7 @@ class Adadelta(FusedOptimizer):
             first updates, since the average of the updates starts at zero.
         weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.Adadelta(model.parameters(), rho=0.95)
     """
 

@@ -122,7 +122,7 @@ class Adafactor(FusedOptimizer):
         relative_step: use `min(0.01, 1 / sqrt(step))` as the rate, instead of `lr`.
         warmup_init: use `min(1e-6 * step, 1 / sqrt(step))` as the rate. It needs `relative_step`.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.Adafactor(
         ...     model.parameters(), lr=1e-3, relative_step=False, scale_parameter=False
         ... )

@@ -77,7 +77,7 @@ class Adagrad(AdagradFamily):
         initial_accumulator_value: the value at which each sum of squares starts.
         eps: is added to the root of the sum, so that the divisor is never zero.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.Adagrad(model.parameters(), lr=1e-2)
     """
 

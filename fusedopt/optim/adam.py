@@ -91,7 +91,7 @@ class Adam(AdamFamily):
         decoupled_weight_decay: shrink each weight by `lr * weight_decay` of itself, as AdamW does,
             and add nothing to the gradient.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.Adam(model.parameters(), lr=1e-3)
     """
 
@@ -146,7 +146,7 @@ class AdamW(Adam):
         amsgrad: divide by the largest second moment so far, instead of the current one. This keeps
             one more state tensor for each parameter.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.AdamW(model.parameters(), lr=3e-4, weight_decay=0.1)
     """
 

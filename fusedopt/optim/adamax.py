@@ -51,7 +51,7 @@ class Adamax(FusedOptimizer):
         eps: is added to the gradient's magnitude, so that the divisor is never zero.
         weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.Adamax(model.parameters(), lr=2e-3)
     """
 

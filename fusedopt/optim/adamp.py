@@ -158,7 +158,7 @@ class AdamP(FusedOptimizer):
         nesterov: use Nesterov momentum, which mixes the gradient into the first moment once more
             for this step's direction.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.AdamP(model.parameters(), lr=1e-3, weight_decay=0.01)
     """
 
@@ -216,7 +216,7 @@ class SGDP(FusedOptimizer):
             is below `delta / sqrt(n)`, where n is the number of elements compared.
         wd_ratio: the factor on `weight_decay` for a scale-invariant weight.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.SGDP(model.parameters(), lr=0.1, momentum=0.9, nesterov=True)
     """
 

@@ -71,7 +71,7 @@ class Adan(FusedOptimizer):
         fused: lets `torch.amp.GradScaler` leave unscaling and skipping to the step. Unlike in the
             authors' code it selects no kernel, because every step is fused.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.Adan(model.parameters(), lr=1e-3, weight_decay=0.02)
     """
 

@@ -67,7 +67,7 @@ class AdEMAMix(FusedOptimizer):
         eps: is added to the root of the squares, so that the divisor is never zero.
         weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay`.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.AdEMAMix(
         ...     model.parameters(), alpha=5.0, beta3_warmup=100_000, alpha_warmup=100_000
         ... )

@@ -57,7 +57,7 @@ def multi_tensor_l2norm(
         Two float32 tensors on that device. The first holds the total norm as its one element. The
         second holds each tensor's norm, and is empty without `per_tensor`.
 
-    Example:
+    Examples:
         >>> flag = torch.zeros(1, dtype=torch.int32)
         >>> tensors = [torch.ones(9), torch.ones(16)]
         >>> norm, norms = fusedopt.multi_tensor_l2norm(65536, flag, [tensors], True)
@@ -92,7 +92,7 @@ def multi_tensor_unscale_l2norm(
         Two float32 tensors on that device. The first holds the total norm as its one element. The
         second holds each tensor's norm, and is empty without `per_tensor`.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.apex import multi_tensor_unscale_l2norm
         >>> flag = torch.zeros(1, dtype=torch.int32)
         >>> grads = [torch.full((4,), 128.0)]
@@ -123,7 +123,7 @@ def multi_tensor_scale(
         scale: the factor, as a number or a tensor of one element.
         backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
 
-    Example:
+    Examples:
         >>> flag = torch.zeros(1, dtype=torch.int32)
         >>> grads = [torch.full((2,), 128.0)]
         >>> fusedopt.multi_tensor_scale(65536, flag, [grads, grads], 1 / 128)
@@ -161,7 +161,7 @@ def multi_tensor_axpby(
         arg_to_check: 0 checks x, 1 checks y, and -1 checks both. Any other value checks neither.
         backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.apex import multi_tensor_axpby
         >>> flag = torch.zeros(1, dtype=torch.int32)
         >>> x, y, out = torch.ones(2), torch.ones(2), torch.empty(2)
@@ -217,7 +217,7 @@ def multi_tensor_adam(
         weight_decay: the strength of the weight decay.
         backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.apex import multi_tensor_adam
         >>> flag = torch.zeros(1, dtype=torch.int32)
         >>> lists = [[torch.ones(4)], [torch.ones(4)], [torch.zeros(4)], [torch.zeros(4)]]
@@ -268,7 +268,7 @@ def multi_tensor_adam_capturable(
             above 0, or a tensor of one element. The gradients themselves are not changed.
         backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.apex import multi_tensor_adam_capturable
         >>> flag = torch.zeros(1, dtype=torch.int32)
         >>> lists = [[torch.ones(4)], [torch.ones(4)], [torch.zeros(4)], [torch.zeros(4)]]
@@ -319,7 +319,7 @@ def multi_tensor_sgd(
             0, or a tensor of one element. The gradients themselves are not changed.
         backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.apex import multi_tensor_sgd
         >>> flag = torch.zeros(1, dtype=torch.int32)
         >>> lists = [[torch.ones(4)], [torch.ones(4)], [torch.zeros(4)]]
@@ -380,7 +380,7 @@ def multi_tensor_lamb(
             step.
         backend: "auto", "cuda", "triton", "cpu" or "reference". A named one runs or raises.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.apex import multi_tensor_lamb
         >>> flag = torch.zeros(1, dtype=torch.int32)
         >>> lists = [[torch.ones(4)], [torch.ones(4)], [torch.zeros(4)], [torch.zeros(4)]]

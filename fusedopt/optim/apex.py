@@ -169,7 +169,7 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
         master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
             Pass True to keep fp32 master weights.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.FusedAdam(model.parameters(), lr=3e-4, weight_decay=0.1)
     """
 
@@ -306,7 +306,7 @@ class FusedLAMB(_ApexLamb):
         master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
             Pass True to keep fp32 master weights.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.FusedLAMB(model.parameters(), lr=2e-3, weight_decay=0.01)
     """
 
@@ -372,7 +372,7 @@ class FusedMixedPrecisionLamb(_ApexLamb):
         capturable: on by default, so `torch.amp.GradScaler` leaves unscaling and skipping to the
             step.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.FusedMixedPrecisionLamb(
         ...     model.parameters(), lr=2e-3, reduced_precision_dtype=torch.bfloat16
         ... )
@@ -463,7 +463,7 @@ class FusedSGD(ApexOptimizer, SgdFamily):
         master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
             Pass True to keep fp32 master weights.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.FusedSGD(model.parameters(), lr=0.1, momentum=0.9)
     """
 
@@ -519,7 +519,7 @@ class FusedNovoGrad(ApexOptimizer, NovogradFamily):
         master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
             Pass True to keep fp32 master weights.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.FusedNovoGrad(model.parameters(), lr=1e-2, betas=(0.95, 0.98))
     """
 
@@ -593,7 +593,7 @@ class FusedAdagrad(ApexOptimizer, AdagradFamily):
         master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
             Pass True to keep fp32 master weights.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.FusedAdagrad(model.parameters(), lr=1e-2)
     """
 

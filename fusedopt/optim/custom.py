@@ -32,7 +32,7 @@ class RuleOptimizer(FusedOptimizer):
             for all groups. Pass `o.beta1`, `o.beta2` and so on together, as `betas`. A missing
             option is a TypeError, and so is one that the rule never reads.
 
-    Example:
+    Examples:
         >>> from fusedopt.lang import sign
         >>> class Signum(fusedopt.Rule):
         ...     state = ("exp_avg",)

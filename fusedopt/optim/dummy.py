@@ -36,7 +36,7 @@ class Dummy(FusedOptimizer):
         betas: has no effect.
         weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.lmflow import Dummy
         >>> optimizer = Dummy(model.parameters())
     """

@@ -117,7 +117,7 @@ class Lamb(LambFamily):
             groups take Adam's step.
         trust_clip: cap the trust ratio at 1.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.Lamb(model.parameters(), weight_decay=0.01, clamp_value=None)
     """
 

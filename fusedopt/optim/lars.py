@@ -63,7 +63,7 @@ class LARS(SgdFamily):
         trust_clip: use the smaller of the trust ratio and `lr` as a tensor's rate, instead of their
             product. This variant is known as LARC.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.LARS(model.parameters(), lr=1.0, momentum=0.9, weight_decay=1e-4)
     """
 

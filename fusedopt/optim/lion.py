@@ -66,7 +66,7 @@ class Lion(FusedOptimizer):
             those further to make up for the others.
         corrected_weight_decay: multiply the decay by the present rate over the constructor's.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.Lion(model.parameters(), lr=1e-4, weight_decay=0.5)
     """
 

@@ -117,7 +117,7 @@ class MADGRAD(MadgradFamily):
         decouple_decay: subtract `lr * weight_decay` times the old weight after the update, and add
             nothing to the gradient.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.MADGRAD(model.parameters(), lr=1e-2, momentum=0.9)
     """
 

@@ -125,7 +125,7 @@ class Muon(FusedOptimizer):
         adamw_betas: AdamW's betas.
         adamw_eps: AdamW's eps.
 
-    Example:
+    Examples:
         >>> groups = fusedopt.muon_groups(model, weight_decay=0.1)
         >>> optimizer = fusedopt.Muon(groups, lr=1e-3, adjust_lr_fn="match_rms_adamw")
     """

@@ -66,7 +66,7 @@ class NAdam(FusedOptimizer):
         decoupled_weight_decay: shrink each weight by `lr * weight_decay` of itself, as AdamW does,
             and add nothing to the gradient.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.NAdam(model.parameters(), lr=2e-3)
     """
 

@@ -119,7 +119,7 @@ class NovoGrad(NovogradFamily):
             it enters whole.
         amsgrad: divide by the largest second moment so far, instead of the current one.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.NovoGrad(model.parameters(), lr=1e-2, betas=(0.95, 0.98))
     """
 

@@ -88,7 +88,7 @@ class OnebitAdam(FusedOptimizer):
         fused: has no effect. `torch.amp.GradScaler` always leaves unscaling and skipping to this
             step, so that all ranks skip together.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.OnebitAdam(model.parameters(), lr=1e-3, freeze_step=1000)
     """
 

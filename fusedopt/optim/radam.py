@@ -62,7 +62,7 @@ class RAdam(FusedOptimizer):
         decoupled_weight_decay: shrink each weight by `lr * weight_decay` of itself, as AdamW does,
             and add nothing to the gradient.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.RAdam(model.parameters(), lr=1e-3)
     """
 

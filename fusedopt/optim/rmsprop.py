@@ -57,7 +57,7 @@ class RMSprop(FusedOptimizer):
         momentum: how much of the last step's direction is added to this one's.
         centered: divide by the gradient's standard deviation instead.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.RMSprop(model.parameters(), lr=1e-3, momentum=0.9)
     """
 

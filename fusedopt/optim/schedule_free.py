@@ -202,7 +202,7 @@ class AdamWScheduleFree(ScheduleFree):
             this power. That keeps the warm-up from dominating the average.
         foreach: defaults to True, as in the authors' code, and changes nothing.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.AdamWScheduleFree(model.parameters(), lr=2.5e-3, warmup_steps=500)
         >>> optimizer.eval()  # before evaluating or saving the model
         >>> optimizer.train()  # before the next training step
@@ -262,7 +262,7 @@ class SGDScheduleFree(ScheduleFree):
             this power. That keeps the warm-up from dominating the average.
         foreach: defaults to True, as in the authors' code, and changes nothing.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.SGDScheduleFree(model.parameters(), lr=1.0, warmup_steps=500)
         >>> optimizer.eval()  # before evaluating or saving the model
         >>> optimizer.train()  # before the next training step

@@ -97,7 +97,7 @@ class SGD(SgdFamily):
         nesterov: use Nesterov momentum, which steps along the gradient plus `momentum` times the
             new buffer. It needs a `momentum` above 0 and no `dampening`.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
     """
 

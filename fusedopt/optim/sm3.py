@@ -91,7 +91,7 @@ class SM3(FusedOptimizer):
             with which they are averaged. Either way, the stored accumulators never decrease.
         eps: is added to the accumulated squares before their root is taken.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.SM3(model.parameters(), lr=0.1, momentum=0.9)
     """
 

@@ -71,7 +71,7 @@ class SophiaG(FusedOptimizer):
             `bs` is the argument of `step`. A larger `rho` gives shorter steps, and clips fewer.
         weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.SophiaG(model.parameters(), lr=2e-4, rho=0.05)
         >>> optimizer.step(bs=4096)  # after each ordinary backward pass
         >>> optimizer.update_hessian()  # every few steps, after a backward pass on sampled labels

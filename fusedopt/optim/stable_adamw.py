@@ -67,7 +67,7 @@ class StableAdamW(FusedOptimizer):
         triton: has no effect. To choose the kernels, pass `backend`.
         gradient_release: must be False. Use `step_in_backward` instead.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.StableAdamW(model.parameters(), lr=1e-3)
     """
 

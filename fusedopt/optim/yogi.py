@@ -62,7 +62,7 @@ class Yogi(FusedOptimizer):
         initial_accumulator: the value at which both moments start.
         weight_decay: an L2 penalty, so this multiple of the weight is added to the gradient.
 
-    Example:
+    Examples:
         >>> optimizer = fusedopt.Yogi(model.parameters(), lr=1e-2)
     """
 

@@ -39,7 +39,7 @@ class FP16_Optimizer(Wrapper):
             parameter not marked `tensor_model_parallel`, so that the norm counts it once. The
             default is all of them. Pass it only together with `model_parallel_group`.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.megatron import FP16_Optimizer
         >>> layer = torch.nn.Linear(8, 8, dtype=torch.float16)
         >>> inner = fusedopt.FusedAdam(layer.parameters())

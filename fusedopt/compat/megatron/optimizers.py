@@ -174,7 +174,7 @@ class Float16OptimizerWithFloat16Params(MegatronOptimizer):
             parameter not marked `tensor_model_parallel`, so that the norm counts it once. The
             default is all of them. Pass it only together with `model_parallel_group`.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.megatron import Float16OptimizerWithFloat16Params
         >>> layer = torch.nn.Linear(8, 8, dtype=torch.bfloat16)
         >>> optimizer = Float16OptimizerWithFloat16Params(
@@ -245,7 +245,7 @@ class FP16OptimizerWithFP16Params(MegatronOptimizer):
             parameter not marked `tensor_model_parallel`, so that the norm counts it once. The
             default is all of them. Pass it only together with `model_parallel_group`.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.megatron import ConstantGradScaler, FP16OptimizerWithFP16Params
         >>> layer = torch.nn.Linear(8, 8, dtype=torch.float16)
         >>> inner = fusedopt.FusedAdam(layer.parameters())
@@ -291,7 +291,7 @@ class FP32Optimizer(MegatronOptimizer):
             parameter not marked `tensor_model_parallel`, so that the norm counts it once. The
             default is all of them. Pass it only together with `model_parallel_group`.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.megatron import FP32Optimizer
         >>> optimizer = FP32Optimizer(fusedopt.FusedAdam(model.parameters()), clip_grad=1.0)
     """

@@ -21,7 +21,7 @@ class ConstantGradScaler:
     Args:
         initial_scale: the factor on the loss. It must be finite and above 0.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.megatron import ConstantGradScaler
         >>> scaler = ConstantGradScaler(1024)
     """
@@ -66,7 +66,7 @@ class DynamicGradScaler(ConstantGradScaler):
         hysteresis: the number of overflows, counted since the scale last rose, at which it starts
             to fall. At 1, every overflow lowers it.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.megatron import DynamicGradScaler
         >>> scaler = DynamicGradScaler(
         ...     initial_scale=2**16, min_scale=1, growth_factor=2, backoff_factor=0.5,
@@ -149,7 +149,7 @@ class LossScaler:
     Args:
         scale: the factor on the loss. It must be finite and above 0.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.megatron import LossScaler
         >>> LossScaler(128).loss_scale
         128
@@ -185,7 +185,7 @@ class DynamicLossScaler(LossScaler):
         consecutive_hysteresis: restart that count after every clean step, so that only overflows in
             a row count.
 
-    Example:
+    Examples:
         >>> from fusedopt.compat.megatron import DynamicLossScaler
         >>> scaler = DynamicLossScaler(init_scale=2**16)
         >>> scaler.update_scale(overflow=True)

@@ -78,6 +78,6 @@ $(DEV_PACKAGES): requirements-dev.txt $(DEMO_PACKAGES)
 endif
 
 $(BUILT): $(DEMO_PACKAGES) $(NATIVE_SOURCES)
-	@echo "Building fusedopt; from scratch this takes about six minutes on two cores."
+	@echo "Building fusedopt; from scratch this takes about ten minutes on two cores."
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable .
 	mkdir -p $(@D) && touch $@

@@ -17,6 +17,7 @@ from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, Value, mini
 from fusedopt.optim import checks
 from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import bias, moving_average, moving_square, root_mean_square
+from fusedopt.state.blocks import keys_of
 from fusedopt.state.types import Group, MasterWeights, State
 
 
@@ -117,13 +118,15 @@ class Adan(FusedOptimizer):
 
     def restart_opt(self) -> None:
         """Reset the moving averages and the step counts to zero. Master weights stay."""
+        # Codes and exponents of zero stand for a state of zero.
+        narrow = [key for name in AdanRule.state for key in keys_of(name)]
         with self._guard.lock:
             self._guard.check()
             with self._guard.writing("restart_opt"):
                 for group in self.param_groups:
                     group["step"] = 0
                 for state in (self.state.get(param, {}) for param in self._parameters()):
-                    for key in state.keys() & {"step", *AdanRule.state}:
+                    for key in state.keys() & {"step", *AdanRule.state, *narrow}:
                         state[key].zero_()
 
     def _rule(self, group: Group) -> Rule:

@@ -213,9 +213,10 @@ def test_fused_adam_has_apexs_surface():
     assert param.grad is None
 
 
-def test_adan_restarts_as_if_new():
-    used = Run(CPU, "Adan", normal([9], 0)).train([1, 2])
-    new = Run(CPU, "Adan", [param.detach() for param in used.params])
+@pytest.mark.parametrize("storage", ["fp32", "fp32-8bit"])
+def test_adan_restarts_as_if_new(storage):
+    used = Run(CPU, "Adan", normal([(64, 64)], 0), storage).train([1, 2])
+    new = Run(CPU, "Adan", [param.detach() for param in used.params], storage)
     used.optimizer.restart_opt()
     assert_same_contents(used.train([3, 4]).optimizer, new.train([3, 4]).optimizer)
     assert used.optimizer.param_groups[0]["step"] == 2

@@ -103,6 +103,8 @@ def clip_grad_norm_(
     Examples:
         >>> norm = fusedopt.clip_grad_norm_(model.parameters(), max_norm=1.0)
     """
+    if max_norm is None:
+        raise TypeError("max_norm must be a number; to measure without clipping, pass math.inf")
     checks.or_tensor(checks.limit)("max_norm", max_norm)
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     grads = list({id(p): p.grad for p in params if p.grad is not None}.values())

@@ -30,11 +30,10 @@ from fusedopt.optim.amp_c import (
 from fusedopt.plan.options import OptionTable
 from fusedopt.plan.plan import StepPlan
 from fusedopt.state import checkpoint, layout
-from fusedopt.state.slots import MASTER_KEYS, Master
+from fusedopt.state.slots import MASTER_KEYS, WHOLE_MASTER, Master
 from fusedopt.state.spec import StateSpec, master_keys
 from fusedopt.state.types import Group, State
 
-_MASTER = MASTER_KEYS[Master.COPY]
 _MOMENTS = AdamRule().state
 
 
@@ -213,7 +212,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         """
         if state_name in MASTER_KEYS.values():
             self._convert_master(param)
-            state_name = _MASTER
+            state_name = WHOLE_MASTER
         value = self.state.get(param, {})[state_name]
         if not isinstance(value, Tensor):
             return value
@@ -238,7 +237,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         if state_name in ("step", "padding"):
             return
         spec = self._spec(param)
-        if state_name == _MASTER and self._is_own_master(param):
+        if state_name == WHOLE_MASTER and self._is_own_master(param):
             return
         if state_name not in (*_MOMENTS, spec.storage.master_key):
             raise ValueError(f"this optimizer keeps no state named {state_name!r}")
@@ -256,7 +255,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
             local(state[state_name]).copy_(value)
             return
         # The state is missing, or it is a master that a checkpoint had in another format.
-        for key in master_keys(state, param) if state_name == _MASTER else ():
+        for key in master_keys(state, param) if state_name == WHOLE_MASTER else ():
             del state[key]
         value = value.to(local(param).device, dtype, copy=True)
         state[state_name] = dtensors.as_state(value, param, ELEMENTS)
@@ -322,12 +321,12 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
     def _convert_master(self, param: Tensor) -> None:
         """Convert a loaded master to this optimizer's format now, as the next step would."""
         spec, state = self._spec(param), self.state.get(param)
-        slot = spec.storage.slots.get(_MASTER)
-        if state and slot and getattr(state.get(_MASTER), "dtype", None) != slot.codec.dtype:
+        slot = spec.storage.slots.get(WHOLE_MASTER)
+        if state and slot and getattr(state.get(WHOLE_MASTER), "dtype", None) != slot.codec.dtype:
             converted = dict(state)
             spec.set_weight(spec.fulfil(converted, first_count=0))
             state.pop(MASTER_KEYS[Master.SPLIT], None)
-            state[_MASTER] = converted[_MASTER]
+            state[WHOLE_MASTER] = converted[WHOLE_MASTER]
 
     def _is_own_master(self, param: Tensor) -> bool:
         return bool(self.master_weights) and param.element_size() > 2
@@ -336,7 +335,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         """List an fp32 parameter as its own master, because Megatron expects all to have one."""
         if self._is_own_master(param):
             self.state[param].pop(MASTER_KEYS[Master.SPLIT], None)
-            self.state[param][_MASTER] = param
+            self.state[param][WHOLE_MASTER] = param
 
 
 class FusedSGD(apex.FusedSGD):

@@ -19,11 +19,9 @@ from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.lamb import LambFamily
 from fusedopt.optim.novograd import NovogradFamily
 from fusedopt.optim.sgd import SgdFamily
-from fusedopt.state.slots import MASTER_KEYS, Master
+from fusedopt.state.slots import WHOLE_MASTER
 from fusedopt.state.types import Group, MasterWeights, State
 from fusedopt.step.counts import tensor_count
-
-_MASTER = MASTER_KEYS[Master.COPY]
 
 
 class _AdamKeywords(CoreKeywords, Switches, total=False):
@@ -241,7 +239,7 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
             return param.detach()
         if master_weights == "split":
             return self.master_param(param)
-        master = self._lent_masters.get(param, self.state.get(param, {}).get(_MASTER))
+        master = self._lent_masters.get(param, self.state.get(param, {}).get(WHOLE_MASTER))
         if master is None:
             master = self._lent_masters[param] = self.master_param(param)
         return master
@@ -251,7 +249,7 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
         for param in list(self._lent_masters):
             gets_gradient = param.grad is not None or (self._in_backward and param.requires_grad)
             if self.state.get(param) or (is_stepping and gets_gradient):
-                self.state[param][_MASTER] = self._lent_masters.pop(param)
+                self.state[param][WHOLE_MASTER] = self._lent_masters.pop(param)
 
     def _step(self) -> None:
         if self._lent_masters:

@@ -110,8 +110,6 @@ class OnebitAdam(FusedOptimizer):
         maximize: bool = False,
         **common: Unpack[CoreKeywords],
     ) -> None:
-        if common.get("capturable"):
-            raise ValueError("OnebitAdam is not capturable: the host decides what each step sends")
         self.process_group = process_group
         defaults = dict(
             lr=lr, freeze_step=freeze_step, betas=betas, eps=eps, weight_decay=weight_decay
@@ -129,6 +127,11 @@ class OnebitAdam(FusedOptimizer):
 
     def _rule_options(self, group: Group) -> dict[str, Any]:
         return {**super()._rule_options(group), "freeze_step": _freeze_step(group)}
+
+    def _check_keys(self, group: Group) -> None:
+        super()._check_keys(group)
+        if self.capturable or group.get("capturable"):
+            raise ValueError("OnebitAdam is not capturable: the host decides what each step sends")
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)

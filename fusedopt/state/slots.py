@@ -26,6 +26,7 @@ class Master(IntEnum):
 
 #: The state key of each kind of master.
 MASTER_KEYS = {Master.COPY: "master_param", Master.SPLIT: "master_low_bits"}
+WHOLE_MASTER = MASTER_KEYS[Master.COPY]
 
 
 class Slot(NamedTuple):

@@ -17,7 +17,7 @@ from fusedopt.lang.extents import ELEMENTS, TENSOR, Blocks, Extent
 from fusedopt.lang.tracer import trace
 from fusedopt.state import blocks, codecs, layout
 from fusedopt.state.eight_bit import Encoded
-from fusedopt.state.slots import MASTER_KEYS, Master, Slot, Storage, storage_for
+from fusedopt.state.slots import MASTER_KEYS, WHOLE_MASTER, Master, Slot, Storage, storage_for
 from fusedopt.state.types import Settings, State
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -39,7 +39,7 @@ def _held_master(state: State, param: Tensor) -> Tensor | None:
             continue
         is_split = master.dtype == torch.int16
         # torch's own loader casts the low bits to bf16, after which they mean nothing.
-        if is_split or key == MASTER_KEYS[Master.COPY]:
+        if is_split or key == WHOLE_MASTER:
             part = dtensors.own_part(master, param, ELEMENTS)
             return part.to(local(param).device, torch.int16 if is_split else torch.float32)
     return None
@@ -70,7 +70,7 @@ def full_precision(state: State, param: Tensor, recast: bool = False) -> Tensor:
 def state_value(state: State, name: str, param: Tensor, rule: Rule) -> Tensor:
     """A new tensor with the value of `name`, in the precision in which a step computes it."""
     rule = rule.for_rank(param.ndim)
-    if name == MASTER_KEYS[Master.COPY] and master_keys(state, param):
+    if name == WHOLE_MASTER and master_keys(state, param):
         return full_precision(state, param)
     if encoded := Encoded.find(state, name, param, rule, "this parameter"):
         return encoded.widened()
@@ -260,7 +260,7 @@ class StateSpec(NamedTuple):
         numeric = value.is_complex() if self.param.is_complex() else value.is_floating_point()
         numeric = value.dtype == dtype if dtype else numeric
         fits = value.shape == extent.state_shape(self.param.shape)
-        is_remainder = key == MASTER_KEYS[Master.COPY] and value.dtype == torch.int16
+        is_remainder = key == WHOLE_MASTER and value.dtype == torch.int16
         if not fits or not (numeric or is_remainder or key == MASTER_KEYS[Master.SPLIT]):
             own, other = layout.describe(self.param), layout.describe(value)
             wanted = f", and not {list(extent.state_shape(self.param.shape))} of {dtype}"

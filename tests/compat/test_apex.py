@@ -230,3 +230,8 @@ def test_clipping_to_infinity_only_measures(dtype):
     param.grad = torch.tensor([1.0, math.nan], dtype=dtype)
     assert clip_grad_norm_(param, math.inf).isnan()
     assert param.grad[0] == 1
+
+
+def test_clipping_refuses_a_limit_of_none():
+    with pytest.raises(TypeError, match="max_norm must be a number"):
+        clip_grad_norm_(torch.ones(2), None)

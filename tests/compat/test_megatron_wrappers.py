@@ -290,3 +290,9 @@ def model_parallel(through_mpu):
 @pytest.mark.parametrize("through_mpu", [False, True])
 def test_model_parallel_norms_count_each_parameter_once(through_mpu):
     assert on_ranks(2, model_parallel, through_mpu) == [((True, 3.0, 3), (False, None, None))] * 2
+
+
+def test_a_group_without_masters_is_refused():
+    group = {"params": [torch.ones(2, dtype=FP16, requires_grad=True)], "master_weights": False}
+    with pytest.raises(ValueError, match="master_weights=False"):
+        FP16_Optimizer(fusedopt.FusedAdam([group]))

@@ -161,3 +161,11 @@ def test_it_goes_on_learning_after_the_freeze():
     (losses, first), (_, second) = on_ranks(2, learning)
     assert losses[-1] < 0.6 * losses[30] < losses[0]
     assert_same_bits(first, second)
+
+
+@pytest.mark.parametrize("option", ["capturable", "max_tensor_grad_norm"])
+def test_a_group_cannot_ask_for_what_the_constructor_refuses(option):
+    value = True if option == "capturable" else 1.0
+    for group, keywords in (({option: value}, {}), ({}, {option: value})):
+        with pytest.raises(ValueError, match=option):
+            fusedopt.OnebitAdam([{"params": [torch.ones(2)], **group}], **keywords)

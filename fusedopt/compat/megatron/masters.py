@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from fusedopt.optim.base import FusedOptimizer
-from fusedopt.state.slots import MASTER_KEYS, Master
+from fusedopt.state.slots import MASTER_KEYS, WHOLE_MASTER
 from fusedopt.state.types import Gradients
 
 Groups = Sequence[Sequence[Tensor]]
 
-_MASTER = MASTER_KEYS[Master.COPY]
 # The attributes by which Megatron describes a parameter's sharding. An fp32 copy needs them too.
 _MEGATRONS_MARKS = (
     "model_parallel",
@@ -91,6 +90,8 @@ class _Fused(Masters):
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
         super().__init__(optimizer)
+        if not all(group.get("master_weights", True) for group in optimizer.param_groups):
+            raise ValueError("a wrapper keeps masters, so no group can have master_weights=False")
         optimizer.master_weights = optimizer.master_weights or True
 
     def weights(self) -> Groups:
@@ -98,7 +99,7 @@ class _Fused(Masters):
 
     def values(self) -> Groups:
         def value(param: Tensor) -> Tensor:
-            held = self.optimizer.state.get(param, {}).get(_MASTER)
+            held = self.optimizer.state.get(param, {}).get(WHOLE_MASTER)
             return self.optimizer.master_param(param) if held is None else held
 
         return [[value(p) for p in group if self.backs(p)] for group in self.weights()]
@@ -130,7 +131,7 @@ class _Fused(Masters):
                 # A parameter without state has never been stepped, so its master equals its weight,
                 # and the first step will create it.
                 if states.get(index):
-                    states[index] = {**states[index], _MASTER: master}
+                    states[index] = {**states[index], WHOLE_MASTER: master}
         self.optimizer.load_state_dict({**inner, "state": states})
 
 

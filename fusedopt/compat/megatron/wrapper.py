@@ -164,7 +164,10 @@ class Wrapper:
                 replicas_of = getattr(
                     mpu, "get_tensor_model_parallel_group", mpu.get_model_parallel_group
                 )
-                return mpu.get_model_parallel_group(), replicas_of()
+                return (
+                    mpu.get_model_parallel_group(),
+                    replicas_of() if replicas is None else replicas,
+                )
         return group, group if replicas is None else replicas
 
 

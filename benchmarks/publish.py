@@ -33,8 +33,8 @@ def rendered(page: str, runs: dict[str, Run]) -> str:
 
     def block(match: re.Match[str]) -> str:
         opening, device, name, closing = match.groups()
-        text = BLOCKS[name](runs[device]) if device in runs else "No results are published."
-        return f"{opening}\n{text}\n\n{closing}"
+        text = f"{BLOCKS[name](runs[device])}\n\n" if device in runs else ""
+        return f"{opening}\n{text}{closing}"
 
     return _BLOCK.sub(block, page)
 

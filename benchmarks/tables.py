@@ -186,10 +186,27 @@ def chart(run: Run) -> str:
     return f"![The time of a step for fusedopt and its peers on {run.hardware}]({run.device}.png)"
 
 
+def everything(run: Run) -> str:
+    """The chart and every table under a heading, for a page that has no text between them."""
+    sections = {
+        "Adam, AdamW, Lamb, Adan and LARS": core,
+        "Clipping and master weights": clipping,
+        "8-bit state": eight_bit,
+        "A whole training step": training,
+        "The step inside backward": in_backward,
+        "Time from idle": host,
+        "The other optimizers": catalogue,
+        "Muon": muon,
+        "Thin tensors": thin,
+    }
+    tables = (f"### {title}\n\n{table(run)}" for title, table in sections.items())
+    return "\n\n".join([chart(run), provenance(run), *tables])
+
+
 _TABLES = (core, clipping, eight_bit, training, in_backward, host, catalogue, muon, thin)
 #: By the name that a page's marker gives.
 BLOCKS: dict[str, Callable[[Run], str]] = {
-    block.__name__: block for block in (provenance, summary, chart, *_TABLES)
+    block.__name__: block for block in (provenance, summary, chart, everything, *_TABLES)
 }
 
 

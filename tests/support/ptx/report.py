@@ -16,6 +16,7 @@ REGISTERS, THREADS, BLOCKS = 65536, 2048, 32
 
 # kPacksInFlight in csrc/cuda/tuning.cuh, and TILES in the Triton sweep.
 STATISTICS_PACKS = {"CUDA": 4, "Triton": 2}
+PACKS_OF_CODES = {"CUDA": 2, "Triton": 1}
 
 
 def registers_by_kernel(path, *selection):
@@ -47,14 +48,18 @@ def rows(engine, machine, target, registers_of):
         machine.sweeps.clear()
         checks.measure(machine, target, name, storage, options)
         # Clipping adds the gradient statistics, and leaves the update as it is.
-        sweeps = machine.sweeps[:1] if options else machine.sweeps
+        tracks = "track_norms" in options
+        is_statistics = bool(options) and not tracks
+        sweeps = machine.sweeps[:1] if is_statistics else machine.sweeps[tracks:]
         for index, (kernel, threads, loaded, executed) in enumerate(sweeps, 1):
-            title = "statistics" if options else f"{name} {index}" if len(sweeps) > 1 else name
+            title = f"{name} {index}" if len(sweeps) > 1 else name + " with norms" * tracks
+            title = "statistics" if is_statistics else title
             registers = registers_of(kernel)
             blocks = min(
                 REGISTERS // (-(-registers // 8) * 8 * threads), THREADS // threads, BLOCKS
             )
-            tiles = STATISTICS_PACKS[engine] if options else 1
+            tiles = STATISTICS_PACKS[engine] if is_statistics else 1
+            tiles *= PACKS_OF_CODES[engine] if "8bit" in storage else 1
             in_flight = blocks * tiles * LANES * loaded / checks.CHUNK / 1024
             figures = [registers, f"{blocks * threads / THREADS:.0%}", f"{in_flight:.0f}"]
             print(

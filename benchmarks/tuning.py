@@ -40,7 +40,7 @@ BUILDS = ROOT / "build/tuning"
 CUDA_VARIANTS = [
     *(("kLeastBlocksPerMultiprocessor", blocks) for blocks in (3, 5, 6)),
     *(("kSliceElements", elements) for elements in (1024, 4096, 8192)),
-    *(("kLeastSlabBlocksPerMultiprocessor", blocks) for blocks in (5, 6)),
+    *(("kLeastSlabBlocksPerMultiprocessor", blocks) for blocks in (4, 5)),
     *(("kPacksOfOneInput", packs) for packs in (2, 8)),
     *(("kSliceOfCodes", elements) for elements in (2048, 4096)),
     ("kPacksOfCodes", 1),

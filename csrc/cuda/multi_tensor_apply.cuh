@@ -52,7 +52,7 @@ __global__ void prologue_kernel(const __grid_constant__ Frame frame) {
 // Sweeps over elements, or over the values of lines. Each chunk is divided among `slices`
 // neighbouring blocks. A stage with sums has one block for each chunk.
 template <class Stage, bool kEightBit = false>
-__global__ void __launch_bounds__(kThreads, (kLeastSweepBlocks<Stage, kEightBit>))
+__global__ void __launch_bounds__(kThreads, kLeastSweepBlocks<Stage>)
     sweep_kernel(const __grid_constant__ Frame frame, unsigned slices) {
   if (frame.status->skip) return;
   const unsigned number = blockIdx.x / slices;

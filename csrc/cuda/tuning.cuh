@@ -16,30 +16,18 @@ constexpr int kThreads = kLanes / kWidth;
 // each thread has 128 registers, which most rules fit, and AdamW keeps 64 KB of loads in flight.
 constexpr int kLeastBlocksPerMultiprocessor = 4;
 
-// Some kernels would spill from 128 registers, and get three blocks: those that hold five inputs
-// beside the totals of a sum, and on sm_120 those for 8-bit state.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
-constexpr bool kCodesNeedMoreRegisters = true;
-#else
-constexpr bool kCodesNeedMoreRegisters = false;
-#endif
-template <class Stage, bool kEightBit>
+// A kernel that holds five inputs beside the totals of a sum would spill, and so gets three blocks.
+template <class Stage>
 constexpr int kLeastSweepBlocks =
-    (Stage::kSums > 0 && Stage::kReads >= 0b11111) || (kEightBit && kCodesNeedMoreRegisters)
-        ? 3
-        : kLeastBlocksPerMultiprocessor;
+    Stage::kSums > 0 && Stage::kReads >= 0b11111 ? 3 : kLeastBlocksPerMultiprocessor;
 
 // In a tile, a thread also holds the inputs and the totals of its columns. Three blocks on a
 // multiprocessor leave it 168 registers for that.
 constexpr int kLeastTileBlocksPerMultiprocessor = 3;
 
 // A pass waits at a barrier after each instruction, and needs other blocks to fill those gaps.
-// Before sm_90, the longest passes would spill from 128 registers.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+// With four, the longest passes would spill from their 128 registers on some architectures.
 constexpr int kLeastSlabBlocksPerMultiprocessor = 3;
-#else
-constexpr int kLeastSlabBlocksPerMultiprocessor = 4;
-#endif
 
 // The elements that one block sweeps. A stage with sums needs a block to see a whole chunk. Other
 // stages take shorter slices, which keep the GPU's accesses closer together, and leave fewer
@@ -66,13 +54,9 @@ constexpr int kLongLine = 512, kFewLines = 64, kLongLineBlocks = 16;
 // covers an H100's memory latency.
 constexpr int kPacksOfOneInput = 4;
 // Likewise, one pack of AdamW with bf16 weights and 8-bit state keeps only 24 KB in flight, so such
-// a stage loads two. It loads one if it has sums, or on sm_120, because a second pack would spill
-// registers there.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
-constexpr int kPacksOfCodes = 1;
-#else
+// a stage loads two, unless the totals of a sum need those registers. On sm_120 alone, three rules
+// then spill two registers. A choice by architecture is not possible, because all share one PTX.
 constexpr int kPacksOfCodes = 2;
-#endif
 template <class Stage, bool kEightBit = false>
 constexpr int kPacksInFlight = (Stage::kReads & (Stage::kReads - 1)) == 0 ? kPacksOfOneInput
                                : kEightBit && Stage::kSums == 0           ? kPacksOfCodes

@@ -89,7 +89,9 @@ def _eight_bit_kernels():
 def test_machine_code(module, architecture):
     built = re.findall(r"sm_\d+", machine_code.cuobjdump("-lelf", module))
     require(architecture in built, f"the module was not built for {architecture}")
-    kernels = machine_code.assert_clean_machine_code(module, "-arch", architecture)
+    # See kPacksOfCodes in csrc/cuda/tuning.cuh.
+    known = {"may_spill": "(Yogi|Nadam|Adabelief)Stage0ELb1E"} if architecture == "sm_120" else {}
+    kernels = machine_code.assert_clean_machine_code(module, "-arch", architecture, **known)
     slab_kernels = sum(bool(program.lines) for program in PROGRAMS)
     assert kernels == 2 * len(STAGES) + _eight_bit_kernels() + slab_kernels + 5
 

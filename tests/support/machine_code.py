@@ -50,13 +50,16 @@ def functions(listing, marker):
     return dict(zip(pieces[1::2], pieces[2::2], strict=True))
 
 
-def assert_clean_machine_code(path, *selection):
-    """Returns the number of kernels that it looked at."""
-    usage = re.findall(r"STACK:(\d+) .*LOCAL:(\d+)", cuobjdump("-res-usage", *selection, path))
-    assert set(usage) == {("0", "0")}, f"{path} has a stack or local memory"
+def assert_clean_machine_code(path, *selection, may_spill="^$"):
+    """Returns the number of kernels. Those whose names match `may_spill` may spill 8 bytes."""
+    usage = functions(cuobjdump("-res-usage", *selection, path), "Function")
     kernels = functions(cuobjdump("-sass", *selection, path), "Function :")
-    assert len(kernels) == len(usage)
+    assert kernels.keys() == usage.keys()
     for name, sass in kernels.items():
+        allowed = 8 if re.search(may_spill, name) else 0
+        stack, local = re.search(r"STACK:(\d+) .*LOCAL:(\d+)", usage[name]).groups()
+        assert int(stack) + int(local) <= allowed, f"{name} has a stack or local memory"
+        assert allowed or not re.findall(r"\b(?:LDL|STL)\b", sass), name
         # Plain FFMA is at home in exact division and square root; the paired form never is.
-        assert not re.findall(r"\b(?:FFMA2|LDL|STL)\b", sass), name
+        assert "FFMA2" not in sass, name
     return len(kernels)

@@ -151,7 +151,7 @@ def chosen_by(patterns: list[str]) -> list[Case]:
 #: No wildcard chooses these cases, because torch.compile takes minutes over each.
 BY_NAME_ONLY = [Case("AdamW", "gpt2", "compiled")]
 
-_FOR_MUON = ("small-matrices", "gpt2-matrices")
+_FOR_MUON = ("small-matrices", "gpt2-layer", "gpt2-matrices")
 _LISTED = [
     # The cases that matter most come first, so that a run that is cut short has them.
     *(Case(optimizer, "gpt2") for optimizer in CORE),

@@ -51,14 +51,17 @@ THIN: dict[str, Shapes] = {
     "thin-Nx2x2": [(10**6, 2, 2)],
 }
 
+_SMALL_MATRICES: Shapes = [(64, 64), (128, 64), (64, 256), (128, 128)]
+
 MODELS: dict[str, Shapes] = {
     "gpt2": _gpt2(),
     "resnet50": _resnet50(),
     "bert-large": _bert_large(),
     "llama-2-layers": _llama_7b_layers(2),
     "lora": [(8, 768)] * 512,
-    "small-matrices": [*[(64, 64), (128, 64), (64, 256), (128, 128)] * 40],
+    "small-matrices": _SMALL_MATRICES * 40,
     "gpt2-matrices": [shape for shape in _gpt2() if len(shape) == 2][2:],
+    "gpt2-layer": [shape for shape in _gpt2() if len(shape) == 2][2:6],
     "tiny-1": [(16,)],
     "tiny-200": [(16,)] * 200,
     "tiny-500": [(16,)] * 500,

@@ -85,6 +85,9 @@ def contenders(case: Case, device: torch.device) -> Entries:
             yield f"{label} square", partial(_on_a_square, ours(case, backend))
     if case.optimizer == "Muon":
         yield "fusedopt gram", ours(case, "auto", ns_gram=True)
+    # On a CPU without bf16 instructions, torch's Muon takes over ten minutes for this step.
+    if (case.model, device.type) == ("gpt2-matrices", "cpu"):
+        return
     if case.condition == "in-backward":
         yield (
             "fusedopt in backward",

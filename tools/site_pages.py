@@ -29,7 +29,7 @@ def _entry(item: object, *options: str) -> str:
 
 
 def _api() -> dict[str, list[str]]:
-    functions = filter(inspect.isfunction, (getattr(fusedopt, name) for name in fusedopt.__all__))
+    functions = [value for _, value in inspect.getmembers(fusedopt, inspect.isfunction)]
     language = (getattr(lang, name) for name in lang.__all__)
     reports = "step_plan, backends_used, grad_norm, step_skipped, skipped_steps"
     see_shared = "It also takes the [shared keywords](shared.md#keywords)."

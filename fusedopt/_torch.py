@@ -106,6 +106,11 @@ def cpu_multiplies_bf16() -> bool:
     return bool(has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook, have `callback` run when the backward pass ends. 2.6 to 2.13."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def has_scaled(scaler: Any) -> bool:
     """Whether this `GradScaler` has scaled a loss yet. 2.13."""
     return bool(scaler.is_enabled()) and scaler._scale is not None

@@ -31,6 +31,17 @@ def current_stream(device: torch.device) -> int:
     return raw_stream(device.index or 0) if _type_of(device) == "cuda" else 0
 
 
+def stream_of(device: torch.device) -> Any:
+    """torch's object for the current stream of `device`, or None if the device has no streams."""
+    return torch.cuda.current_stream(device) if _type_of(device) == "cuda" else None
+
+
+def wait_for(stream: Any) -> None:
+    """Have the current stream wait for all work on a result of `stream_of`. The host goes on."""
+    if stream is not None and stream != (current := torch.cuda.current_stream(stream.device)):
+        current.wait_stream(stream)
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether the current stream of `device` is being recorded into a CUDA graph."""
     if _type_of(device) != "cuda":

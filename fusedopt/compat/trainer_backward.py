@@ -24,15 +24,17 @@ class StepInBackward(TrainerCallback):  # type: ignore[misc]
     def _check(self) -> None:
         args, accelerator = self._trainer.args, self._trainer.accelerator
         if args.max_grad_norm and args.max_grad_norm > 0:
-            raise needs_all_gradients("the Trainer's max_grad_norm", "; set it to 0")
+            raise needs_all_gradients("the Trainer's max_grad_norm", "Set it to 0")
         if accelerator.scaler is not None:
-            raise needs_all_gradients("the GradScaler of fp16=True", "; train in bf16")
+            raise needs_all_gradients("the GradScaler of fp16=True", "Train in bf16")
         kind = accelerator.distributed_type.value
         if kind != "NO" and not getattr(accelerator, "is_fsdp2", False):
             raise RuntimeError(f"step_in_backward needs one process or FSDP2, and not {kind}")
         for callback in self._trainer.callback_handler.callbacks:
             if overrides(callback, TrainerCallback, ["on_pre_optimizer_step"]):
-                raise needs_all_gradients(f"{type(callback).__name__}.on_pre_optimizer_step")
+                raise needs_all_gradients(
+                    f"{type(callback).__name__}.on_pre_optimizer_step", "Remove that callback"
+                )
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._check()

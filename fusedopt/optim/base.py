@@ -268,6 +268,14 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         The step has the bits of an ordinary one, except in Muon's matrix products. It is finished
         when the block ends, so a `step()` that follows finds no gradients and changes nothing.
 
+        It refuses what needs all gradients at once: `max_grad_norm`, `skip_nonfinite`,
+        `skip_spikes` and a GradScaler. It also refuses DDP. Clip with `max_tensor_grad_norm`, since
+        a call to `clip_grad_norm_` would find no gradients.
+
+        Examples:
+            >>> with optimizer.step_in_backward():
+            ...     loss.backward()
+
         Args:
             gradients_are_final: promises that no GradScaler has scaled these gradients, and that no
                 other rank has a part of them. It lifts the refusals that suspect either.
@@ -593,7 +601,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         self._step_history = vars(self).get("_step_history") or StepHistory()
         self._stepper = Stepper(self._checks, self._guard, self._counts, self._step_history)
         self._last_steppers = (self._stepper,)
-        self._backward_buckets = in_backward.Buckets(self._stepper, self._guard)
+        self._backward_buckets = in_backward.BucketSteppers(self._stepper, self._guard)
         self._options = None
         self._other_rules: dict[Rule, tuple[Stepper, OptionTable]] = {}
 

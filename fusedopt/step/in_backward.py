@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from fusedopt._torch import disable_dynamo, has_scaled
+from fusedopt._torch import after_backward, disable_dynamo, has_scaled
 from fusedopt.backends import devices
 from fusedopt.distributed.dtensors import is_dtensor
 from fusedopt.lang import Rule
@@ -36,12 +37,24 @@ class _Bucket:
     nbytes: int = 0
 
 
-class Buckets:
+class BucketSteppers:
     """Keeps a stepper for each bucket, so that the nth bucket of every pass reuses its plan."""
 
-    def __init__(self, stepper: Stepper, guard: Guard) -> None:
-        self.guard, self._first, self._steppers = guard, stepper, list[Stepper]()
-        self._has_searched = False
+    def __init__(self, template: Stepper, guard: Guard) -> None:
+        self._template, self._guard, self._steppers = template, guard, list[Stepper]()
+        #: The process's gradient scalers, or None until the first bucket has searched for them.
+        self._scalers: weakref.WeakSet[Any] | None = None
+
+    def _refuse_scalers_and_ddp(self, groups: Sequence[Group]) -> None:
+        """Neither contacts the optimizer before the backward pass, so this searches the heap.
+
+        The search takes too long to repeat on every step, and a script rarely adds either later.
+        """
+        if self._scalers is None:
+            _refuse_ddp(groups)
+            self._scalers = weakref.WeakSet(_instances_of(torch.amp.GradScaler))
+        if any(map(has_scaled, self._scalers)):
+            raise needs_all_gradients("a GradScaler", f"If it serves another model, {_OVERRIDE}")
 
     def new_step(
         self, groups: Sequence[Group], states: States, options: OptionTable, is_final: bool
@@ -56,17 +69,14 @@ class Buckets:
 
         @disable_dynamo
         def step_bucket(number: int, grads: list[Tensor | None]) -> Stepper:
-            # Searching the heap for scalers and DDP takes too long to repeat on every step, and a
-            # script rarely adds either one later.
-            if not (is_final or self._has_searched):
-                _refuse_scalers_and_ddp(groups)
-                self._has_searched = True
+            if number == 0 and not is_final:
+                self._refuse_scalers_and_ddp(groups)
             if number == len(self._steppers):
-                self._steppers.append(self._first.sibling())
+                self._steppers.append(self._template.sibling())
             self._steppers[number].step(groups, states, options, grads, skip_nonfinite=False)
             return self._steppers[number]
 
-        return BackwardStep(groups, self.guard, step_bucket)
+        return BackwardStep(groups, self._guard, step_bucket)
 
 
 class BackwardStep:
@@ -88,10 +98,10 @@ class BackwardStep:
         self._params: list[Tensor] = [param for group in groups for param in group["params"]]
         #: A tied weight may be listed twice, and is stepped at its first position.
         self._positions = {id(p): i for i, p in reversed(list(enumerate(self._params)))}
-        #: The gradients that wait to be stepped, by device and stream. Each stream needs its own
-        #: bucket, because a kernel is ordered only after the gradients that its own stream
-        #: produced.
+        #: The gradients that wait to be stepped. Each stream needs its own bucket, because a kernel
+        #: is ordered only after the gradients that its own stream produced.
         self._waiting: dict[Hashable, _Bucket] = {}
+        self._is_ending_queued = False
         self._arrived: set[int] = set()
         #: The stepper of each bucket that has been stepped.
         self.steppers: list[Stepper] = []
@@ -106,12 +116,12 @@ class BackwardStep:
                     hooks.callback(param.register_post_accumulate_grad_hook(hook).remove)
             yield
         with self._guard.lock:
-            waiting = {i for bucket in self._waiting.values() for i in bucket.positions}
-            # The remaining gradients are those of unfilled buckets, and those that earlier
-            # micro-batches left on parameters that this pass did not reach.
+            self._step_waiting()
+            # Earlier micro-batches may have left gradients on parameters that this pass missed.
             left = sorted(i for i in self._positions.values() if self._params[i].grad is not None)
-            for position in sorted(self._arrived.intersection(left) - waiting):
-                raise self._twice(position)
+            # A gradient that was stepped and freed is back only if something has assigned it.
+            if again := self._arrived.intersection(left):
+                raise self._twice(min(again))
             self._step(left)
 
     def _receive(self, position: int, param: Tensor) -> None:
@@ -121,14 +131,24 @@ class BackwardStep:
             if position in self._arrived:
                 raise self._twice(position)
             self._arrived.add(position)
-            place = grad.device, devices.current_stream(grad.device)
-            bucket = self._waiting.setdefault(place, _Bucket())
+            if not self._is_ending_queued:
+                # Code that follows `backward()` in the block must not meet unused gradients.
+                after_backward(self._step_waiting)
+                self._is_ending_queued = True
+            bucket = self._waiting.setdefault(stream := devices.stream_of(grad.device), _Bucket())
             bucket.positions.append(position)
-            # For a DTensor this is the whole size, so all ranks end their buckets at the same
-            # point.
+            # For a DTensor this is the whole size, so all ranks end their buckets alike.
             bucket.nbytes += grad.numel() * grad.element_size()
             if bucket.nbytes >= BUCKET_BYTES:
-                self._step(self._waiting.pop(place).positions)
+                self._step(self._waiting.pop(stream).positions)
+
+    def _step_waiting(self) -> None:
+        """Step the buckets that have not filled up, on the current stream."""
+        with self._guard.lock:
+            waiting, self._waiting, self._is_ending_queued = self._waiting, {}, False
+            for stream in waiting:
+                devices.wait_for(stream)
+            self._step([position for bucket in waiting.values() for position in bucket.positions])
 
     def _step(self, positions: Sequence[int]) -> None:
         if not positions:
@@ -151,26 +171,26 @@ class BackwardStep:
 
 
 def _refuse_what_needs_all_gradients(options: OptionTable) -> None:
-    groups = options.groups
-    for cause, is_present in (
-        ("max_grad_norm", any(group.values["max_grad_norm"] for group in groups)),
-        ("skip_spikes", options.settings.skip_spikes),
-        ("skip_nonfinite", options.settings.skip_nonfinite),
-        ("a rule that reads x.grad_norm", any(map(_reads_grad_norm, {g.rule for g in groups}))),
-    ):
-        if is_present:
-            raise needs_all_gradients(cause)
+    if any(group.values["max_grad_norm"] for group in options.groups):
+        raise needs_all_gradients("max_grad_norm", "Set it to None; FusedLAMB sets it by default")
+    for name in ("skip_spikes", "skip_nonfinite"):
+        if getattr(options.settings, name):
+            raise needs_all_gradients(name, "Switch it off")
+    if any(map(_reads_grad_norm, {group.rule for group in options.groups})):
+        raise needs_all_gradients("a rule that reads x.grad_norm", "Take an ordinary step")
 
 
 @functools.cache
 def _reads_grad_norm(rule: Rule) -> bool:
+    """Whether any variant does, for parameters with up to five axes."""
     return any(trace(rule.for_rank(rank)).reads_grad_norm for rank in range(6))
 
 
-def needs_all_gradients(cause: str, remedy: str = "") -> RuntimeError:
+def needs_all_gradients(cause: str, remedy: str) -> RuntimeError:
     return RuntimeError(
         f"step_in_backward cannot go with {cause}, which needs all gradients before the first "
-        f"parameter is stepped{remedy}. To clip inside backward, use max_tensor_grad_norm"
+        f"parameter is stepped. {remedy}. The safeguard that works inside backward is "
+        "max_tensor_grad_norm, which clips each gradient on its own"
     )
 
 
@@ -190,14 +210,8 @@ def _refuse_replicas(groups: Sequence[Group]) -> None:
             )
 
 
-def _refuse_scalers_and_ddp(groups: Sequence[Group]) -> None:
-    """Raise if a GradScaler is in use, or if DDP wraps one of these parameters.
-
-    Neither contacts the optimizer before the backward pass, so this searches the heap for them.
-    """
-    if any(map(has_scaled, _instances_of(torch.amp.GradScaler))):
-        raise needs_all_gradients("a GradScaler", f". If it serves another model, {_OVERRIDE}")
-    # Even on a single rank, DDP puts back the gradients that were freed.
+def _refuse_ddp(groups: Sequence[Group]) -> None:
+    """Even on a single rank, DDP puts back the gradients that were freed."""
     own = {id(param) for group in groups for param in group["params"]}
     wrappers = _instances_of(torch.nn.parallel.DistributedDataParallel)
     if any(id(param) in own for wrapper in wrappers for param in wrapper.parameters()):
@@ -207,6 +221,7 @@ def _refuse_scalers_and_ddp(groups: Sequence[Group]) -> None:
 def _instances_of(base: type) -> list[Any]:
     """The live instances of `base` and of its subclasses."""
     kinds = [base]
+    # The loop also visits what it appends, and so reaches the subclasses of subclasses.
     for kind in kinds:
         kinds += kind.__subclasses__()
 

@@ -315,3 +315,19 @@ def under_ddp():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_ddp_is_refused(ranks):
     on_ranks(ranks, under_ddp)
+
+
+def test_the_step_is_taken_when_backward_returns():
+    model, optimizer = built()
+    with optimizer.step_in_backward():
+        model(1).backward()
+        optimizer.zero_grad()
+    assert_same_contents(optimizer, train(*built(), False, steps=1))
+
+
+def test_a_scaler_that_starts_later_is_refused():
+    (model, optimizer), scaler = built(), torch.amp.GradScaler("cpu")
+    before = contents(train(model, optimizer, True, steps=1))
+    with pytest.raises(RuntimeError, match="a GradScaler"), optimizer.step_in_backward():
+        scaler.scale(model(1)).backward()
+    assert_same_contents(optimizer, before)

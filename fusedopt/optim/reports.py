@@ -23,6 +23,7 @@ class _Replaceable:
     def __init__(self, read: Callable[[Any], Tensor]) -> None:
         self._read, self.__doc__ = read, read.__doc__
 
+    # Python prefers an attribute to a descriptor only if the descriptor has no `__set__`.
     def __get__(self, instance: Any, owner: type | None = None) -> Tensor:
         return cast(Tensor, self) if instance is None else self._read(instance)
 

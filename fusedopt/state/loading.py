@@ -309,9 +309,12 @@ class _GroupReader:
         always = set.intersection(*map(_keys_read, variants)) if self._has_begun(entry) else set()
         for verb, keys in (("has", strangers & _rule_keys()), ("lacks", always - present)):
             if keys:
+                is_8bit = any("state1" in str(key) or "__bnb" in str(key) for key in state)
                 raise ValueError(
                     f"the saved state of {name} is not that of {rule.name!r}: "
                     f"it {verb} {sorted(keys)}"
+                    + "; fusedopt.compat.bitsandbytes reads that library's checkpoints"
+                    * is_8bit
                 )
         masters = state.keys() & MASTER_KEYS.values()
         if len(masters) > 1:
@@ -339,6 +342,9 @@ class _GroupReader:
         library's state always counts as written.
         """
         written_by_a_step = _rule_keys().union(["step"], entry.spec.rule.stored)
+        if entry.spec.rule.stored:
+            # A user may set a master before the first step, which would have added the rest.
+            written_by_a_step -= set(MASTER_KEYS.values())
         return not (
             self._is_ours and written_by_a_step.isdisjoint(entry.spec.names_in(entry.state))
         )

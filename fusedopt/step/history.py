@@ -20,7 +20,7 @@ from fusedopt.backends.table import SPIKE_WINDOW, History, recent_norms
 from fusedopt.state.types import Group, parameter_names
 
 #: A run of this many skipped steps gets a warning. A loss scaler needs fewer to find a good scale,
-#: even if it starts at 2^32 and halves the scale each time.
+#: even if it starts at 2^32 and halves the scale each time. The warning comes two checks later.
 _LONG_RUN = 40
 #: The host checks the length of the current run of skipped steps once in this many steps.
 _STEPS_BETWEEN_LOOKS = 10
@@ -80,6 +80,7 @@ class StepHistory:
         if norms or self._numbers is not None:
             numbers = self.on(torch.device("cpu")) if self._numbers is None else self._numbers
             norms = norms[-SPIKE_WINDOW:]
+            # The count lies just before the window.
             values = torch.tensor([len(norms), *norms], dtype=torch.float64, device="cpu")
             numbers[History.NORMS_SEEN : History.WINDOW + len(norms)] = values
 
@@ -96,13 +97,19 @@ class StepHistory:
         if devices.is_capturing(step.history.device) or (last and not _has_arrived(last)):
             return
         run = int(last.in_a_row.read()) if last else 0
-        is_new = run >= _LONG_RUN and not self._has_warned
-        warns = is_new and bool(last and last.peaks)
-        self._has_warned = run >= _LONG_RUN and (self._has_warned or warns)
-        peaks = _peaks(step, groups) if is_new and not warns else {}
+        peaks: dict[str, devices.Transfer] = {}
+        report = None
+        if run < _LONG_RUN:
+            self._has_warned = False
+        elif last and last.peaks:
+            # The previous check fetched the gradients of a step within this run.
+            self._has_warned, report = True, last.peaks
+        elif not self._has_warned:
+            peaks = _peaks(step, groups)
         self._look = _Look(devices.Transfer(step.history[History.IN_A_ROW]), peaks)
-        if last and warns:
-            _warn(run, {name: peak.read() for name, peak in last.peaks.items()})
+        if report:
+            values = {name: peak.read() for name, peak in report.items()}
+            _warn(run, values, bool(step.options.settings.skip_spikes))
 
 
 def _has_arrived(look: _Look) -> bool:
@@ -124,14 +131,15 @@ def _peaks(step: Step, groups: Sequence[Group]) -> dict[str, devices.Transfer]:
     }
 
 
-def _warn(run: int, peaks: dict[str, float]) -> None:
+def _warn(run: int, peaks: dict[str, float], skips_spikes: bool) -> None:
     if bad := [name for name, peak in peaks.items() if not math.isfinite(peak)]:
         others = f", and so were {len(bad) - 1} more" * (len(bad) > 1)
         clue = f"The gradient of {bad[0]} was infinite or NaN{others}"
     else:
         name = max(peaks, key=peaks.__getitem__)
+        causes = "skip_spikes, " * skips_spikes + "another rank's gradients, or a scaler's flag"
         clue = (
             f"This process's gradients were finite, and that of {name} reached {peaks[name]:.3g}; "
-            "the cause may be another rank, or the scaler's other optimizers"
+            f"the cause may be {causes}"
         )
     warnings.warn(f"at least {run} optimizer steps in a row were skipped. {clue}", stacklevel=2)

@@ -128,3 +128,11 @@ def test_a_copy_steps_as_the_original_does(backend, name, duplicate):
     assert_same_contents(twin.train([2]).optimizer, run.train([2]).optimizer)
     assert twin.optimizer.step_skipped is not None
     assert twin.optimizer.backends_used == run.optimizer.backends_used
+
+
+def test_a_master_that_was_set_before_the_first_step_resumes():
+    first, second = (typical(CPU, "AdamW", storage="bf16-master") for _ in range(2))
+    for param in first.params:
+        first.optimizer.state[param]["master_param"] = param.detach().float() * (1 + 2**-12)
+    resume(second, saved(first))
+    assert_same_contents(second.train([1]).optimizer, first.train([1]).optimizer)

@@ -134,7 +134,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
             checks.switch(name, False if value is None else value)
         self.backend = backend
         self.master_weights = master_weights
-        self.state_dtype = state_dtype
+        self.state_dtype = checks.named_dtype(state_dtype)
         self.stochastic_rounding = stochastic_rounding
         self.skip_nonfinite = skip_nonfinite
         self.skip_spikes = skip_spikes
@@ -483,7 +483,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
             raise ValueError(_NOT_DIFFERENTIABLE)
         for name in (group.keys() & Settings._fields) - {"capturable", *_PRIVATE_SETTINGS}:
             if name in self._group_settings:
-                group[name] = plain.of(group[name])
+                group[name] = checks.named_dtype(plain.of(group[name]))
                 checks.settings(self._settings()._replace(**{name: group[name]}))
             elif group[name] != getattr(self, name):
                 raise ValueError(f"{name} is set for the whole optimizer, not for a group")

@@ -27,7 +27,9 @@ def _within(name: str, value: Any, bound: float, wanted: str, least: float = 0) 
     if type(value) not in (float, int) and (
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):
-        hint = "; YAML reads 1e-3 as a string, so write 1.0e-3" if isinstance(value, str) else ""
+        hint = "; YAML reads 1e-3 as a string, so write 1.0e-3" * (
+            isinstance(value, str) and "e" in value.lower()
+        )
         raise TypeError(f"{name} must be a number, not {value!r}{hint}")
     if not least <= value < bound:
         raise ValueError(f"{name} must be {wanted}, not {value!r}")
@@ -181,6 +183,12 @@ def _meant(key: str, options: tuple[str, ...]) -> str | None:
     return next(iter(swapped + difflib.get_close_matches(word, candidates, 1, 0.8)), None)
 
 
+def named_dtype(value: Any) -> Any:
+    """A configuration file can only spell a dtype as a string. Any other value passes through."""
+    name = value.removeprefix("torch.") if isinstance(value, str) else None
+    return getattr(torch, name) if name in ("float32", "bfloat16") else value
+
+
 def settings(given: Settings) -> None:
     if given.backend not in ("auto", *LOADERS):
         raise ValueError(f"backend must be one of {['auto', *LOADERS]}, not {given.backend!r}")
@@ -195,9 +203,9 @@ def settings(given: Settings) -> None:
         )
     for name in ("stochastic_rounding", "skip_nonfinite", "capturable", "track_norms"):
         switch(name, getattr(given, name))
-    if isinstance(given.skip_spikes, bool):
+    if given.skip_spikes is True:
         raise TypeError("skip_spikes is a number of standard deviations, such as 6.0, or None")
-    or_none(positive)("skip_spikes", given.skip_spikes)
+    or_none(non_negative)("skip_spikes", given.skip_spikes or None)
 
 
 def warn_of_idle_rounding(given: Settings) -> None:

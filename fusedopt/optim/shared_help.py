@@ -15,7 +15,7 @@ KEYWORDS = {
     'steps add up. "split" keeps the same value as the bf16 weight and 16 more bits. False keeps '
     "none.",
     "state_dtype": 'torch.float32, the default, or torch.bfloat16 or "8bit", which both round '
-    "stochastically.",
+    "stochastically. A dtype's name will do too.",
     "stochastic_rounding": "round bf16 weights that have no masters up or down at random, so that "
     "small steps count on average.",
     "rounding_seed": "the seed of all stochastic rounding. Replicas of a model need the same one.",

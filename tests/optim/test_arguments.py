@@ -21,7 +21,7 @@ FOR_ALL = [
     ("master_weights", "fp32"),
     ("master_weights", None),
     ("state_dtype", torch.float16),
-    ("state_dtype", "bfloat16"),
+    ("state_dtype", "float16"),
     ("stochastic_rounding", "no"),
     ("skip_nonfinite", "false"),
     ("capturable", 2),
@@ -125,3 +125,13 @@ def test_a_negative_rate_is_refused_at_construction_only():
     optimizer = fusedopt.AdamW(parameters())
     optimizer.add_param_group({"params": parameters(), "lr": -3e-20})
     assert len(optimizer.param_groups) == 2
+
+
+def test_settings_as_a_configuration_file_spells_them():
+    groups = [{"params": [torch.ones(2)], "state_dtype": "torch.float32"}]
+    optimizer = fusedopt.AdamW(groups, state_dtype="bfloat16", skip_spikes=False)
+    assert optimizer.state_dtype is torch.bfloat16
+    assert optimizer.param_groups[0]["state_dtype"] is torch.float32
+    groups[0]["params"][0].grad = torch.ones(2)
+    optimizer.step()
+    assert optimizer.step_skipped is None

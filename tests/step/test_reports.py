@@ -262,7 +262,7 @@ def test_a_bad_window_is_refused(window):
 @pytest.mark.parametrize(
     "options",
     [
-        *(dict(skip_spikes=value) for value in (True, 0, -1.0, "6", math.nan)),
+        *(dict(skip_spikes=value) for value in (True, -1.0, "6", math.nan)),
         *(dict(max_tensor_grad_norm=value) for value in (-1.0, "1e-3", math.nan)),
         dict(track_norms="yes"),
     ],

@@ -36,14 +36,18 @@ def cbrt(value: Value) -> Value:
     return where(third == math.inf, value, cube_root)
 
 
-def power(base: Operand, exponent: Value) -> Value:
+def power(base: Operand, exponent: Operand) -> Value:
     """`base` to the power `exponent`, to about 13 digits, as in `power(x.step, o.decay_rate)`.
 
-    Both must be per-tensor values, though `base` may also be a Python number. `base` must be
+    Both must be per-tensor values, though either may be a Python number. `base` must be
     finite, and a negative `base` gives NaN. For a whole exponent, `powi` is cheaper.
     """
     if extent_of(base, exponent) != TENSOR:
         raise RuleError("power takes per-tensor values: for elements write g * g, sqrt or cbrt")
+    if not isinstance(exponent, Value):
+        if not isinstance(base, Value):
+            raise RuleError("power of constants alone: compute it in plain Python")
+        exponent = where(base, exponent, exponent)
     base = base if isinstance(base, Value) else where(exponent, base, base)
     of_zero = where(exponent > 0, 0, where(exponent < 0, math.inf, 1))
     return where(base == 0, of_zero, where(base > 0, _exp2(exponent * _log2(base)), math.nan))

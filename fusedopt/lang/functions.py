@@ -25,7 +25,7 @@ def sqrt(value: Value) -> Value:
     return primitive("sqrt", value)
 
 
-def powi(base: Operand, exponent: Value) -> Value:
+def powi(base: Operand, exponent: Operand) -> Value:
     """`base` to a whole, non-negative power, as in `powi(o.beta1, x.step)`.
 
     Both must be per-tensor values, though `base` may also be a Python number. The power is computed
@@ -33,6 +33,8 @@ def powi(base: Operand, exponent: Value) -> Value:
     """
     if extent_of(base, exponent) != TENSOR:
         raise RuleError("powi takes per-tensor values: multiply elements out, as in g * g")
+    if isinstance(exponent, int | float) and not (exponent >= 0 and exponent % 1 == 0):
+        raise RuleError(f"powi takes a whole exponent of at least 0: write power(base, {exponent})")
     return primitive("powi", base, exponent)
 
 
@@ -97,6 +99,8 @@ def total(term: Value, per: Extent = TENSOR) -> Reduction:
 
     For a sharded parameter, the sum covers all shards.
     """
+    if not isinstance(per, Extent):
+        raise RuleError(f"a reduction goes over ROWS, COLUMNS or axis(j), and not over {per!r}")
     if per == TENSOR and extent_of(term).is_lines:
         return Reduction(spread(term.machine, term, term.kind.extent), per)
     return Reduction(spread(term.machine, term, ELEMENTS), per)

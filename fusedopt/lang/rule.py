@@ -148,17 +148,15 @@ class Rule:
         """
         raise NotImplementedError
 
-    def transform(self, tensors: Tensor, options: Mapping[str, Any]) -> None:
-        """Overwrite, in place, the values that `update` has yielded as `transformed(value)`.
+    def transform(self, tensors: Tensor, options: Mapping[str, Any]) -> Tensor | None:
+        """Work with torch's operations on what `update` has yielded as `transformed(value)`.
 
-        Define this for work that a kernel cannot do, such as Muon's matrix products. It may use any
-        torch operation. In a skipped step it may still be called, on meaningless values.
+        Return the result, or overwrite `tensors` with it, which saves a copy.
 
         Args:
-            tensors: the bf16 values of several parameters of one shape and group, stacked along
-                a new first axis. A sharded parameter is first gathered on one process, except
-                along its `batch_axes`.
-            options: the options of that group by name, as ordinary objects and not as `Value`s.
+            tensors: the bf16 values of several parameters of one shape and group, stacked along a
+                new first axis. Under sharding, each whole tensor reaches one process.
+            options: the options of that group, as a dict.
         """
         raise NotImplementedError
 

@@ -166,13 +166,16 @@ class Value:
         "a rule has no whole numbers: count in one of its `scalars`, and reset that with where(...)"
     )
     __getitem__ = __iter__ = __len__ = __matmul__ = __rmatmul__ = _refusal(
-        "a rule sees one element at a time: to combine them, yield total, mean, norm or peak"
+        "a rule sees one element at a time: to combine them, yield total, mean, norm or peak. "
+        "The option `betas` arrives as o.beta1, o.beta2 and so on"
     )
     _foreign = _refusal(
         "a rule's values are neither numbers nor tensors: use + - * /, abs, and the functions of "
         "fusedopt.lang, such as sqrt(v), sign(v), maximum(a, b) and exp(o.rate)"
     )
     __float__ = __int__ = __index__ = __array__ = _foreign
+    #: With this, a NumPy number on the left of an operator leaves the operation to this class.
+    __array_priority__ = 1000
     __torch_function__: Any = classmethod(_foreign)
 
     def __getattr__(self, name: str) -> Any:
@@ -230,6 +233,10 @@ def payload_of(operand: Operand) -> Any:
         return float(operand)
     if isinstance(operand, Reduction):
         operand.refuse()
+    if isinstance(operand, Transform):
+        raise RuleError(
+            "transformed has no value until you yield it: write u = yield transformed(g)"
+        )
     raise RuleError(f"a rule computes with its own values and numbers, not {type(operand)}")
 
 

@@ -18,6 +18,17 @@ from fusedopt.optim.base import FusedOptimizer
 from fusedopt.state import plain
 from fusedopt.state.types import Group
 
+#: A rule may set these attributes of `Rule` as dataclass fields.
+_DECLARATIONS = (
+    "state",
+    "line_state",
+    "scalars",
+    "starts_as_param",
+    "holds",
+    "counts_steps",
+    "restarts_with_new_state",
+)
+
 
 class RuleOptimizer(FusedOptimizer):
     """An optimizer that runs a `fusedopt.Rule` which you have written.
@@ -86,6 +97,11 @@ def _check_rule(rule: Rule) -> None:
     # Rules that compare equal share their kernels, and only dataclass fields are compared. Two
     # rules that differed in another attribute would silently run the same kernel.
     declared = {field.name for field in dataclasses.fields(rule)} | set(dir(Rule))
+    for field in dataclasses.fields(rule):
+        if hasattr(Rule, field.name) and field.name not in _DECLARATIONS:
+            raise RuleError(
+                f"the field {field.name!r} hides Rule.{field.name}: choose another name"
+            )
     if loose := sorted(vars(rule).keys() - declared):
         raise RuleError(
             f"the rule has the attribute {loose[0]!r}: pass it as an option and read "

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,7 @@ from fusedopt.backends.interface import Entry, Kind, Region, Step
 from fusedopt.backends.table import skip_flag_of
 from fusedopt.distributed import owners
 from fusedopt.distributed.dtensors import Cut
+from fusedopt.lang import Rule
 
 #: Parameters are divided into batches of at most this many elements; a larger tensor is a batch by
 #: itself. The batches run one after another in the same scratch memory, so this bounds its size.
@@ -94,9 +95,7 @@ def transform(stacks: Sequence[Stack], step: Step) -> None:
         # After a failed vote, a process repeats the collectives only so that the others do not
         # hang. Such a step has no options, and nothing to transform.
         if step.options and not is_skipped:
-            function = partial(
-                first.kind.program.rule.transform, options=step.options.of_group(first.group)
-            )
+            function = partial(_call, first.kind.program.rule, step.options.of_group(first.group))
         if math.prod(first.shard.whole_shape):
             job = owners.Job(region.view(step), first.shard.whole_shape, _cost(first), function)
             jobs.setdefault(cuts_of(first.kind), []).append(job)
@@ -108,6 +107,14 @@ def _cost(entry: Entry) -> int:
     """The work of multiplying each matrix by its transpose, along its longer side."""
     rows, *columns = entry.shard.whole_shape[entry.kind.program.rule.batch_axes :]
     return math.prod(entry.shard.whole_shape) * min(rows, math.prod(columns))
+
+
+def _call(rule: Rule, options: Mapping[str, Any], tensors: torch.Tensor) -> None:
+    # It is natural to return the result, as most functions of torch do.
+    result = rule.transform(tensors, options)
+    if result is not None and result is not tensors:
+        # The result may be a view of `tensors`, such as their transposes.
+        tensors.copy_(result.clone())
 
 
 def _leave(tensors: torch.Tensor) -> None:

@@ -289,7 +289,8 @@ def _check_lines(param: Tensor, program: Program, name: str) -> None:
     if program.transforms and param.ndim < 2:
         raise ValueError(
             f"{name} has the shape {list(param.shape)}, and {program.rule.name.title()} takes "
-            "matrices. FSDP1 and ZeRO flatten parameters, and FSDP2 does not"
+            "matrices. FSDP1 and ZeRO flatten parameters, and FSDP2 does not. In a rule of your "
+            "own, for_rank can choose another rule for vectors"
         )
     for lines in program.lines:
         if param.ndim < lines.least_rank:

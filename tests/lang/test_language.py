@@ -1,7 +1,9 @@
 """The rule language and its printers."""
 
+import dataclasses
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,9 +18,11 @@ from fusedopt.lang import (
     maximum,
     minimum,
     norm,
+    power,
     powi,
     sqrt,
     total,
+    transformed,
     where,
 )
 from fusedopt.lang.extents import ELEMENTS
@@ -103,6 +107,10 @@ def through_a_variable(x, o):
         (lambda x, o: 1 if o.nesterov else 0, "compiled as a variant"),
         (lambda x, o: exp(x.grad), "per-tensor values"),
         (lambda x, o: log(2.0), "math.log"),
+        (lambda x, o: powi(o.lr, -1), r"write power\(base, -1\)"),
+        (lambda x, o: powi(o.lr, 0.5), "a whole exponent"),
+        (lambda x, o: norm(x.grad, 0), "ROWS, COLUMNS or axis"),
+        (lambda x, o: x.grad * transformed(x.grad), "yield transformed"),
         (across_a_yield, "compute it again"),
         (through_a_variable, r"write x.m \*= 0.9"),
     ],
@@ -194,3 +202,35 @@ def test_brackets_constants_and_conditions_are_printed_faithfully(uncompiled):
     assert param.tolist() == [-2.0, 1.75, -27.0]
     assert state["s"].item() == 2.1
     assert_same_bits(state["m"], torch.full((3,), -0.0))
+
+
+def test_constant_exponents_and_numpy_numbers(uncompiled):
+    def update(x, o):
+        x.param -= np.float64(3) * x.grad * power(o.lr, -2)
+
+    param, _ = step_once(uncompiled, update, [0.0], [1.0])
+    assert param.item() == -12
+
+
+def test_a_transform_may_return_its_result(uncompiled):
+    class Transposing(Rule):
+        def update(self, x, o):
+            direction = yield transformed(x.grad)
+            x.param -= o.lr * direction
+
+        def transform(self, stack, _):
+            return stack.float().mT
+
+    param = torch.zeros(2, 2)
+    param.grad = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    fusedopt.RuleOptimizer([param], Transposing(), 1.0, backend=uncompiled.backend).step()
+    assert_same_bits(param, -param.grad.T)
+
+
+def test_a_field_cannot_hide_a_method():
+    @dataclasses.dataclass(frozen=True)
+    class Clipping(Rule):
+        clip: bool = True
+
+    with pytest.raises(RuleError, match=r"hides Rule\.clip"):
+        fusedopt.RuleOptimizer([torch.ones(1)], Clipping(), 1.0)

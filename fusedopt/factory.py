@@ -49,49 +49,64 @@ def muon_groups(
     """The groups for `Muon`, with the parameters' names. A group that would be empty is left out.
 
     Hidden matrices and convolutions take Muon. Embeddings and the output head take AdamW, and so
-    do biases and norms, without decay. The head is `model.get_output_embeddings()`, or else the
-    last `Linear`.
+    do biases and norms, without decay. The head is `model.get_output_embeddings()` and any
+    module outside the numbered layers with a name such as "head" or "classifier". If the model has
+    neither, the head is the last `Linear`.
 
     Args:
         adamw: patterns of further parameters' names that take AdamW, such as "*.router.weight".
     """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"muon_groups takes the model itself, not a {type(model).__name__}")
     named = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    chosen = set(map(id, _embeddings_and_head(model)))
+    not_hidden = {*_embeddings(model), *_parameters_of(_heads(model))}
     for pattern in [adamw] if isinstance(adamw, str) else adamw:
         if not (matches := fnmatch.filter(named, pattern)):
             raise ValueError(f"no trainable parameter has a name like {pattern!r}")
-        chosen.update(id(named[name]) for name in matches)
-    undecayed = set(map(id, weight_decay_groups(model, weight_decay)[1]["params"]))
+        not_hidden.update(named[name] for name in matches)
+    biases_and_norms = set(weight_decay_groups(model, weight_decay)[1]["params"])
     in_one_dimension = (torch.nn.Conv1d, torch.nn.ConvTranspose1d)
-    flattened = {id(m.weight) for m in model.modules() if isinstance(m, in_one_dimension)}
+    conv1d = _parameters_of(m for m in model.modules() if isinstance(m, in_one_dimension))
 
-    groups: dict[tuple[bool, bool, bool], dict[str, Any]] = {}
+    groups: dict[str, dict[str, Any]] = {
+        "matrices": {"use_muon": True, "weight_decay": weight_decay},
+        "conv1d": {"use_muon": True, "weight_decay": weight_decay, "flatten": True},
+        "others": {"use_muon": False, "weight_decay": weight_decay},
+        "undecayed": {"use_muon": False, "weight_decay": 0.0},
+    }
     for name, param in named.items():
-        is_matrix = sum(size > 1 for size in param.shape) >= 2
-        decays = id(param) not in undecayed
-        use_muon = is_matrix and decays and id(param) not in chosen
-        flatten = use_muon and id(param) in flattened
-        options = {"use_muon": use_muon, "weight_decay": weight_decay if decays else 0.0}
-        empty = {"params": [], **options, **({"flatten": True} if flatten else {})}
-        groups.setdefault((not use_muon, flatten, not decays), empty)["params"].append(
-            (name, param)
-        )
-    return [groups[key] for key in sorted(groups)]
+        if param in biases_and_norms:
+            kind = "undecayed"
+        elif param in not_hidden or sum(size > 1 for size in param.shape) < 2:
+            kind = "others"
+        else:
+            kind = "conv1d" if param in conv1d else "matrices"
+        groups[kind].setdefault("params", []).append((name, param))
+    return [group for group in groups.values() if "params" in group]
 
 
-def _embeddings_and_head(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+def _parameters_of(modules: Iterable[torch.nn.Module]) -> set[torch.nn.Parameter]:
+    return {param for module in modules for param in module.parameters()}
+
+
+def _embeddings(model: torch.nn.Module) -> set[torch.nn.Parameter]:
     tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-    modules: list[Any] = [module for module in model.modules() if isinstance(module, tables)]
+    found = _parameters_of(module for module in model.modules() if isinstance(module, tables))
+    # Positions, class tokens and an embedding's adapters are bare parameters, known by name alone.
+    by_name = re.compile(r"lora_embedding_|(embed\w*|(^|[._])(emb|pos|positions?|tokens?)(_\w*)?)$")
+    return found | {param for name, param in model.named_parameters() if by_name.search(name)}
+
+
+def _heads(model: torch.nn.Module) -> list[torch.nn.Module]:
     # A wrapper such as DDP does not pass this method on, so any module may have it.
-    heads = (getattr(m, "get_output_embeddings", lambda: None)() for m in model.modules())
-    linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    modules += [head] if (head := next((h for h in heads if h is not None), None)) else linears[-1:]
-    found = [param for module in modules for param in module.parameters()]
-    # Positions and class tokens are often bare parameters, which only their names give away.
-    by_name = re.compile(r"embed|(^|_)(emb|pos|positions?|tokens?)($|_)")
-    return found + [
-        p for name, p in model.named_parameters() if by_name.search(name.rpartition(".")[2])
-    ]
+    modules: list[Any] = list(model.modules())
+    heads = [m.get_output_embeddings() for m in modules if hasattr(m, "get_output_embeddings")]
+    # A name with a number in it belongs to one of the repeated layers.
+    by_name = re.compile(r"(\D*\.)?([a-z]+_)?(head|classifier|score|fc|output)(_[a-z]+)?")
+    heads += [module for name, module in model.named_modules() if by_name.fullmatch(name)]
+    if heads:
+        return [head for head in heads if head is not None]
+    return [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1:]
 
 
 def _is_norm(module: torch.nn.Module) -> bool:

@@ -35,6 +35,7 @@ from fusedopt.optim import checks, newton_schulz
 from fusedopt.optim.adam import AdamRule
 from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import moving_average
+from fusedopt.state.blocks import names_in
 from fusedopt.state.types import Group, parameter_name
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
@@ -66,10 +67,11 @@ class MuonRule(Rule):
             return where(o.nesterov, moving_average(momentum, x.grad, o.momentum), momentum)
 
         x.momentum_buffer = moving_average(x.momentum_buffer, x.grad, o.momentum)
-        size = yield norm(direction(), axis(0)) if self.stacked else norm(direction())
+        size = yield (norm(direction(), axis(0)) if self.stacked else norm(direction()))
 
         orthogonal = yield transformed(direction() / maximum(size, o.least_norm))
 
+        # The length of a row is the number of columns, and the other way round.
         columns = x.length(ROWS if self.stacked else axis(0))
         rows = x.length(COLUMNS) if self.stacked else x.length() / columns
         aspect = where(o.is_unclamped, rows / columns, maximum(rows / columns, 1))
@@ -113,7 +115,7 @@ class Muon(FusedOptimizer):
         momentum: how much of the gradients' average each step keeps.
         nesterov: mix this step's gradient into the average once more.
         ns_coefficients: the (a, b, c) of every Newton-Schulz step, or a list of such triples.
-        eps: the least norm by which a matrix is divided before those steps.
+        eps: before those steps, each matrix is divided by the larger of its norm and this.
         ns_steps: how many such steps there are.
         adjust_lr_fn: the factor on a matrix's rate. None and "original" give
             sqrt(max(1, rows / columns)), and "spectral_unclamped" leaves out the max.
@@ -184,6 +186,7 @@ class Muon(FusedOptimizer):
         return AdamRule()
 
     def _rule_options(self, group: Group) -> dict[str, Any]:
+        # One dict serves both rules, and AdamW's reads the names `betas` and `eps`.
         return super()._rule_options(group | {"betas": group["adamw_betas"]}) | {
             "least_norm": group["eps"],
             "matches_adamw": group["adjust_lr_fn"] == "match_rms_adamw",
@@ -202,13 +205,29 @@ class Muon(FusedOptimizer):
 
     def _check_keys(self, group: Group) -> None:
         super()._check_keys(group)
-        # Other libraries take AdamW's options under these two names.
-        sets_eps = group.get("use_muon") is False and group.get("eps") not in (
+        # Other libraries take AdamW's options under these names. A new group does not have the
+        # defaults yet, so an `eps` without an `adamw_eps` is the user's own.
+        has_own_eps = "adamw_eps" not in group and group.get("eps") not in (
             None,
             self.defaults["eps"],
         )
-        if "betas" in group or (sets_eps and "adamw_eps" not in group):
-            raise ValueError("a group of Muon takes AdamW's options as adamw_betas and adamw_eps")
+        takes_adamw = not group.get("use_muon", self.defaults["use_muon"])
+        if group.keys() & {"betas", "adamw_lr", "adamw_wd"} or (takes_adamw and has_own_eps):
+            raise ValueError(
+                "in a group of Muon, AdamW takes lr, weight_decay, adamw_betas and adamw_eps"
+            )
+
+    def _read_group(self, group: Group) -> tuple[Rule, dict[str, Any]]:
+        rule, options = super()._read_group(group)
+        states = (self.state.get(param, {}) for param in group["params"])
+        if isinstance(rule, AdamRule) and any(
+            "momentum_buffer" in names_in(s, MuonRule.state) for s in states
+        ):
+            raise ValueError(
+                "use_muon was switched off in mid-run, and AdamW would start with Muon's step "
+                "count; delete optimizer.state[p] for the parameters of that group"
+            )
+        return rule, options
 
     def _check_parameters(self, group: Group, index: int) -> None:
         super()._check_parameters(group, index)

@@ -49,18 +49,24 @@ def _on_gram(x: Tensor, schedule: Schedule) -> Tensor:
     Rounding gives that matrix negative eigenvalues, which each step enlarges. So it is computed
     afresh after two steps, and then after every three.
     """
-    for end in range(2, len(schedule) + 3, 3):
-        steps, gram, product = schedule[max(0, end - 3) : end], x @ x.mT, None
-        for number, (a, b, c) in enumerate(steps, 1):
-            # A step multiplies x by a I + rest. The products add the two, in higher precision.
-            rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-            if product is None:
-                product = rest.clone()
-                product.diagonal(dim1=1, dim2=2).add_(a)
-            else:
-                product = torch.baddbmm(product, rest, product, beta=a)
-            if number < len(steps):
-                half = torch.baddbmm(gram, gram, rest, beta=a)
-                gram = torch.baddbmm(half, rest, half, beta=a)
-        x = x if product is None else product @ x
+    for steps in filter(
+        None, [schedule[:2], *(schedule[i : i + 3] for i in range(2, len(schedule), 3))]
+    ):
+        x = _product_of(steps, x @ x.mT) @ x
     return x
+
+
+def _product_of(steps: Schedule, gram: Tensor) -> Tensor:
+    """The matrix by which these steps together multiply x, whose Gram matrix is given."""
+    for number, (a, b, c) in enumerate(steps):
+        # A step multiplies x by a I + rest. The products add the two, in higher precision.
+        rest = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        if number == 0:
+            product = rest.clone()
+            product.diagonal(dim1=1, dim2=2).add_(a)
+        else:
+            product = torch.baddbmm(product, rest, product, beta=a)
+        if number + 1 < len(steps):
+            half = torch.baddbmm(gram, gram, rest, beta=a)
+            gram = torch.baddbmm(half, rest, half, beta=a)
+    return product

@@ -1,5 +1,6 @@
 """Muon with its matrix products. The shared tests run it without them, as devices differ there."""
 
+import copy
 import math
 
 import numpy as np
@@ -181,6 +182,8 @@ def test_coefficients_from_numpy_and_yaml():
         (dict(ns_coefficients=(1.0, 2.0)), "ns_coefficients must be a sequence of 3"),
         (dict(adjust_lr_fn="rms"), "adjust_lr_fn must be one of"),
         (dict(use_muon=False, betas=(0.9, 0.95)), "adamw_betas"),
+        (dict(use_muon=None, eps=1e-10), "adamw_eps"),
+        (dict(adamw_lr=0.1), "AdamW takes lr"),
         (dict(use_muon=False, eps=1e-10), "adamw_eps"),
     ],
 )
@@ -220,6 +223,31 @@ def test_muon_groups():
     ]
     with pytest.raises(ValueError, match="no trainable parameter has a name like 'gate'"):
         fusedopt.muon_groups(model, 0.3, "gate")
+
+
+def test_muon_groups_on_heads_and_parametrised_convolutions():
+    def taking_muon(**modules):
+        groups = fusedopt.muon_groups(nn.ModuleDict(modules), 0.1)
+        return [(n, g.get("flatten")) for g in groups if g["use_muon"] for n, _ in g["params"]]
+
+    layers = nn.Sequential(nn.ModuleDict(dict(fc=nn.Linear(4, 4))))
+    hidden = [("layers.0.fc.weight", None)]
+    assert taking_muon(layers=layers, head=nn.Identity()) == hidden
+    assert taking_muon(layers=layers, head=nn.Linear(4, 4), head_dist=nn.Linear(4, 4)) == hidden
+    assert taking_muon(layers=layers, classifier=nn.Sequential(nn.Conv2d(4, 4, 1))) == hidden
+    normed = nn.utils.parametrizations.spectral_norm(nn.Conv1d(4, 4, 3))
+    before = copy.deepcopy(normed.state_dict())
+    assert taking_muon(conv=normed) == [("conv.parametrizations.weight.original", True)]
+    assert all(torch.equal(value, before[key]) for key, value in normed.state_dict().items())
+
+
+def test_switching_to_adamw_in_mid_run_is_refused():
+    run = muon().train([1])
+    run.optimizer.param_groups[0]["use_muon"] = False
+    with pytest.raises(ValueError, match="switched off in mid-run"):
+        run.train([2])
+    run.optimizer.state.clear()
+    run.train([2])
 
 
 def test_work_is_shared_out_evenly():

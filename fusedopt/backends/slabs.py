@@ -66,9 +66,11 @@ class Slabbing(Enum):
         if self is Slabbing.TALL:
             # The number of tiles is a power of two, so that a chunk of rows is a whole number of
             # slabs.
-            return Slabs(TILE_ROWS, columns, 1 << (SLAB // (TILE_ROWS * columns)).bit_length() - 1)
+            return Slabs(
+                TILE_ROWS, columns, 1 << ((SLAB // (TILE_ROWS * columns)).bit_length() - 1)
+            )
         fit = SLAB // (rows * columns)
-        return Slabs(rows, columns, fit - fit % _ALIGNMENT or fit)
+        return Slabs(rows, columns, (fit - fit % _ALIGNMENT) or fit)
 
 
 class Slabs(NamedTuple):

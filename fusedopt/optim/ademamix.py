@@ -32,9 +32,11 @@ class AdemamixRule(Rule):
 
     @property
     def state(self) -> tuple[str, ...]:
-        return (*["exp_avg_fast"] * (not self.slow_only), "exp_avg_slow", "exp_avg_sq")
+        fast = () if self.slow_only else ("exp_avg_fast",)
+        return (*fast, "exp_avg_slow", "exp_avg_sq")
 
     def update(self, x: Parameter, o: Options) -> None:
+        # With no warm-up these divide by 0, but `where` then takes its other side.
         alpha = where(x.step < o.alpha_warmup, x.step / o.alpha_warmup * o.alpha, o.alpha)
         warming_beta3 = _beta_between(o.beta1, o.beta3, x.step / o.beta3_warmup)
         beta3 = where(x.step < o.beta3_warmup, warming_beta3, o.beta3)

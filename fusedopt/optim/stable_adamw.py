@@ -47,6 +47,7 @@ class StableAdamwRule(Rule):
         lr = o.lr / maximum(sqrt(surprise), 1)
         shrink = 1 - where(o.decouple_lr, lr / o.max_lr, lr) * o.weight_decay
         x.exp_avg = m = moving_average(x.exp_avg, x.grad, beta1)
+        # No value outlives a `yield`, so the second pass computes this again, and stores it.
         x.exp_avg_sq = v = moving_square(x.exp_avg_sq, x.grad, beta2)
         x.param = shrink * x.param - lr * m / (sqrt(v) + o.eps)
 

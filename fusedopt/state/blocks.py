@@ -89,9 +89,10 @@ def encode(values: Tensor, contents: Contents, noise: Tensor | int) -> tuple[Ten
     exponents = torch.where(tops < 255, (tops - OCTAVES_BELOW[contents]).clamp(min=0), NOT_FINITE)
     base = exponents << 23
     if contents is SIGNED:
+        # With the base added, small values share its exponent, and so get evenly spaced codes.
         magnitudes = magnitudes + _floats(base)
     distances = (_patterns(magnitudes) - base).clamp(min=0).flatten()[:count]
-    codes = (distances + (noise >> 32 - dropped)) >> dropped
+    codes = (distances + (noise >> (32 - dropped))) >> dropped
     if contents is SIGNED:
         codes |= values.signbit() * 0x80
     codes = torch.where(exponents == NOT_FINITE, 0, _in_blocks(codes)).flatten()[:count]
@@ -113,6 +114,7 @@ def decode(codes: Tensor, exponents: Tensor, contents: Contents) -> Tensor:
 def narrow(values: Tensor, contents: Contents, codes: Tensor, exponents: Tensor) -> None:
     """Round `values`, of any float dtype and on any device, to the nearest codes."""
     for piece, own_codes, own_exponents in _pieces(values.reshape(-1), codes, exponents):
+        # Noise that is halfway through its range rounds to nearest.
         encoded = encode(piece.to(codes.device, torch.float32), contents, 2**31)
         own_codes.copy_(encoded[0])
         own_exponents.copy_(encoded[1])

@@ -154,3 +154,8 @@ def test_sm3_beyond_five_axes_says_that_it_takes_the_reference():
     optimizer.step()
     assert optimizer.backends_used == {"reference"}
     assert optimizer.state[param]["accumulator_5"].flatten().tolist() == [1, 1]
+
+
+def test_centred_rmsprop_warns_of_bf16_state():
+    with pytest.warns(UserWarning, match="round below zero"):
+        fusedopt.RMSprop([torch.ones(2)], centered=True, state_dtype=torch.bfloat16)

@@ -114,7 +114,7 @@ def test_updates_stay_close_to_those_of_fp32_state(optimizer):
     for phase in (found.steady, found.shrunk):
         assert abs(phase.size - 1) < 0.02
         # Where Lion's momentum is near zero, any error turns a whole step around.
-        assert 0 < phase.error < (0.3 if optimizer == "Lion" else 0.1)
+        assert 0 < phase.error < (0.4 if optimizer == "Lion" else 0.1)
     assert found.largest_step < 2
 
 

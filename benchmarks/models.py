@@ -51,6 +51,8 @@ THIN: dict[str, Shapes] = {
     "thin-Nx2x2": [(10**6, 2, 2)],
 }
 
+# The first two matrices are the embeddings.
+_GPT2_HIDDEN: Shapes = [shape for shape in _gpt2()[2:] if len(shape) == 2]
 _SMALL_MATRICES: Shapes = [(64, 64), (128, 64), (64, 256), (128, 128)]
 
 MODELS: dict[str, Shapes] = {
@@ -60,8 +62,8 @@ MODELS: dict[str, Shapes] = {
     "llama-2-layers": _llama_7b_layers(2),
     "lora": [(8, 768)] * 512,
     "small-matrices": _SMALL_MATRICES * 40,
-    "gpt2-matrices": [shape for shape in _gpt2() if len(shape) == 2][2:],
-    "gpt2-layer": [shape for shape in _gpt2() if len(shape) == 2][2:6],
+    "gpt2-matrices": _GPT2_HIDDEN,
+    "gpt2-layer": _GPT2_HIDDEN[:4],
     "tiny-1": [(16,)],
     "tiny-200": [(16,)] * 200,
     "tiny-500": [(16,)] * 500,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 import sys
 from collections.abc import Iterator
 from typing import Any

@@ -97,7 +97,7 @@ def _embeddings(model: torch.nn.Module) -> set[torch.nn.Parameter]:
     return found | {param for name, param in model.named_parameters() if by_name.search(name)}
 
 
-def _heads(model: torch.nn.Module) -> list[torch.nn.Module]:
+def _heads(model: torch.nn.Module) -> Iterable[torch.nn.Module]:
     # A wrapper such as DDP does not pass this method on, so any module may have it.
     modules: list[Any] = list(model.modules())
     heads = [m.get_output_embeddings() for m in modules if hasattr(m, "get_output_embeddings")]

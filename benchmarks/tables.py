@@ -43,7 +43,10 @@ def provenance(run: Run) -> str:
             notes.setdefault("Left out of some or all cases", {})[row.contender] = None
         elif row.not_run not in (None, NOT_INSTALLED):
             notes.setdefault(f"{row.contender} ({row.not_run})", {})[f"`{row.case}`"] = None
-    lines += [f"- {note}: {', '.join(subjects)}." for note, subjects in notes.items()]
+    for note, subjects in notes.items():
+        is_long = len(subjects) > 12
+        listed = f"{len(subjects)} cases, which the JSON marks" if is_long else ", ".join(subjects)
+        lines.append(f"- {note}: {listed}.")
     tried = {row.case for row in run.rows}
     if untried := [f"`{case.name}`" for case in chosen_by(["*"]) if case.name not in tried]:
         lines.append(f"- Not measured: {', '.join(untried)}.")

@@ -33,7 +33,9 @@ def test_example(code, tmp_path, monkeypatch):
         imported(package)
     if code.startswith("# torchrun"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        (tmp_path / "example.py").write_text(f"{code}\nassert optimizer.state\n")
+        # On a busy machine, one of gloo's threads can abort while Python shuts down.
+        ending = "assert optimizer.state\nimport os\nos._exit(0)\n"
+        (tmp_path / "example.py").write_text(code + ending)
         python("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "example.py")
         return
     # A dataclass looks its module up by name.

@@ -55,6 +55,14 @@ def test_vectors_with_a_short_last_block(engine, name, offset):
     check(engine, name, [(0,), *shapes], 2, storage="bf16-stochastic-8bit", offset=offset)
 
 
+def test_lanes_past_a_short_last_block_leave_it_alone(engine):
+    """With no eps, those lanes compute 0 / 0. Most rules compute a harmless 0 there."""
+    shapes, options = [(13,)], dict(eps=0.0, momentum=0.5, storage="fp32-8bit")
+    run = assert_parity(engine, "RMSprop", normal(shapes, 0), [normal(shapes, 1)], **options)
+    assert all(has_codes(run))
+    assert run.optimizer.state_value(run.params[0], "momentum_buffer").isfinite().all()
+
+
 @pytest.mark.everywhere
 @pytest.mark.parametrize("name", TILED)
 def test_tiles(engine, name):

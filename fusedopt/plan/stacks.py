@@ -55,11 +55,11 @@ def in_turns(kind: Kind, members: Members) -> Iterator[Members]:
     for entry, index in sorted(zip(*members, strict=True), key=lambda pair: _key(pair[0])):
         # Sizes come from whole shapes, and not from shards, so that all ranks form the same
         # batches.
-        if (size := size + (numel := math.prod(entry.shard.whole_shape))) > MOST_ELEMENTS and turns[
-            -1
-        ]:
+        numel = math.prod(entry.shard.whole_shape)
+        if turns[-1] and size + numel > MOST_ELEMENTS:
             turns.append([])
-            size = numel
+            size = 0
+        size += numel
         turns[-1].append((index, entry))
     for turn in map(sorted, turns):
         yield [entry for _, entry in turn], [index for index, _ in turn]

@@ -60,6 +60,7 @@ nav:
       - writing-a-rule.md
   - Reference:
       - optimizers.md
+      - kernel-cache.md
       - 8-bit-state.md
       - migration.md
       - megatron.md
@@ -77,3 +78,5 @@ nav:
   - The project:
       - architecture.md
       - contributing.md
+      - simulated-gpu.md
+      - checking-a-gpu.md

@@ -1,6 +1,6 @@
-"""Builds the native modules with CMake and Ninja. The metadata is in pyproject.toml.
+"""Builds the native module and the shipped libraries with CMake and Ninja.
 
-docs/installation.md lists the environment variables that it reads.
+The metadata is in pyproject.toml, and docs/installation.md lists the environment variables.
 """
 
 import contextlib
@@ -61,12 +61,12 @@ def require_compiler() -> None:
         )
 
 
-def warn_of_no_cuda() -> None:
+def warn_of_no_kernels() -> None:
     """pip hides a build's output unless it is given -v, so this also goes to the terminal."""
     notice = (
-        "fusedopt is built without its CUDA kernels, so GPUs will use Triton 3.6 or newer. With "
-        "torch 2.6 to 2.9, Triton is too old, and a GPU runs the SLOW reference: upgrade torch, or "
-        "install again with nvcc in PATH. `python -m fusedopt info` shows what will run."
+        "fusedopt is built without its CPU and CUDA back ends, so GPUs will use Triton 3.6 or "
+        "newer. With torch 2.6 to 2.9, Triton is too old, and a GPU runs the SLOW reference, as a "
+        "CPU does. `python -m fusedopt info` shows what will run."
     )
     print(notice, file=sys.stderr)
     with contextlib.suppress(OSError), open("/dev/tty", "w") as terminal:
@@ -74,7 +74,7 @@ def warn_of_no_cuda() -> None:
 
 
 class CMakeBuild(build_ext):
-    """Builds every module in one CMake run. Whether there is a CUDA module is up to CMake."""
+    """Builds everything in one CMake run. Whether there are CUDA libraries is up to CMake."""
 
     def build_extensions(self) -> None:
         require_compiler()
@@ -88,8 +88,7 @@ class CMakeBuild(build_ext):
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
             f"-DFUSEDOPT_CUDA={setting('FUSEDOPT_CUDA', 'AUTO', 'ON', 'OFF')}",
-            # nvcc's threads would come on top of Ninja's jobs.
-            f"-DFUSEDOPT_NVCC_THREADS={1 if jobs else 0}",
+            f"-DFUSEDOPT_RULES={RULES}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         # Objects are reused only if nothing else has changed. Under pip's build isolation, the
@@ -103,22 +102,24 @@ class CMakeBuild(build_ext):
         subprocess.run(configure, check=True)
         stamp.write_text(key)
         subprocess.run([cmake, "--build", str(build), *(["-j", jobs] if jobs else [])], check=True)
-        # A module left by an earlier build must not pass for part of this one.
-        for extension in self.extensions:
-            for directory in (package.parent, *[ROOT] * self.editable_mode):
-                (directory / self.get_ext_filename(extension.name)).unlink(missing_ok=True)
-        subprocess.run([cmake, "--install", str(build), "--prefix", str(package)], check=True)
-        if not any(package.glob("_cuda*")):
-            warn_of_no_cuda()
+        install = [cmake, "--install", str(build), "--prefix"]
+        # Libraries left by an earlier build must not pass for part of this one.
+        for folder in (package, *[ROOT / "fusedopt"] * self.editable_mode):
+            for name in ("libraries", "csrc"):
+                shutil.rmtree(folder / name, ignore_errors=True)
+            subprocess.run([*install, str(folder)], check=True)
+        # An editable installation reads the headers where they are.
+        if not self.editable_mode:
+            subprocess.run([*install, str(package), "--component", "headers"], check=True)
 
 
-MODULES = [
-    Extension("fusedopt._snapshot", []),
-    Extension("fusedopt._cpu", []),
-    Extension("fusedopt._cuda", [], optional=True),
-]
-
+RULES = os.environ.get("FUSEDOPT_RULES") or "core"
 IS_NATIVE = setting("FUSEDOPT_NATIVE", "ON", "OFF") == "ON"
 if not IS_NATIVE and {"bdist_wheel", "editable_wheel"}.intersection(sys.argv):
-    warn_of_no_cuda()
-setup(ext_modules=MODULES if IS_NATIVE else [], cmdclass={"build_ext": CMakeBuild})
+    warn_of_no_kernels()
+setup(
+    ext_modules=[Extension("fusedopt._native", [])] * IS_NATIVE,
+    cmdclass={"build_ext": CMakeBuild},
+    # Only the core's C++ is in the repository. Any other rule has to be traced, which takes torch.
+    setup_requires=[] if RULES.lower() == "core" else ["torch>=2.6", "wrapt>=1.15"],
+)

@@ -17,13 +17,14 @@ from typing import NoReturn
 
 import torch
 
-from benchmarks import charts, report, results
+from benchmarks import charts, report, results, shrinking
 from benchmarks.cases import CASES, CLIPPING, TRAINING, Case, chosen_by
 from benchmarks.contender import LEFT_OUT, FaultError, failure_message, is_usable
 from benchmarks.measure import measure
-from benchmarks.peers import contenders
+from benchmarks.peers import contenders, native_backend
 from benchmarks.results import Row
 from benchmarks.training import measure_training
+from fusedopt.backends import selection
 
 # Parameters, gradients, two copies of the state while a peer starts, and its temporaries.
 _BYTES_AN_ELEMENT = 40
@@ -89,6 +90,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "--resume", action="store_true", help="keep the cases that the folder has, and add the rest"
     )
     parser.add_argument("--commit", help="the commit to record, if this is not a git checkout")
+    shrinking.add_option(parser)
     arguments = parser.parse_args(argv)
     for pattern in arguments.patterns:
         if not chosen_by([pattern]):
@@ -101,7 +103,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def main(argv: list[str]) -> None:
     arguments = parse(argv)
     device = torch.device(arguments.device)
-    run, stem = results.new_run(device, arguments.commit), arguments.out / device.type
+    if isinstance(reason := selection.availability(native_backend(device), device), str):
+        sys.exit(f"fusedopt's kernels cannot run on {device}, so nothing is timed: {reason}.")
+    if arguments.shrunk:
+        shrinking.shrink_models()
+    run = results.new_run(device, arguments.commit, arguments.shrunk)
+    stem = arguments.out / device.type
     if arguments.resume and stem.with_suffix(".json").exists():
         try:
             run = results.merged([results.load(stem.with_suffix(".json")), run])
@@ -109,6 +116,8 @@ def main(argv: list[str]) -> None:
             sys.exit(f"Cannot resume: {error}.")
 
     print(run.description, report.HEADER, sep="\n\n")
+    # A run that is cut short draws no chart, and an older one must not pass for its own.
+    stem.with_suffix(".png").unlink(missing_ok=True)
     done, start = {row.case for row in run.rows if row.contender == "fusedopt"}, time.monotonic()
     for case in (case for case in chosen_by(arguments.patterns) if case.name not in done):
         # A case that is not done has rows only for the contenders that faulted before a restart.

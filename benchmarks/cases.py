@@ -46,11 +46,26 @@ TRAINING = ("training", "in-backward")
 IN_GROUPS = ("groups", "groups-new-lr")
 #: The conditions with 8-bit state: beside bf16 weights, and beside fp32 weights.
 EIGHT_BIT = ("8bit", "8bit-fp32")
+_NO_MASTER, _CODES = dict(master_weights=False), dict(state_dtype="8bit")
+#: What the condition "formats" times beside fp32: by title, the weights' dtype and our keywords.
+FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
+    "fp32 weights, 8-bit state": (torch.float32, _CODES),
+    "bf16 weights, masters, fp32 state": (torch.bfloat16, {}),
+    "bf16 weights, split masters, fp32 state": (torch.bfloat16, dict(master_weights="split")),
+    "bf16 weights, masters, bf16 state": (torch.bfloat16, dict(state_dtype=torch.bfloat16)),
+    "bf16 weights, masters, 8-bit state": (torch.bfloat16, _CODES),
+    "bf16 weights, fp32 state": (torch.bfloat16, _NO_MASTER),
+    "bf16 weights, bf16 state": (torch.bfloat16, dict(_NO_MASTER, state_dtype=torch.bfloat16)),
+    "bf16 weights, 8-bit state": (torch.bfloat16, _NO_MASTER | _CODES),
+    "fp16 weights, masters, fp32 state": (torch.float16, {}),
+    "fp16 weights, masters, 8-bit state": (torch.float16, _CODES),
+    "fp16 weights, 8-bit state": (torch.float16, _NO_MASTER | _CODES),
+}
 #: The keywords that fusedopt takes in each condition. Its peers get none of them.
 OUR_KEYWORDS: dict[str, dict[str, Any]] = {
     **{condition: dict(max_grad_norm=MAX_GRAD_NORM) for condition in CLIPPING},
-    "stochastic": dict(master_weights=False, stochastic_rounding=True, state_dtype=torch.bfloat16),
-    "8bit": dict(master_weights=False, stochastic_rounding=True, state_dtype="8bit"),
+    "stochastic": dict(master_weights=False, state_dtype=torch.bfloat16),
+    "8bit": dict(master_weights=False, state_dtype="8bit"),
     "8bit-fp32": dict(state_dtype="8bit"),
 }
 
@@ -99,7 +114,7 @@ class Case(NamedTuple):
         return [{"params": [p], "lr": 1e-4 * 0.99**depth} for depth, p in enumerate(params)]
 
     def before_step(self, params: list[Tensor], state: list[Tensor], groups: list[Any]) -> None:
-        """This is not timed. `groups` are those of all the contenders."""
+        """This is not timed. The contenders share `state`, and `groups` has all of theirs."""
         if self.condition == "groups-new-lr":
             for group in groups:
                 group["lr"] *= 0.9999
@@ -107,6 +122,9 @@ class Case(NamedTuple):
             for param in params:
                 assert param.grad is not None
                 param.grad = param.grad.clone()
+        if self.condition == "moved-state":
+            for tensor in state:
+                tensor.data = tensor.data.clone()
         if self.condition == "some-grads":
             for param in params:
                 param.grad = None if random.random() < 0.1 else torch.full_like(param, 1e-3)
@@ -148,6 +166,19 @@ def chosen_by(patterns: list[str]) -> list[Case]:
     return list(dict.fromkeys(matches))
 
 
+#: The cases of the README's table, with their titles there.
+HEADLINE = {
+    "Adam/gpt2/fp32": "Adam",
+    "AdamW/gpt2/fp32": "AdamW",
+    "AdamW/gpt2/mixed": "AdamW in bf16, with masters and clipping",
+    "AdamW/gpt2/mixed-fp16": "AdamW in fp16, with masters and clipping",
+    "AdamW/gpt2/8bit": "AdamW in bf16, with 8-bit state (torch in fp32)",
+    "Lamb/gpt2/fp32": "Lamb",
+    "Adan/gpt2/fp32": "Adan",
+    "LARS/gpt2/fp32": "LARS",
+    "AdamW/gpt2/training": "A whole training step with AdamW",
+}
+
 #: No wildcard chooses these cases, because torch.compile takes minutes over each.
 BY_NAME_ONLY = [Case("AdamW", "gpt2", "compiled")]
 
@@ -157,6 +188,7 @@ _LISTED = [
     *(Case(optimizer, "gpt2") for optimizer in CORE),
     *(Case("AdamW", "gpt2", c) for c in ("mixed", "mixed-fp16", "training", "stochastic")),
     *(Case("AdamW", "gpt2", condition) for condition in EIGHT_BIT),
+    Case("AdamW", "wide-40m", "formats"),
     *(Case("AdamW", "lora", condition) for condition in ("fp32", "clipped", "mixed")),
     *(Case("AdamW", "gpt2", condition) for condition in ("clipped", "in-backward")),
     Case("Lamb", "gpt2", "clipped"),
@@ -167,7 +199,7 @@ _LISTED = [
     Case("AdamW", "tiny-1", "clipped"),
     *(Case("AdamW", "tiny-200", condition) for condition in IN_GROUPS),
     *(Case("AdamW", model, "new-grads") for model in ("gpt2", "lora", "tiny-2000")),
-    Case("AdamW", "lora", "some-grads"),
+    *(Case("AdamW", "lora", condition) for condition in ("some-grads", "moved-state")),
     *(Case("AdamW", model, "dtensor") for model in ("tiny-500", "tiny-2000")),
     *(Case("AdamW", "gpt2", c) for c in ("misaligned", "zero-state", "denormal-state")),
     *(Case(optimizer, "gpt2") for optimizer in OPTIONS if optimizer != "Muon"),

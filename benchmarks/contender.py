@@ -22,6 +22,11 @@ class Contender(NamedTuple):
     #: Whether a whole training step should use `step_in_backward`.
     in_backward: bool = False
 
+    @property
+    def backend(self) -> str | None:
+        """What fusedopt's last step ran on, or None for a peer."""
+        return " and ".join(sorted(getattr(self.optimizer, "backends_used", ()))) or None
+
 
 Builder = Callable[[list[Tensor]], Contender]
 

@@ -67,6 +67,7 @@ def measure(
         with failures.noted(name):
             if name in contenders:
                 row = _with_footprint(row, steps[name], params)
+                row = row._replace(backend=contenders[name].backend)
             rows.append(row)
     return rows + absent_rows(case, failures)
 

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 import fusedopt
 from benchmarks import footprint
 
-_STOCHASTIC = partial(fusedopt.AdamW, master_weights=False, stochastic_rounding=True)
+_STOCHASTIC = partial(fusedopt.AdamW, master_weights=False)
 WAYS: dict[str, Callable[..., Any]] = {
     "fp32 masters, the default": fusedopt.AdamW,
     "Split masters": partial(fusedopt.AdamW, master_weights="split"),

@@ -12,9 +12,19 @@ import torch
 from torch import Tensor
 
 from benchmarks import chains
-from benchmarks.cases import CLIPPING, EIGHT_BIT, LARGE, MAX_GRAD_NORM, OPTIONS, OUR_KEYWORDS, Case
+from benchmarks.cases import (
+    CLIPPING,
+    EIGHT_BIT,
+    FORMATS,
+    LARGE,
+    MAX_GRAD_NORM,
+    OPTIONS,
+    OUR_KEYWORDS,
+    Case,
+)
 from benchmarks.contender import Builder, Contender, NotInstalledError
 from benchmarks.models import THIN
+from benchmarks.users_rule import CautiousAdamW
 
 
 def _torchs(name: str, *ways: str) -> dict[str, Any]:
@@ -71,12 +81,18 @@ _TE_ADAM = "transformer_engine.pytorch.optimizers.FusedAdam"
 Entries = Iterator[tuple[str, Builder]]
 
 
+def native_backend(device: torch.device) -> str:
+    """The back end behind the label "fusedopt". "auto" could quietly time a fallback instead."""
+    return "triton" if device.type == "cuda" and torch.version.hip else device.type
+
+
 def contenders(case: Case, device: torch.device) -> Entries:
     """Every way to take the case's step, by label. A label's first word is its library.
 
-    fusedopt's default back end comes first, and the others' times are divided by its time.
+    fusedopt's own kernels come first, and the others' times are divided by their time.
     """
-    backends = {"fusedopt": "auto"}
+    native = native_backend(device)
+    backends = {"fusedopt": native}
     if device.type == "cuda":
         backends["fusedopt triton"] = "triton"
     for label, backend in backends.items():
@@ -84,22 +100,24 @@ def contenders(case: Case, device: torch.device) -> Entries:
         if case.model in THIN:
             yield f"{label} square", partial(_on_a_square, ours(case, backend))
     if case.optimizer == "Muon":
-        yield "fusedopt gram", ours(case, "auto", ns_gram=True)
+        yield "fusedopt gram", ours(case, native, ns_gram=True)
     # On a CPU without bf16 instructions, torch's Muon takes over ten minutes for this step.
     if (case.model, device.type) == ("gpt2-matrices", "cpu"):
         return
     if case.condition == "in-backward":
         yield (
             "fusedopt in backward",
-            lambda params: ours(case, "auto")(params)._replace(in_backward=True),
+            lambda params: ours(case, native)(params)._replace(in_backward=True),
         )
         return
     if case.condition in ("clipped", "mixed") and case.model == "gpt2":
-        yield "fusedopt track_norms", ours(case, "auto", track_norms=True)
+        yield "fusedopt track_norms", ours(case, native, track_norms=True)
     if case.condition in CLIPPING and case.dtype(device) == torch.bfloat16:
         # Split masters move fewer bytes than whole ones, as TransformerEngine's remainders do.
-        yield "fusedopt split", ours(case, "auto", master_weights="split")
-    if case.optimizer not in ("Adam", "AdamW"):
+        yield "fusedopt split", ours(case, native, master_weights="split")
+    if case.condition == "formats":
+        yield from _formats(case, native)
+    elif case.optimizer not in ("Adam", "AdamW"):
         yield from _upstreams(case, device)
     elif case.condition in EIGHT_BIT:
         yield from _eight_bit_adamws(case, device)
@@ -151,17 +169,27 @@ def _adams(case: Case, device: torch.device) -> Entries:
 
 def _eight_bit_adamws(case: Case, device: torch.device) -> Entries:
     """torch has no 8-bit state, so its step is the one that a user would give up: all in fp32."""
-    yield "torch fused fp32", partial(_in_fp32, _library(case, "torch.optim.AdamW", fused=True))
+    torchs = _library(case, "torch.optim.AdamW", fused=True)
+    yield "torch fused fp32", partial(_on_copies, torch.float32, torchs)
     yield "bitsandbytes", _library(case, "bitsandbytes.optim.AdamW8bit")
     rounding = {"bf16_stochastic_round": case.dtype(device) == torch.bfloat16}
     yield "torchao compiled", _library(case, "torchao.optim.AdamW8bit", **rounding)
 
 
-def _in_fp32(build: Builder, params: list[Tensor]) -> Contender:
-    copies: list[Tensor] = [torch.nn.Parameter(param.detach().float()) for param in params]
+def _formats(case: Case, backend: str) -> Entries:
+    """Our step in each storage format, and a user's rule, against torch's step in fp32."""
+    yield "torch fused", _library(case, "torch.optim.AdamW", fused=True)
+    for title, (dtype, keywords) in FORMATS.items():
+        yield f"fusedopt {title}", partial(_on_copies, dtype, ours(case, backend, **keywords))
+    more = dict(rule=CautiousAdamW(), betas=(0.9, 0.999), eps=1e-8, backend=backend)
+    yield "fusedopt fp32, a user's cautious AdamW", _library(case, "fusedopt.RuleOptimizer", **more)
+
+
+def _on_copies(dtype: torch.dtype, build: Builder, params: list[Tensor]) -> Contender:
+    copies: list[Tensor] = [torch.nn.Parameter(param.detach().to(dtype)) for param in params]
     for copy, param in zip(copies, params, strict=True):
         assert param.grad is not None
-        copy.grad = param.grad.float()
+        copy.grad = param.grad.to(dtype)
     return build(copies)
 
 

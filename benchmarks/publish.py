@@ -47,13 +47,18 @@ def stale(root: Path) -> list[str]:
     return found + [f"docs/{device}.png" for device in runs if not _is_drawn(runs[device], root)]
 
 
-def replace_results(files: list[Path], root: Path) -> None:
-    """Nothing is written unless all the files can be published."""
-    loaded = list(map(results.load, files))
+def replace_results(files: list[Path], root: Path, commit: str | None = None) -> None:
+    """Nothing is written unless all the files can be published.
+
+    `commit` is that of the runs which record none.
+    """
+    loaded = [run._replace(commit=run.commit or commit) for run in map(results.load, files)]
+    if rehearsals := [run.hardware for run in loaded if run.is_rehearsal]:
+        raise ValueError(f"the run on {rehearsals[0]} was a rehearsal, whose figures mean nothing")
     if not all(run.by_case() for run in loaded):
         raise ValueError("a run has no figures")
     if any(run.commit is None for run in loaded):
-        raise ValueError("a run records no commit; outside git, give the benchmark --commit")
+        raise ValueError("a run records no commit, as happens outside git; name it with --commit")
     order = {case.name: index for index, case in enumerate(CASES)}
     if unknown := {row.case for run in loaded for row in run.rows} - order.keys():
         raise ValueError(f"the benchmark has no case {', '.join(sorted(unknown))}")
@@ -77,11 +82,12 @@ def _is_drawn(run: Run, root: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="of two with a case, the later counts")
-    files = parser.parse_args().files
+    parser.add_argument("--commit", help="that of the runs which record none")
+    arguments = parser.parse_args()
     if not importlib.util.find_spec("matplotlib"):
         sys.exit("The charts need matplotlib: pip install -r benchmarks/requirements.txt")
     try:
-        replace_results(files, ROOT)
+        replace_results(arguments.files, ROOT, arguments.commit)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot publish: {error}.")
     write_pages(ROOT)

@@ -9,6 +9,7 @@ from benchmarks.results import Row, Run
 _COLUMNS = {
     "case": ("Case", "{}"),
     "contender": ("Optimizer", "{}"),
+    "backend": ("Back end", "{}"),
     "median_ms": ("ms", "{:.3f}"),
     "spread": ("Spread", "{:.0%}"),
     "time_over_ours": ("Time / ours", "{:.2f}"),

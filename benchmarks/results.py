@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # The files that can change a figure. Committing documents or results does not start a new run.
 _MEASURED = ["csrc", "cmake", "fusedopt", "CMakeLists.txt", "benchmarks/*.py", "benchmarks/*.cpp"]
+_SHRUNK = " (shrunk models)"
 
 
 class Row(NamedTuple):
@@ -28,6 +29,8 @@ class Row(NamedTuple):
 
     case: str
     contender: str
+    #: The back end that fusedopt ran on. A peer has none.
+    backend: str | None = None
     rounds: int | None = None
     #: From an idle device until the step is done.
     median_ms: float | None = None
@@ -66,6 +69,11 @@ class Run(NamedTuple):
     def description(self) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         return f"Commit {self.commit or 'unknown'} on {self.hardware}, with {versions}."
+
+    @property
+    def is_rehearsal(self) -> bool:
+        """Whether the GPU was simulated or the models were shrunk, so that no figure is real."""
+        return "NOT A GPU" in self.hardware or _SHRUNK in self.hardware
 
     def by_case(self) -> dict[str, dict[str, Row]]:
         """The rows that have figures, by case and then by contender."""
@@ -121,7 +129,7 @@ def merged(runs: Sequence[Run]) -> Run:
     return last._replace(versions=versions, rows=marked)
 
 
-def new_run(device: torch.device, commit: str | None = None) -> Run:
+def new_run(device: torch.device, commit: str | None = None, is_shrunk: bool = False) -> Run:
     """A run with no rows yet, which describes this checkout and this machine."""
     versions = {}
     for name in PACKAGES:
@@ -130,7 +138,8 @@ def new_run(device: torch.device, commit: str | None = None) -> Run:
             break
     # Unlike its metadata, torch's own version string says which CUDA it was built for.
     versions["torch"] = str(torch.__version__)
-    return Run(commit or measured_commit(), device.type, _hardware(device), versions, [])
+    hardware = _hardware(device) + _SHRUNK * is_shrunk
+    return Run(commit or measured_commit(), device.type, hardware, versions, [])
 
 
 def measured_commit() -> str | None:

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks.cases import CASES, CLIPPING, CORE, EIGHT_BIT, OPTIONS, TRAINING, Case, chosen_by
+from benchmarks.cases import (
+    CASES,
+    CLIPPING,
+    CORE,
+    EIGHT_BIT,
+    HEADLINE,
+    OPTIONS,
+    TRAINING,
+    Case,
+    chosen_by,
+)
 from benchmarks.charts import significant
 from benchmarks.contender import LEFT_OUT, NOT_INSTALLED
 from benchmarks.models import THIN
@@ -14,18 +24,6 @@ from benchmarks.results import Row, Run
 Rows = dict[str, Row]
 #: A table's line, by the titles of the columns.
 Line = dict[str, str]
-
-_README_CASES = {
-    "Adam/gpt2/fp32": "Adam",
-    "AdamW/gpt2/fp32": "AdamW",
-    "AdamW/gpt2/mixed": "AdamW in bf16, with masters and clipping",
-    "AdamW/gpt2/mixed-fp16": "AdamW in fp16, with masters and clipping",
-    "AdamW/gpt2/8bit": "AdamW in bf16, with 8-bit state (torch in fp32)",
-    "Lamb/gpt2/fp32": "Lamb",
-    "Adan/gpt2/fp32": "Adan",
-    "LARS/gpt2/fp32": "LARS",
-    "AdamW/gpt2/training": "A whole training step with AdamW",
-}
 
 
 def provenance(run: Run) -> str:
@@ -56,7 +54,7 @@ def provenance(run: Run) -> str:
 def summary(run: Run) -> str:
     cases = run.by_case()
     lines = []
-    for name, title in _README_CASES.items():
+    for name, title in HEADLINE.items():
         if rows := cases.get(name):
             peers = (f"{lib} {_times(_ratio(r))}" for lib, r in _fastest_of(rows).items())
             lines.append(
@@ -76,7 +74,7 @@ def core(run: Run) -> str:
         _named(case) | _ours(rows) | {k: _times(_ratio(r)) for k, r in _fastest_of(rows).items()}
         for case, rows in _cases(run)
         if case.optimizer in CORE
-        and case.condition not in (*TRAINING, *EIGHT_BIT)
+        and case.condition not in (*TRAINING, *EIGHT_BIT, "formats")
         and not case.model.startswith("tiny")
     ]
     return _table(
@@ -106,6 +104,24 @@ def eight_bit(run: Run) -> str:
         if case.condition in EIGHT_BIT
     ]
     return _table(lines, "For AdamW on GPT-2. A library's column has its time over ours.")
+
+
+def formats(run: Run) -> str:
+    rows = run.by_case().get("AdamW/wide-40m/formats", {})
+    torchs = rows.get("torch fused")
+    lines = [
+        {
+            "Storage": name.removeprefix("fusedopt").strip() or "fp32",
+            "ms": _ms(row),
+            "Spread": _percent(row.spread),
+            "torch's fused fp32 AdamW over ours": _times(_ratio(torchs) / _ratio(row))
+            if torchs
+            else "",
+        }
+        for name, row in rows.items()
+        if _library(row) == "fusedopt"
+    ]
+    return _table(lines, "For AdamW on 41 million elements, all in one run.")
 
 
 def training(run: Run) -> str:
@@ -194,6 +210,7 @@ def everything(run: Run) -> str:
     sections = {
         "Adam, AdamW, Lamb, Adan and LARS": core,
         "Clipping and master weights": clipping,
+        "Storage formats": formats,
         "8-bit state": eight_bit,
         "A whole training step": training,
         "The step inside backward": in_backward,
@@ -206,7 +223,7 @@ def everything(run: Run) -> str:
     return "\n\n".join([chart(run), provenance(run), *tables])
 
 
-_TABLES = (core, clipping, eight_bit, training, in_backward, host, catalogue, muon, thin)
+_TABLES = (core, clipping, formats, eight_bit, training, in_backward, host, catalogue, muon, thin)
 #: By the name that a page's marker gives.
 BLOCKS: dict[str, Callable[[Run], str]] = {
     block.__name__: block for block in (provenance, summary, chart, everything, *_TABLES)

@@ -19,6 +19,8 @@ from benchmarks.timing import take_turns
 
 #: By device type, the sequences in a batch and the tokens in a sequence.
 BATCH = {"cuda": (8, 1024), "cpu": (1, 128)}
+#: The arguments of the `Transformer` that is trained.
+SIZES: dict[str, int] = {}
 
 
 class Transformer(nn.Module):
@@ -53,7 +55,7 @@ def measure_training(
 ) -> list[Row]:
     """All contenders take turns training one model. The first is the baseline."""
     with device:
-        model = Transformer().to(case.dtype(device))
+        model = Transformer(**SIZES).to(case.dtype(device))
         inputs, targets = torch.randint(len(model.tokens), (2, *BATCH[device.type]))
     params: list[Tensor] = list(model.parameters())
 
@@ -65,12 +67,14 @@ def measure_training(
         model.zero_grad()
 
     steps: dict[str, Step] = {}
+    backends: dict[str, str | None] = {}
 
     def start(name: str, build: Builder) -> None:
-        steps[name] = partial(train, build(params))
+        steps[name] = partial(train, contender := build(params))
         # Only the second backward pass runs beside state that the first step has allocated.
         steps[name]()
         steps[name]()
+        backends[name] = contender.backend
 
     # The libraries' workspaces are allocated now, so that no contender is charged for them.
     train(Contender(None, lambda: None))
@@ -90,7 +94,9 @@ def measure_training(
     weights = sum(param.nbytes for param in params)
     rows = [
         timed_row(case, name, timing, timings[baseline])._replace(
-            peak_mb=(weights + peaks[name]) / 1e6, parameters_mb=weights / 1e6
+            backend=backends[name],
+            peak_mb=(weights + peaks[name]) / 1e6,
+            parameters_mb=weights / 1e6,
         )
         for name, timing in timings.items()
     ]

@@ -1,126 +1,143 @@
 """Times the GPU engines with other values of their tuning constants.
 
-python -m benchmarks.tuning build 90    # for this architecture; needs no GPU
+python -m benchmarks.tuning build 9.0   # for this architecture; needs no GPU
 python -m benchmarks.tuning time
 """
 
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import os
 import re
-import shutil
-import subprocess
 import sys
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from unittest.mock import patch
 
-import pybind11
 import torch
 from torch import Tensor
 
-from benchmarks import report, results
+from benchmarks import report, results, shrinking
 from benchmarks.cases import Case
 from benchmarks.contender import Builder, Contender
 from benchmarks.measure import measure
 from benchmarks.peers import ours
 from fusedopt.backends import selection
-from fusedopt.backends.native import CudaBackend
-from fusedopt.codegen.cpp import headers
+from fusedopt.backends.native import choice, finder
+from fusedopt.backends.native.cuda import CudaBackend
+from fusedopt.backends.native.library import COMMON_KERNELS, Library, headers
+from fusedopt.backends.native.nvrtc import Nvrtc
+from fusedopt.backends.table import format_of
+from fusedopt.lang.gradients import GradStatistics
 from fusedopt.lang.tracer import trace
-from fusedopt.optim import COMPILED_RULES
 
-ROOT = Path(__file__).resolve().parents[1]
-BUILDS = ROOT / "build/tuning"
+_MIXED, _EIGHT_BIT = Case("AdamW", "gpt2", "mixed"), Case("AdamW", "gpt2", "8bit")
+_SLABS = Case("Adafactor", "resnet50")
+_SWEEPS = [Case("AdamW", "gpt2"), _MIXED, Case("AdamW", "gpt2", "stochastic"), _EIGHT_BIT]
+_SWEEPS += [Case("AdamW", "resnet50"), Case("AdamW", "lora")]
+_SWEEPS += [Case(name, "gpt2") for name in ("Lamb", "Adan", "LARS")]
+CASES = [*_SWEEPS, _SLABS]
 
-#: Of csrc/cuda/tuning.cuh, one at a time.
-CUDA_VARIANTS = [
-    *(("kLeastBlocksPerMultiprocessor", blocks) for blocks in (3, 5, 6)),
-    *(("kSliceElements", elements) for elements in (1024, 4096, 8192)),
-    *(("kLeastSlabBlocksPerMultiprocessor", blocks) for blocks in (4, 5)),
-    *(("kPacksOfOneInput", packs) for packs in (2, 8)),
-    *(("kSliceOfCodes", elements) for elements in (2048, 4096)),
-    ("kPacksOfCodes", 1),
+#: Constants of csrc/cuda/tuning.cuh, one at a time, each with the cases on which it bears.
+COMPILED_VARIANTS = [
+    *(("kLeastBlocksPerMultiprocessor", blocks, _SWEEPS) for blocks in (3, 5, 6)),
+    *(("kLeastSlabBlocksPerMultiprocessor", blocks, [_SLABS]) for blocks in (4, 5)),
+    *(("kPacksOfOneInput", packs, [_MIXED]) for packs in (2, 8)),
+    ("kPacksOfCodes", 1, [_EIGHT_BIT]),
 ]
-#: Of fusedopt/backends/triton/launcher.py.
-TRITON_VARIANTS = [("_SWEEP_THREADS", 128), ("_SLICE_ELEMENTS", 1024), ("_SLICE_ELEMENTS", 8192)]
-
-CASES = [Case("AdamW", "gpt2", condition) for condition in ("fp32", "mixed", "stochastic", "8bit")]
-CASES += [Case("AdamW", "resnet50"), *(Case(name, "gpt2") for name in ("Lamb", "Adan", "LARS"))]
-CASES += [Case("AdamW", "lora"), Case("Adafactor", "resnet50")]
-# The others would take ten times as long to compile.
-_RULE_NAMES = ("grad_statistics", "adam", "lamb", "adan", "lars", "adafactor")
-_PROGRAMS = {
-    rule: dict.fromkeys(map(trace, rule.variants()), True)
-    for rule in COMPILED_RULES
-    if rule.name in _RULE_NAMES
-}
+#: Constants that the launchers read, each with its back end and its module in fusedopt.backends.
+LAUNCH_VARIANTS = [
+    *(("cuda", "native.backend.SLICE_ELEMENTS", elements) for elements in (1024, 4096, 8192)),
+    *(("cuda", "native.backend.SLICE_OF_CODES", elements) for elements in (2048, 4096)),
+    ("triton", "triton.launcher._SWEEP_THREADS", 128),
+    *(("triton", "triton.launcher._SLICE_ELEMENTS", elements) for elements in (1024, 8192)),
+]
 
 
-def build_cuda_variant(architecture: str, constant: str, value: int) -> None:
-    tree = BUILDS / f"{constant}{value}"
-    shutil.rmtree(tree, ignore_errors=True)
-    for folder in ("csrc", "cmake"):
-        shutil.copytree(ROOT / folder, tree / folder)
-    shutil.copy(ROOT / "CMakeLists.txt", tree)
-    header = tree / "csrc/cuda/tuning.cuh"
-    text, count = re.subn(rf"(?<= {constant} = )\d+", str(value), header.read_text())
-    assert count, constant
-    header.write_text(text)
-    for name, source in headers(_PROGRAMS).items():
-        (tree / "csrc/generated" / name).write_text(source)
-    settings = dict(
-        CMAKE_BUILD_TYPE="Release",
-        CMAKE_CUDA_ARCHITECTURES=f"{architecture}-real",
-        FUSEDOPT_CUDA="ON",
-        Python_EXECUTABLE=sys.executable,
-        pybind11_DIR=pybind11.get_cmake_dir(),
-    )
-    configure = ["cmake", "-G", "Ninja", *(f"-D{name}={v}" for name, v in settings.items()), "."]
-    for command in (configure, ["ninja", "_cuda"]):
-        subprocess.run(command, cwd=tree, check=True)
+class Tuned(Nvrtc):
+    """Compiles with another value of one constant."""
+
+    def __init__(self, constant: str, value: int, architecture: int) -> None:
+        super().__init__(architecture)
+        # The flag has no effect, but gives these libraries names of their own in the cache.
+        flags = (*self.target.flags, f"-DTUNED_{constant}={value}")
+        self.target = self.shipped_target = self.target._replace(flags=flags)
+        header = headers()["cuda/tuning.cuh"]
+        self._tuning, count = re.subn(rf"(?<= {constant} = )\d+", str(value), header)
+        assert count == 1, constant
+
+    def included(self) -> Mapping[str, str]:
+        return {**headers(), "cuda/tuning.cuh": self._tuning}
 
 
-def load_cuda_variant(constant: str, value: int) -> ModuleType:
-    paths = list((BUILDS / f"{constant}{value}").glob("_cuda*.so"))
-    if not paths:
-        sys.exit(f"{constant} = {value} is not built: python -m benchmarks.tuning build --help")
-    spec = importlib.util.spec_from_file_location(f"{constant}{value}._cuda", paths[0])
-    assert spec is not None
-    assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def triton_with(constant: str, value: int, case: Case, params: list[Tensor]) -> Contender:
-    contender = ours(case, "triton")(params)
-    setting = patch(f"fusedopt.backends.triton.launcher.{constant}", value)
-    return contender._replace(step=setting(contender.step))
+def libraries_of(case: Case) -> list[Library]:
+    """Those that a large step of `case` compiles. A small step on the reference shows which."""
+    params = [torch.ones(shape, dtype=case.dtype(torch.device("cuda"))) for shape in (64, (64, 64))]
+    for param in params:
+        param.grad = param.clone()
+    contender = ours(case, "reference")(params)
+    contender.step()
+    found = [COMMON_KERNELS]
+    for batch in contender.optimizer.step_plan.batches:
+        for program in [batch.kind.program, *[trace(GradStatistics())] * bool(batch.statistics)]:
+            own = choice.as_seen_by(program, format_of(batch.kind.storage))
+            found.append(choice.Libraries(program, own, "cuda").specialised)
+    return found
 
 
 def build(architecture: str) -> None:
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda variant: build_cuda_variant(architecture, *variant), CUDA_VARIANTS))
+    """Fill the cache on all cores, since `time` would compile one library after another."""
+
+    def build_one(constant: str, value: int, library: Library) -> None:
+        compiler = Tuned(constant, value, int(architecture.replace(".", "")))
+        finder.compiled(library, compiler, lambda error: sys.exit(str(error)))
+        print(f"Built {library.name} with {constant} = {value}.", flush=True)
+
+    needed = {case: libraries_of(case) for case in CASES}
+    jobs = {
+        (constant, value, library): None
+        for constant, value, cases in COMPILED_VARIANTS
+        for case in cases
+        for library in needed[case]
+    }
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(lambda job: build_one(*job), jobs))
 
 
-def time(out: Path) -> None:
-    modules = {f"cuda, {c} = {v}": load_cuda_variant(c, v) for c, v in CUDA_VARIANTS}
-    selection.LOADERS.update({name: partial(CudaBackend, m) for name, m in modules.items()})
+def launched_with(
+    backend: str, constant: str, value: int, case: Case, params: list[Tensor]
+) -> Contender:
+    contender = ours(case, backend)(params)
+    return contender._replace(step=patch(f"fusedopt.backends.{constant}", value)(contender.step))
+
+
+def builders_for(case: Case) -> dict[str, Builder]:
+    builders: dict[str, Builder] = {name: ours(case, name) for name in ("cuda", "triton")}
+    for constant, value, cases in COMPILED_VARIANTS:
+        if case in cases:
+            name, compiler = f"cuda, {constant} = {value}", partial(Tuned, constant, value)
+            selection.LOADERS[name] = partial(CudaBackend, compiler_for=compiler)
+            builders[name] = ours(case, name)
+    for backend, constant, value in LAUNCH_VARIANTS:
+        name = f"{backend}, {constant.rpartition('.')[2]} = {value}"
+        builders[name] = partial(launched_with, backend, constant, value, case)
+    return builders
+
+
+def time(out: Path, rounds: int, shrunk: bool) -> None:
     if not torch.cuda.is_available():
-        sys.exit(f"Loaded {len(modules)} variants, but there is no GPU to time them on.")
+        sys.exit("There is no GPU to time the variants on.")
 
     device = torch.device("cuda")
-    run = results.new_run(device)
+    if shrunk:
+        shrinking.shrink_models()
+    run = results.new_run(device, is_shrunk=shrunk)
     for case in CASES:
-        builders: dict[str, Builder] = {n: ours(case, n) for n in ("cuda", *modules, "triton")}
-        for constant, value in TRITON_VARIANTS:
-            builders[f"triton, {constant} = {value}"] = partial(triton_with, constant, value, case)
-        run.rows.extend(measure(case, device, builders.items(), rounds=9))
+        run.rows.extend(measure(case, device, builders_for(case).items(), rounds))
         report.write(run, out / "tuning")
+        print(f"{case.name} ended", flush=True)
     print(report.HEADER, *map(report.table_line, run.rows), sep="\n")
 
 
@@ -128,10 +145,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     builder = commands.add_parser("build", help="compile the CUDA variants")
-    builder.add_argument("architecture", help="of the GPU, such as 90")
+    builder.add_argument("architecture", help="of the GPU, such as 9.0")
     builder.set_defaults(run=build)
     timer = commands.add_parser("time", help="time all variants")
     timer.add_argument("--out", type=Path, default=Path("build/benchmark"), help="a folder")
+    timer.add_argument("--rounds", type=int, default=9)
+    shrinking.add_option(timer)
     timer.set_defaults(run=time)
     options = vars(parser.parse_args())
     options.pop("run")(**options)

@@ -25,9 +25,7 @@ RUNS = {
 STORAGE: dict[str, dict[str, Any]] = {
     "fp32 state, masters": {},
     "8-bit state, masters": dict(state_dtype="8bit"),
-    "8-bit state, stochastic weights": dict(
-        state_dtype="8bit", master_weights=False, stochastic_rounding=True
-    ),
+    "8-bit state, stochastic weights": dict(state_dtype="8bit", master_weights=False),
 }
 
 

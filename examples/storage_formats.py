@@ -20,9 +20,12 @@ WAYS: dict[str, tuple[Any, dict[str, Any]]] = {
     "split masters": (fusedopt.AdamW, {"master_weights": "split"}),
     "bf16 state, stochastically rounded weights": (
         fusedopt.AdamW,
-        {"master_weights": False, "stochastic_rounding": True, "state_dtype": torch.bfloat16},
+        {"master_weights": False, "state_dtype": torch.bfloat16},
     ),
-    "plain bf16 weights, fp32 state": (fusedopt.AdamW, {"master_weights": False}),
+    "bf16 weights rounded to nearest, fp32 state": (
+        fusedopt.AdamW,
+        {"master_weights": False, "stochastic_rounding": False},
+    ),
     "plain bf16 throughout (torch's AdamW)": (torch.optim.AdamW, {"fused": True}),
 }
 

@@ -3,6 +3,7 @@
 import typing
 
 from fusedopt import optim, reference as reference
+from fusedopt.compat import accelerate as _accelerate
 from fusedopt.compat.apex import (
     clip_grad_norm_ as clip_grad_norm_,
     multi_tensor_applier as multi_tensor_applier,
@@ -19,6 +20,9 @@ from fusedopt.optim.catalogue import *  # noqa: F403
 from fusedopt.optimizer import FusedOptimizer as FusedOptimizer
 
 __version__ = "0.1.0"
+
+# This cannot wait for a constructor, because a spawned process may only unpickle its optimizer.
+_accelerate.report_skipped_steps()
 
 # A type checker cannot evaluate this list, and would hide the optimizers if it saw it.
 if not typing.TYPE_CHECKING:

@@ -8,10 +8,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor
 
 # Like `torch.compiler.disable`, but imports Dynamo only on the first call. 2.6, 2.11, 2.13, 2.14.
@@ -54,9 +56,33 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """On a GPU, one launch serves many tensors if each list has one dtype. 2.13, 2.14."""
+    torch._foreach_copy_(targets, sources)
+
+
+def add_to_each(tensors: list[Tensor], amount: Tensor | int) -> None:
+    """On a GPU, one launch serves many tensors that are like `amount`. 2.13, 2.14."""
+    # Given a single tensor, torch might take it for a number, and wait for its value.
+    amounts: Any = [amount] * len(tensors) if isinstance(amount, Tensor) else amount
+    torch._foreach_add_(tensors, amounts)
+
+
+def dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The tensors that hold a sparse gradient, even before it is coalesced. 2.6 to 2.14."""
+    return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+
+
 def version(tensor: Tensor) -> int:
     """A counter that every in-place change of `tensor` advances. 2.6, 2.11, 2.13, 2.14."""
     return tensor._version
+
+
+def has_own_storage(tensor: Tensor) -> bool:
+    """Whether `tensor` fills its storage, and no other tensor is a view of it. 2.6 to 2.14."""
+    storage = tensor.untyped_storage()
+    # The variable `storage` is the second user.
+    return storage.nbytes() == tensor.nbytes and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
 def raw_stream(device_index: int) -> int:
@@ -99,6 +125,47 @@ def run_load_post_hooks(optimizer: torch.optim.Optimizer) -> None:
         hook(optimizer)
 
 
+def before_planning_load(prepare: Callable[[Any], None]) -> None:
+    """Call `prepare(planner)` before a sharded load looks for its keys. 2.11, 2.13, 2.14."""
+
+    def plan(original: Any, planner: Any, args: Any, kwargs: Any) -> Any:
+        if planner.flatten_state_dict:
+            prepare(planner)
+        return original(*args, **kwargs)
+
+    _wrap_in_checkpoint("default_planner", "DefaultLoadPlanner.create_local_plan", plan)
+
+
+def before_gathering_state(convert: Callable[[Any], Any]) -> None:
+    """Pass a state dict through `convert` before torch makes a full one of it. 2.11, 2.13, 2.14."""
+
+    def gather(original: Any, _: None, args: Any, kwargs: Any) -> Any:
+        saved, options = args
+        return original(convert(saved) if options.full_state_dict else saved, options)
+
+    _wrap_in_checkpoint("state_dict", "_maybe_full_or_cpu_state_dict", gather)
+
+
+def before_spreading_state(convert: Callable[[Any], Any]) -> None:
+    """Before torch spreads a full state dict over the ranks, pass it through `convert`.
+
+    Each rank's own state dict, whose keys torch matches with it, passes through too. 2.13, 2.14.
+    """
+
+    def flatten(original: Any, _: None, args: Any, kwargs: Any) -> Any:
+        return original(*map(convert, args))
+
+    _wrap_in_checkpoint("state_dict", "_flatten_state_dict", flatten)
+
+
+def _wrap_in_checkpoint(module: str, name: str, wrapper: Callable[..., Any]) -> None:
+    """This waits until the script imports torch.distributed.checkpoint, which takes a second."""
+    wrapt.register_post_import_hook(
+        lambda imported: wrapt.wrap_function_wrapper(imported, name, wrapper),
+        f"torch.distributed.checkpoint.{module}",
+    )
+
+
 @functools.cache
 def cpu_multiplies_bf16() -> bool:
     """Whether oneDNN multiplies bf16 matrices on this CPU, and not a slow loop. 2.6 to 2.13."""
@@ -109,6 +176,12 @@ def cpu_multiplies_bf16() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """From a hook, have `callback` run when the backward pass ends. 2.6 to 2.13."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def came_from_backward(error: BaseException) -> bool:
+    """Whether `error` has cut a backward pass short. 2.6 to 2.14."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name == "_engine_run_backward" for frame, _ in frames)
 
 
 def has_scaled(scaler: Any) -> bool:
@@ -128,6 +201,10 @@ class ScalerAwareOptimizer(torch.optim.Optimizer):
     def _unscales_in_step(self) -> bool:
         raise NotImplementedError
 
+    def _note_scalers_verdict(self, found_inf: Tensor) -> None:
+        """Called before a scaler skips the step itself, or takes it with unscaled gradients."""
+        raise NotImplementedError
+
     def _forget_scaler(self) -> None:
         """Remove the attributes that a scaler has set.
 
@@ -140,16 +217,28 @@ class ScalerAwareOptimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        # `GradScaler.step` reads this property before it sets anything. So any attributes that are
-        # present now were left by an interrupted step.
-        if sys._getframe(1).f_code is torch.amp.GradScaler.step.__code__:
+        assigned, caller = self._assigned_protocol, sys._getframe(1)
+        supports = self._unscales_in_step() if assigned is None else assigned
+        if caller.f_code is torch.amp.GradScaler.step.__code__:
+            # `GradScaler.step` reads this property before it sets anything. So any attributes that
+            # are present now were left by an interrupted step.
             self._forget_scaler()
-        assigned = self._assigned_protocol
-        return self._unscales_in_step() if assigned is None else assigned
+            # This is also the only call that the optimizer gets in a step that the scaler skips.
+            if not supports and caller.f_locals["optimizer"] is self:
+                self._ask_scaler(caller.f_locals["self"])
+        return supports
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, supports: bool) -> None:
         self._assigned_protocol = supports
+
+    def _ask_scaler(self, scaler: Any) -> None:
+        """Unscale the gradients, as the scaler is about to, and learn what it has found."""
+        record = scaler._per_optimizer_states[id(self)]
+        if record["stage"].name == "READY":
+            scaler.unscale_(self)
+        if flags := list(record["found_inf_per_device"].values()):
+            self._note_scalers_verdict(sum((f.to(flags[0].device) for f in flags[1:]), flags[0]))
 
     @contextlib.contextmanager
     def _scaled_by(self, scaler: Any) -> Iterator[None]:

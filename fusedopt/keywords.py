@@ -15,7 +15,7 @@ Rate = float | Tensor
 class CoreKeywords(TypedDict, total=False):
     backend: str
     state_dtype: StateDtype
-    stochastic_rounding: bool
+    stochastic_rounding: bool | None
     rounding_seed: int
     max_tensor_grad_norm: float | None
     skip_nonfinite: bool

@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,14 +12,18 @@ from fusedopt.plan import snapshot
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# The tests compile hundreds of libraries, which do not belong in the user's own cache.
+os.environ.setdefault("FUSEDOPT_CACHE", str(Path(__file__).parents[1] / "build/cache"))
+
 # Parallel workers already fill the cores. The tests of threading ask for their own count.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import targets  # noqa: E402
+from tests.support import gpusim, targets  # noqa: E402
 from tests.support.cases import REPRESENTATIVES, TILED, TYPICAL  # noqa: E402
+from tests.support.gpusim import runtime  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -38,11 +43,55 @@ def pytest_addoption(parser):
     parser.addoption("--shard", default="1/1", help="K/N: run the Kth of every N tests")
 
 
+def _parameters_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _targets_of(item):
+    """Those among the test's parameters, alone or in a list."""
+    lists = (each if isinstance(each, list) else [each] for each in _parameters_of(item).values())
+    return [value for values in lists for value in values if isinstance(value, targets.Target)]
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("simulated") or any(target.on_gpu for target in _targets_of(item)):
+        item.add_marker("gpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated") and not gpusim.is_active():
+        pytest.skip("needs the simulated GPU: `make test-simulated` runs it")
+    needed = max((mark.kwargs.get("devices", 1) for mark in item.iter_markers("gpu")), default=0)
+    if torch.cuda.device_count() < needed:
+        pytest.skip(f"needs {needed} GPU(s): `make test-simulated` runs it on simulated ones")
+
+
+@pytest.fixture(autouse=True)
+def _finish_gpu_work(request):
+    """An error in queued work comes late, and would otherwise fail some later test."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        for index in range(torch.cuda.device_count()):
+            torch.cuda.synchronize(index)
+        runtime.raise_failures()
+
+
+def _is_worth_simulating(item):
+    """The simulator is there for the host's code, and it interprets Triton's kernels slowly."""
+    chosen = _targets_of(item)
+    if "engine" in _parameters_of(item) and chosen[0].on_gpu:
+        # The shim and Triton's interpreter run these tables on the same kernels.
+        return False
+    return targets.GPU_TRITON not in chosen or item.get_closest_marker("simulate_triton")
+
+
 def _runs_by_default(item):
     """Optimizers share their engines, so most pairs of an optimizer and a target add nothing."""
     if item.get_closest_marker("exhaustive"):
         return False
-    given = item.callspec.params if hasattr(item, "callspec") else {}
+    if gpusim.is_active() and not _is_worth_simulating(item):
+        return False
+    given = _parameters_of(item)
     chosen = [value for value in given.values() if isinstance(value, targets.Target)]
     if not chosen or "name" not in given:
         return True
@@ -91,6 +140,12 @@ def name(request):
     return request.param
 
 
+@pytest.fixture(params=TYPICAL)
+def every_name(request):
+    """The same, but on every target, where `name` takes only the representatives by default."""
+    return request.param
+
+
 @pytest.fixture(params=["native", "python"])
 def either_snapshot(request, monkeypatch):
     """Both ways of noticing what has changed since the last step."""
@@ -105,5 +160,4 @@ def either_snapshot(request, monkeypatch):
 engine = _fixture_over(targets.ENGINES)
 backend = _fixture_over(targets.BACKENDS)
 gpu = _fixture_over(targets.GPUS)
-streamed = _fixture_over([targets.SHIM, *targets.GPUS])
 shimmed = _fixture_over([targets.SHIM])

@@ -1,5 +1,6 @@
 """The benchmark compares like with like, and keeps its results when something fails."""
 
+import pkgutil
 import re
 import sys
 
@@ -20,9 +21,12 @@ from benchmarks.measure import measure
 from benchmarks.peers import contenders, ours
 from benchmarks.results import Row
 from benchmarks.timing import Timing, has_lost
+from fusedopt.backends import selection
+from fusedopt.state.blocks import blocks_of
 from tests.support.environment import ROOT
 
 CPU = torch.device("cpu")
+REAL_MODELS = dict(models.MODELS)
 # These two would compile for most of a minute.
 WITHOUT_COMPILERS = ["DeepSpeed", "torch compiled"]
 
@@ -42,6 +46,14 @@ def run_command(out, *arguments):
     without = [word for name in WITHOUT_COMPILERS for word in ("--without", name)]
     command.main([*arguments, "--device", "cpu", "--rounds", "2", "--out", str(out), *without])
     return results.load(out / "cpu.json")
+
+
+def test_the_cases_of_eight_bit_state_have_matrices_that_take_it():
+    """Any other matrix keeps fp32 state, whose time would pass for that of 8-bit state."""
+    used = {case.model for case in CASES if case.condition in (*EIGHT_BIT, "formats")}
+    matrices = [shape for model in used for shape in REAL_MODELS[model] if len(shape) > 1]
+    assert matrices
+    assert all(map(blocks_of, matrices))
 
 
 def test_a_slow_case_runs_only_by_name():
@@ -99,7 +111,7 @@ def test_a_condition_gives_figures(condition, monkeypatch):
     absent = {NOT_INSTALLED} if condition in EIGHT_BIT else set()
     assert {row.not_run for row in rows} <= {None, LEFT_OUT, *absent}
     timed = [row for row in rows if not row.not_run]
-    assert (timed[0].contender, timed[0].time_over_ours) == ("fusedopt", 1)
+    assert (timed[0].contender, timed[0].backend, timed[0].time_over_ours) == ("fusedopt", "cpu", 1)
     assert any(row.contender.startswith("torch") for row in timed)
 
 
@@ -209,6 +221,18 @@ def test_our_own_failure_fails_the_command_after_the_other_cases(tmp_path, monke
     assert list(results.load(tmp_path / "cpu.json").by_case()) == ["AdamW/lora/fp32"]
 
 
+def test_a_failed_build_is_an_error_and_no_fallback_is_timed(tmp_path, monkeypatch):
+    real = selection.availability
+    monkeypatch.setattr(
+        selection, "availability", lambda name, d: "not built" if name == "cpu" else real(name, d)
+    )
+    with pytest.raises(SystemExit, match="nothing is timed: not built"):
+        run_command(tmp_path, "AdamW/lora/fp32")
+    assert not list(tmp_path.iterdir())
+    (row,) = command.run_case(Case("AdamW", "lora"), CPU, 2, WITHOUT_COMPILERS)
+    assert "backend 'cpu' cannot run" in row.not_run
+
+
 def test_a_run_records_an_instruction_set_that_only_fusedopt_is_held_to(monkeypatch):
     monkeypatch.setenv("FUSEDOPT_CPU_ISA", "portable")
     assert "(PORTABLE for fusedopt, " in results.new_run(CPU, "abc1234").hardware
@@ -222,6 +246,6 @@ def test_an_unknown_case_is_refused(tmp_path, capsys):
 
 def test_the_tuning_sweep_names_constants_that_exist():
     header = (ROOT / "csrc/cuda/tuning.cuh").read_text()
-    assert all(re.search(rf" {name} = \d", header) for name, _ in tuning.CUDA_VARIANTS)
-    launcher = (ROOT / "fusedopt/backends/triton/launcher.py").read_text()
-    assert all(f"\n{name} = " in launcher for name, _ in tuning.TRITON_VARIANTS)
+    assert all(re.search(rf" {name} = \d", header) for name, *_ in tuning.COMPILED_VARIANTS)
+    for _, path, value in tuning.LAUNCH_VARIANTS:
+        assert pkgutil.resolve_name(f"fusedopt.backends.{path}") != value

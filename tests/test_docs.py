@@ -22,8 +22,6 @@ EXAMPLES = [
 PUBLIC = [*CLASSES.values(), transformer_engine.FusedAdam, deepspeed.FusedAdam]
 PUBLIC += [kind for name, kind in vars(bitsandbytes).items() if name.endswith("8bit")]
 
-pytestmark = pytest.mark.filterwarnings("ignore:fusedopt is using its slow reference")
-
 
 @pytest.mark.filterwarnings("ignore::UserWarning:(torch|transformers|peft)")
 @pytest.mark.parametrize("code", EXAMPLES)

@@ -30,11 +30,12 @@ NOT_TORCHS = {
     "_fields",
     "_make",
     "_replace",
+    "_fusedopt_adoption",
     "_getframe",
     "_signal",
     "_run_module_as_main",
 }
-NOT_TORCHS |= {"_cpu", "_cuda", "_snapshot", "_length", "_codes", "_exponents"}
+NOT_TORCHS |= {"_native", "_length", "_codes", "_exponents"}
 NOT_TORCHS |= {"_DROPPED", "_OCTAVES", "_HEADROOM"}
 NOT_TORCHS |= {"_inner_training_loop", "_run_epoch", "_clip_grad_norm", "_get_grad_norm"}
 

@@ -83,6 +83,8 @@ def test_a_chart_carries_the_fingerprint_of_its_figures(manual):
         (dict(names=["Adam/gpt2/fp32"], hardware="another GPU"), "differ in their hardware"),
         (dict(names=["Adam/gpt2/fp32"], commit=None), "records no commit"),
         (dict(names=["Adam/gpt3/fp32"]), "has no case Adam/gpt3/fp32"),
+        (dict(names=["Adam/gpt2/fp32"], hardware="gpusim (NOT A GPU)"), "was a rehearsal"),
+        (dict(names=["Adam/gpt2/fp32"], hardware="a GPU (shrunk models)"), "was a rehearsal"),
         (dict(names=[]), "has no figures"),
     ],
 )
@@ -90,6 +92,12 @@ def test_runs_that_cannot_be_published_are_refused(manual, second, message):
     with pytest.raises(ValueError, match=message):
         publish_runs(manual, made_up(["Lamb/gpt2/fp32"]), made_up(**second))
     assert publish.published(manual) == {}
+
+
+def test_a_run_outside_git_gets_its_commit_when_it_is_published(manual):
+    made_up(["Adam/gpt2/fp32"], commit=None).save(manual / "run.json")
+    publish.replace_results([manual / "run.json"], manual, "def5678")
+    assert publish.published(manual)["cuda"].commit == "def5678"
 
 
 def test_the_manual_shows_the_committed_results():

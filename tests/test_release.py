@@ -1,4 +1,4 @@
-"""What release 0.1.0 offered, computed and saved still holds. tests/data/README.md has the data."""
+"""What the releases offered, computed and saved still holds. tests/data/README.md has the data."""
 
 import functools
 import inspect
@@ -10,10 +10,12 @@ import re
 import pytest
 import torch
 from torch.distributed import checkpoint
+from torch.distributed.checkpoint import state_dict as sharded
 
-from tests.support import release
+from tests.support import release, stored_runs
 from tests.support.cases import TYPICAL, case_id
 from tests.support.known_answers import DATA
+from tests.support.released_noise import hash_as_released, round_as_released
 
 RELEASE = DATA / "release"
 
@@ -38,7 +40,11 @@ def test_every_name_still_takes_its_arguments():
             label, kind, _ = argument.split(" ", 2)
             if (required := f"{label} {kind} {inspect.Parameter.empty!r}") in expected:
                 found[i] = required
-        kept = found and [a for a in found if a in expected or "KEYWORD_ONLY" not in a]
+        kept = found and [a for a in found if a in expected or " KEYWORD_ONLY" not in a]
+        kept = kept and [a for a in kept if a in expected or " VAR_KEYWORD" not in a]
+        if name == "FusedOptimizer":
+            # CHANGELOG.md has this one new default.
+            expected.remove("stochastic_rounding KEYWORD_ONLY False")
         assert kept == expected, f"{module}.{name}"
 
 
@@ -62,12 +68,19 @@ def test_other_import_paths(path):
     assert pkgutil.resolve_name(path)
 
 
+@pytest.fixture(autouse=True)
+def _hash_as_released(monkeypatch):
+    hash_as_released(monkeypatch)
+
+
 @pytest.mark.parametrize("row", BITS, ids=lambda row: f"{case_id((row[0], row[2]))}-{row[1]}")
 def test_the_same_inputs_give_the_same_bits(row):
     """The parity tests tie every other back end to the CPU engine."""
     name, storage, options, expected = row
     optimizer = release.build(name, storage, options, release.SHAPES, backend="cpu")
-    # The release narrowed the state that copies the weights, which docs/numerics.md lists as wrong.
+    if re.search("stochastic|bf16state", storage):
+        round_as_released(optimizer)
+    # The release narrowed the state that copies the weights, which CHANGELOG.md lists as wrong.
     corrected = storage == "bf16-stochastic" and re.search("(?i)madgrad|schedulefree", name)
     same = release.digest(release.train(optimizer, storage, [1, 2, 3])) == expected
     assert same == (not corrected)
@@ -75,7 +88,7 @@ def test_the_same_inputs_give_the_same_bits(row):
 
 @pytest.mark.parametrize(("name", "shapes", "expected"), rows("thin-bits.jsonl"))
 def test_thin_tensors_give_the_same_bits(name, shapes, expected):
-    """Only a sum over a stack of small matrices has a new order, as docs/numerics.md says."""
+    """Only a sum over a stack of small matrices has a new order, as CHANGELOG.md says."""
     reordered = (name, shapes) == ("Adafactor", "stacked")
     assert (release.thin_digest(name, shapes, "cpu") == expected) == (not reordered)
 
@@ -90,7 +103,7 @@ def assert_resumes(optimizer, case):
         release.parameters(optimizer), CHECKPOINTS[case]["weights"], strict=True
     ):
         param.detach().copy_(weight.detach())
-    release.train(optimizer, case.split()[1], [3, 4])
+    release.train(round_as_released(optimizer), case.split()[1], [3, 4])
     assert release.digest(optimizer) == CHECKPOINTS[case]["two steps later"]
 
 
@@ -125,3 +138,47 @@ def test_a_distributed_checkpoint_resumes(case):
     optimizer = new_optimizer(case)
     optimizer.load_state_dict(loaded_by_torch_distributed()[case])
     assert_resumes(optimizer, case)
+
+
+RUNS = torch.load(DATA / "4472e4d/checkpoints.pt", weights_only=False)
+
+
+def assert_goes_on(optimizer, title):
+    stored_runs.train(round_as_released(optimizer), [3, 4])
+    assert release.digest(optimizer) == RUNS[title]["two steps later"]
+
+
+@pytest.mark.parametrize("title", RUNS)
+def test_a_state_dict_of_4472e4d_resumes(title):
+    model, optimizer = stored_runs.build(title)
+    model.load_state_dict(RUNS[title]["weights"])
+    optimizer.load_state_dict(RUNS[title]["optimizer"])
+    assert_goes_on(optimizer, title)
+
+
+@pytest.mark.parametrize("title", RUNS)
+def test_a_pickle_of_4472e4d_resumes(title):
+    assert_goes_on(pickle.loads(RUNS[title]["pickled"]), title)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("form", stored_runs.FORMS)
+@pytest.mark.parametrize("title", stored_runs.SHARDED)
+def test_a_sharded_folder_of_4472e4d_resumes(title, form):
+    """The seed is not given, so it has to come from the folder."""
+    model, optimizer = stored_runs.build(title, rounding_seed=0)
+    options, key = stored_runs.FORMS[form], f"{title} {form}"
+    saved = {key: sharded.get_optimizer_state_dict(model, optimizer, options=options)}
+    checkpoint.load(saved, checkpoint_id=DATA / "4472e4d/distributed", no_dist=True)
+    sharded.set_optimizer_state_dict(model, optimizer, saved[key], options=options)
+    model.load_state_dict(RUNS[title]["weights"])
+    groups = zip(
+        optimizer.state_dict()["param_groups"],
+        RUNS[title]["optimizer"]["param_groups"],
+        strict=True,
+    )
+    for own, old in groups:
+        assert {
+            name: list(own[name]) if type(old[name]) is list else own[name] for name in old
+        } == old
+    assert_goes_on(optimizer, title)

@@ -13,7 +13,7 @@ if [ ! -d "$root" ]; then
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --only-binary :all: \
     --no-deps torch==2.6.0 numpy typing_extensions sympy==1.13.1 mpmath==1.3.0 networkx filelock
   pip install --quiet --no-compile --target "$root/lib/python3.11/site-packages" --python-version 3.11 \
-    --platform manylinux2014_aarch64 --only-binary :all: pytest hypothesis pybind11
+    --platform manylinux2014_aarch64 --only-binary :all: pytest hypothesis pybind11 wrapt
 fi
 
 cmake -G Ninja -S . -B "$work/cmake" -DCMAKE_BUILD_TYPE=Release -DFUSEDOPT_CUDA=OFF -DFUSEDOPT_WERROR=ON \
@@ -24,10 +24,12 @@ cmake -G Ninja -S . -B "$work/cmake" -DCMAKE_BUILD_TYPE=Release -DFUSEDOPT_CUDA=
 cmake --build "$work/cmake"
 
 rm -rf "$work/copy" && mkdir "$work/copy"
-git ls-files -z fusedopt tests pyproject.toml | xargs -0 cp --parents -t "$work/copy"
+git ls-files -z csrc fusedopt tests pyproject.toml | xargs -0 cp --parents -t "$work/copy"
 cmake --install "$work/cmake" --prefix "$work/copy/fusedopt"
 
 cd "$work/copy"
+# The libraries that are compiled at their first use must be for aarch64 too.
+export CXX=aarch64-linux-gnu-g++ FUSEDOPT_CACHE=$work/cache
 emulated=(qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$root/bin/python3.11")
 "${emulated[@]}" -m fusedopt check
 "${emulated[@]}" -m pytest -q tests/backends/test_parity.py -k "portable and not many_steps and not random"

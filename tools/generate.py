@@ -1,21 +1,30 @@
-"""Rewrite csrc/generated from the rules in fusedopt/optim and the layout of the tables."""
+"""Rewrite csrc/generated, which has what a build needs and could not work out without torch."""
 
+import json
 from pathlib import Path
 
 from fusedopt.backends import table
-from fusedopt.codegen.cpp import headers
-from fusedopt.optim import COMPILED_RULES, compiled_programs
+from fusedopt.cli import programs
 
 GENERATED = Path(__file__).resolve().parents[1] / "csrc" / "generated"
 
 
+def files() -> dict[str, str]:
+    """The layout of the tables, the core's programs, and the formats of the core's libraries."""
+    texts, listed = {"layout.h": table.cpp_header()}, dict[str, list[object]]()
+    for engine in ("cpu", "cuda"):
+        own = [each for each in programs.libraries(programs.core(), engine) if each.formats]
+        texts |= {f"{library.name}.inc": library.program for library in own}
+        listed[engine] = [[library.name, *library.formats] for library in own]
+    return texts | {"core.json": json.dumps(listed, indent=1) + "\n"}
+
+
 def main() -> None:
-    programs = {rule: compiled_programs(rule) for rule in COMPILED_RULES}
-    files = {**headers(programs), "layout.h": table.cpp_header()}
+    texts = files()
     for path in GENERATED.iterdir():
-        if path.name not in files:
+        if path.name not in texts:
             path.unlink()
-    for name, text in files.items():
+    for name, text in texts.items():
         path = GENERATED / name
         # An untouched file is not compiled again.
         if not path.exists() or path.read_text() != text:

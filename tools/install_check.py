@@ -1,8 +1,12 @@
-"""Build one wheel, and train with it outside the checkout under each torch that is named."""
+"""Build one wheel, and train with it outside the checkout under each torch that is named.
+
+It trains an optimizer of the core where there is no compiler, and another where there is one.
+"""
 
 from __future__ import annotations
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,10 +16,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 TRAINING = """
-import importlib.resources, torch, fusedopt
+import importlib.resources, sys, torch, fusedopt
 
 model = torch.nn.Linear(64, 64, dtype=torch.bfloat16)
-optimizer, losses = torch.optim.AdamW(model.parameters(), 0.01, max_grad_norm=1.0), []
+kind = getattr(torch.optim, sys.argv[1])
+optimizer, losses = kind(model.parameters(), 0.01, max_grad_norm=1.0), []
 for _ in range(20):
     optimizer.zero_grad()
     losses.append(model(torch.ones(64, dtype=torch.bfloat16)).square().mean())
@@ -24,7 +29,15 @@ for _ in range(20):
 assert "site-packages" in fusedopt.__file__ and optimizer.backends_used == {"cpu"}
 assert (importlib.resources.files(fusedopt) / "compat/startup/sitecustomize.py").is_file()
 assert losses[-1] < losses[0] / 2
-print(f"trained under torch {torch.__version__}: loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+if torch.version.cuda and sys.argv[1] == "AdamW":
+    from fusedopt.backends.native import choice, nvrtc
+    from fusedopt.cli import programs
+
+    adamw = choice.Libraries(programs.by_default()["AdamW"], choice.FP32, "cuda").specialised
+    compiler = nvrtc.Nvrtc(90)
+    assert b"ELF" in nvrtc.member(compiler.compile(adamw.source(compiler.target)), "code")
+    print(f"{compiler.describe()} has compiled AdamW")
+print(f"{sys.argv[1]} under torch {torch.__version__}: loss {losses[0]:.3f} -> {losses[-1]:.3f}")
 """
 
 
@@ -32,13 +45,17 @@ def check(wheel: Path, requirement: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         venv.create(folder, with_pip=True)
         Path(folder, "train.py").write_text(TRAINING)
-        for arguments in (
-            ["-m", "pip", "install", "--quiet", "--no-compile", requirement, "numpy", str(wheel)],
-            ["-m", "fusedopt", "info"],
-            ["-m", "fusedopt", "check"],
-            ["-m", "fusedopt", "run", "--torch", "train.py"],
-        ):
-            subprocess.run([f"{folder}/bin/python", *arguments], cwd=folder, check=True)
+
+        def python(*arguments: str, **variables: str) -> None:
+            environment = os.environ | {"FUSEDOPT_CACHE": f"{folder}/cache"} | variables
+            command = [f"{folder}/bin/python", "-m", *arguments]
+            subprocess.run(command, cwd=folder, env=environment, check=True)
+
+        python("pip", "install", "--quiet", "--no-compile", requirement, "numpy", str(wheel))
+        python("fusedopt", "info")
+        python("fusedopt", "run", "--torch", "train.py", "AdamW", PATH="", CXX="")
+        python("fusedopt", "run", "--torch", "train.py", "Adamax")
+        python("fusedopt", "check")
 
 
 def main() -> None:

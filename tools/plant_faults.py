@@ -13,8 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-import pybind11
 import tomllib
+
+from tools import cmake
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -27,51 +28,37 @@ class Fault(NamedTuple):
     #: A file of tests, and a `-k` expression.
     tests: str
     only: str
-    #: "cpu", "cuda" or "snapshot" to build that module again. The shim rebuilds by itself.
-    rebuild: str = ""
+    #: Whether the native module must be built again. A library of kernels is compiled by itself.
+    rebuild: bool = False
+    #: Whether the tests need the simulated GPU.
+    simulated: bool = False
 
 
 def run_tests(tree: Path, fault: Fault) -> int:
-    command = [
-        sys.executable,
-        "-B",
-        "-m",
-        "pytest",
-        "-qx",
-        f"tests/{fault.tests}",
-        "-k",
-        fault.only,
-    ]
-    return subprocess.run(command, cwd=tree, capture_output=True).returncode
+    simulator = ROOT / os.environ.get("GPUSIM_VENV", ".venv-gpusim") / "bin/python"
+    python = [str(simulator), "-m", "tests.support.gpusim"] if fault.simulated else [sys.executable]
+    command = [*python, "-m", "pytest", "-qx", f"tests/{fault.tests}", "-k", fault.only]
+    # Python could take a file that was changed within a second for its old self.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    return subprocess.run(command, cwd=tree, env=environment, capture_output=True).returncode
 
 
-def rebuild(tree: Path, module: str) -> None:
-    """Build one module, in place of the copy of the installed one."""
-    settings = dict(
-        CMAKE_BUILD_TYPE="Release",
-        CMAKE_CUDA_ARCHITECTURES="90",
-        CMAKE_LIBRARY_OUTPUT_DIRECTORY=tree / "fusedopt",
-        FUSEDOPT_CUDA="ON" if module == "cuda" else "OFF",
-        Python_EXECUTABLE=sys.executable,
-        pybind11_DIR=pybind11.get_cmake_dir(),
-    )
-    # A virtual environment need not be activated, so its cmake and ninja may not be in PATH.
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    configure = ["cmake", "-GNinja", "-Bbuild/cmake", *(f"-D{k}={v}" for k, v in settings.items())]
-    for command in (configure, ["ninja", "-Cbuild/cmake", f"_{module}"]):
-        subprocess.run(
-            command, cwd=tree, env={**os.environ, "PATH": path}, check=True, capture_output=True
-        )
+def rebuild(tree: Path) -> None:
+    """Build the module, in place of the copy of the installed one."""
+    cmake.build(tree, tree / "build/cmake", "_native")
+    for module in tree.glob("build/cmake/_native*.so"):
+        shutil.copy(module, tree / "fusedopt")
 
 
 def outcome(fault: Fault) -> str:
     with tempfile.TemporaryDirectory() as directory:
         tree = Path(directory, "tree")
         shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
-        # The shim is built once for each state of its sources.
-        (ROOT / "build/shim").mkdir(parents=True, exist_ok=True)
+        # The libraries and the simulator are built once for each state of their sources.
         (tree / "build").mkdir()
-        (tree / "build/shim").symlink_to(ROOT / "build/shim")
+        for kept in ("build/compiled", "build/cache"):
+            (ROOT / kept).mkdir(parents=True, exist_ok=True)
+            (tree / kept).symlink_to(ROOT / kept)
         path = tree / fault.file
         source = path.read_text()
         if source.count(fault.old) != 1:
@@ -80,7 +67,7 @@ def outcome(fault: Fault) -> str:
             return "BROKEN: the tests do not pass even without it"
         path.write_text(source.replace(fault.old, fault.new))
         if fault.rebuild:
-            rebuild(tree, fault.rebuild)
+            rebuild(tree)
         # pytest exits with 1 when tests fail; a negative status is a crash.
         status = run_tests(tree, fault)
         return "caught" if status == 1 or status < 0 else f"MISSED (pytest exited with {status})"

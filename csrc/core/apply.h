@@ -8,22 +8,6 @@
 
 namespace fusedopt {
 
-struct Chunk {
-  int64_t first;
-  int size;
-
-  FUSEDOPT_INLINE Chunk(Row row, int64_t number)
-      : first((number - row[kFirstChunk]) * kChunk), size(at_most(kChunk, row[kNumel] - first)) {}
-
-  // Cuts the chunk into parts of `length` elements, and returns part `index`. A part that lies past
-  // the chunk's end has a size of zero or less.
-  FUSEDOPT_INLINE Chunk slice(int index, int length) const {
-    Chunk part = *this;
-    part.first += index * length, part.size = at_most(length, size - index * length);
-    return part;
-  }
-};
-
 // One tensor's addresses and coefficients. They are copied out of the table, because the compiler
 // would otherwise read them again after every store.
 //
@@ -36,7 +20,7 @@ class Tensor {
   static constexpr int kSlots = Stage::kSlots;
 
   struct Fetched {
-    Words slots[kSlots], master;
+    Loaded slots[kSlots], master;
   };
 
   FUSEDOPT_INLINE Tensor(const Frame& frame, int64_t row_number)
@@ -51,6 +35,18 @@ class Tensor {
     }
   }
 
+  // Whether every whole pack of this tensor may be a regular `Span`.
+  FUSEDOPT_INLINE bool is_regular(Format format) const {
+    uintptr_t bits = format.master == Master::kNone ? 0 : reinterpret_cast<uintptr_t>(master_);
+    FUSEDOPT_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (reads(slot) || writes(slot)) bits |= reinterpret_cast<uintptr_t>(tensors_[slot]);
+    }
+    return bits % 16 == 0 && !has_gaps();
+  }
+
+  FUSEDOPT_INLINE bool has_gaps() const { return noise_.has_gaps(); }
+
   // Calls `visit(address, bytes)` for the part of each input that `span` covers.
   template <class Visit>
   FUSEDOPT_INLINE void for_each_input(Format format, Span span, Visit visit) const {
@@ -60,7 +56,7 @@ class Tensor {
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       if (reads_codes(slot)) {
-        visit(code(slot, span.first), span.count);
+        visit(code(slot, span), span.count);
       } else if (reads(slot)) {
         in(tensors_[slot], is_fp32(format, slot));
       }
@@ -75,7 +71,7 @@ class Tensor {
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       if (reads_codes(slot)) {
-        fetched.slots[slot] = load8(code(slot, span.first), span.count);
+        fetched.slots[slot] = Loaded{load8(code(slot, span), span.count)};
       } else if (reads(slot)) {
         fetched.slots[slot] = fetch(tensors_[slot], span, is_fp32(format, slot));
       }
@@ -100,8 +96,17 @@ class Tensor {
   // decoding each block, and takes the new values to encode and store.
   template <class Blocks>
   FUSEDOPT_INLINE void update(Format format, Span span, const Fetched& fetched, const Floats* lines,
-                              Floats* terms, Blocks& blocks) const {
+                              Floats* terms, const Blocks& blocks) const {
     Floats x[kSlots] = {};
+    evaluate(format, span, fetched, lines, terms, blocks, x);
+    save(format, span, x);
+  }
+
+  // The first half of that `update`. It leaves the new values in `x`, for `save`.
+  template <class Blocks>
+  FUSEDOPT_INLINE void evaluate(Format format, Span span, const Fetched& fetched,
+                                const Floats* lines, Floats* terms, const Blocks& blocks,
+                                Floats* x) const {
     decode_inputs(format, fetched, x);
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
@@ -109,7 +114,6 @@ class Tensor {
       x[slot] = codec(slot).decode(unpack8(fetched.slots[slot]), blocks.base(slot, span));
     }
     compute(span.count, x, lines, terms);
-    save(format, span, x);
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       if (!writes_codes(slot)) continue;
@@ -119,6 +123,28 @@ class Tensor {
       blocks.put(*this, slot, span, x[slot]);
     }
   }
+
+  // Rounds and stores the new value of each slot, unless it is stored as codes.
+  FUSEDOPT_INLINE void save(Format format, Span span, const Floats* x) const {
+    const Words hashes = rounds_at_random(format) && !kEightBit ? noise_.hash(span) : splat(0u);
+    FUSEDOPT_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (!saves(slot)) continue;
+      const Master master = slot == 0 ? format.master : Master::kNone;
+      if (master == Master::kCopy) store(master_, span, x[0], Encoding::kFp32);
+      if (master == Master::kSplit) {
+        store_split(tensors_[0], master_, span, x[0]);
+      } else if (const Encoding to = encoding(format, slot); is_stochastic(to)) {
+        const Words noise = kEightBit ? dithers_[slot].for_pack(dither(slot, index(span))) >> 16u
+                                      : Noise::draw(slot, hashes);
+        store16(span.in(tensors_[slot], false), span.count, round_at_random(x[slot], noise, to));
+      } else {
+        store(tensors_[slot], span, x[slot], to);
+      }
+    }
+  }
+
+  static FUSEDOPT_INLINE bool saves(int slot) { return writes(slot) && !has_codes(slot); }
 
   // Runs the stage on the packs in `x`, without loading or storing. Only the first `count` lanes
   // are valid, so the terms of the other lanes are set to zero.
@@ -137,29 +163,27 @@ class Tensor {
     if (Stage::kHoldsSigned >> slot & 1) return Codec(Encoding::kSigned);
     return Codec(Stage::kHoldsSquares >> slot & 1 ? Encoding::kSquares : Encoding::kMagnitudes);
   }
-  FUSEDOPT_INLINE uint8_t* code(int slot, int64_t element) const {
-    return static_cast<uint8_t*>(tensors_[slot]) + element;
+  FUSEDOPT_INLINE uint8_t* code(int slot, Span span) const {
+    return static_cast<uint8_t*>(span.at(tensors_[slot], 1));
   }
   FUSEDOPT_INLINE uint8_t* exponent(int slot, int64_t element) const {
     return static_cast<uint8_t*>(exponents_[slot]) + uint64_t(element) / kBlock;
   }
 
-  // Encodes `kCount` consecutive packs of one block.
-  template <int kCount>
-  FUSEDOPT_INLINE void encode(int slot, int64_t element, const Floats* values, uint32_t base,
-                              Words* codes) const {
-    const Dither dither = dithers_[slot];
-    const uint32_t index = Dither::index(noise_, element);
-    Words noise = is_divisor(slot) ? splat(dither.for_block(index)) : dither.for_elements(index);
-    FUSEDOPT_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      codes[i] = codec(slot).encode(values[i], base, noise);
-      if (!is_divisor(slot)) noise = dither.for_next_pack(noise);
-    }
-    // The codes of a NaN would depend on its bits, which differ between devices.
-    if (base != kNanBase) return;
-    FUSEDOPT_UNROLL
-    for (int i = 0; i < kCount; ++i) codes[i] = splat(0u);
+  FUSEDOPT_INLINE uint32_t index(Span span) const { return Dither::index(noise_, span); }
+
+  // Returns the random bits of the element at `index`, which is one word or a pack of them.
+  template <class T>
+  FUSEDOPT_INLINE T dither(int slot, T index) const {
+    return is_divisor(slot) ? dithers_[slot].for_block(index) : dithers_[slot].for_element(index);
+  }
+
+  // Encodes one pack. `bits` is the `dither` of the element of its block that lies `distance`
+  // elements before it.
+  FUSEDOPT_INLINE Words encode(int slot, Floats values, uint32_t base, uint32_t bits,
+                               uint32_t distance = 0) const {
+    const Words noise = is_divisor(slot) ? splat(bits) : dithers_[slot].for_pack(bits, distance);
+    return codec(slot).encode(values, base, noise);
   }
 
  private:
@@ -177,7 +201,7 @@ class Tensor {
   static FUSEDOPT_INLINE Encoding encoding(Format format, int slot) {
     if (slot < 2) return slot == 0 ? format.param : format.grad;
     if (Stage::kBf16Scratch >> slot & 1) return Encoding::kBf16;
-    if (kEightBit || Stage::kWeightCopies >> slot & 1) return Encoding::kFp32;
+    if (kEightBit || Stage::kAlwaysFp32 >> slot & 1) return Encoding::kFp32;
     // State without codes is either fp32 or stochastic bf16. Naming those two here, instead of
     // returning `format.state`, lets the compiler drop the code for all other encodings.
     return format.state == Encoding::kBf16Stochastic ? Encoding::kBf16Stochastic : Encoding::kFp32;
@@ -194,31 +218,9 @@ class Tensor {
     }
     if (!reads(0)) return;
     if (format.master == Master::kCopy) {
-      x[0] = master_unless_stale(x[0], as_floats(fetched.master), format.param);
+      x[0] = master_unless_stale(x[0], as_floats(unpack32(fetched.master)), format.param);
     }
     if (format.master == Master::kSplit) x[0] = join(x[0], unpack16(fetched.master));
-  }
-
-  FUSEDOPT_INLINE void save(Format format, Span span, const Floats* x) const {
-    constexpr Encoding kStochastic = Encoding::kBf16Stochastic;
-    const bool draws = format.param == kStochastic || format.state == kStochastic;
-    const Words identities = draws && !kEightBit ? noise_.identify(span) : splat(0u);
-    FUSEDOPT_UNROLL
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (!writes(slot) || has_codes(slot)) continue;
-      const Master master = slot == 0 ? format.master : Master::kNone;
-      if (master == Master::kCopy) store(master_, span, x[0], Encoding::kFp32);
-      if (master == Master::kSplit) {
-        store_split(tensors_[0], master_, span, x[0]);
-      } else if (encoding(format, slot) == kStochastic) {
-        const Words bias =
-            kEightBit ? dithers_[slot].for_elements(Dither::index(noise_, span.first)) >> 16u
-                      : noise_.draw(slot, identities);
-        store16(span.in(tensors_[slot], false), span.count, round_to_bf16(x[slot], bias));
-      } else {
-        store(tensors_[slot], span, x[slot], encoding(format, slot));
-      }
-    }
   }
 
   typename Stage::Coefficients k_;

@@ -10,9 +10,11 @@
 
 namespace fusedopt {
 
-// A block gets the exponent kNotFinite if one of its values fits no code. Its base is then the NaN
-// kNanBase, so that all its elements decode as NaN.
+// A block gets the exponent kNotFinite if a finite value of it fits no code. Its base is then the
+// NaN kNanBase, so that all its elements decode as NaN. Its codes mean nothing, and are stored as
+// zeros so that they do not differ between devices.
 constexpr uint32_t kNotFinite = 255, kNanBase = 0x7FC00000u;
+constexpr uint32_t kInfinity = 0x7F800000u;
 
 // Encodes and decodes one of the three 8-bit encodings. Every caller knows the encoding at compile
 // time, so the tests of `encoding_` compile away.
@@ -20,11 +22,25 @@ class Codec {
  public:
   FUSEDOPT_INLINE explicit Codec(Encoding encoding) : encoding_(encoding) {}
 
+  // An infinity or a NaN is stored as zero, so that it does not ruin the rest of its block. So is
+  // -0 in an unsigned encoding. The largest of the `sizes` shows any such value, so an engine calls
+  // this only when that is too large.
+  FUSEDOPT_INLINE Floats finite_or_zero(Floats x) const {
+    return select(magnitude(x) < same_bits<float>(kInfinity), is_signed() ? x : x + 0.0f,
+                  splat(0.0f));
+  }
+
   // Returns bit patterns that, as integers, order the values by magnitude. In an unsigned encoding
   // a negative value keeps its sign bit, so it counts as larger than infinity and makes its block
-  // NaN. Adding zero turns -0 into +0, which is harmless.
-  FUSEDOPT_INLINE Words sizes(Floats x) const {
-    return as_words(is_signed() ? magnitude(x) : x + 0.0f);
+  // NaN.
+  FUSEDOPT_INLINE Words sizes(Floats x) const { return as_words(is_signed() ? magnitude(x) : x); }
+
+  FUSEDOPT_INLINE uint32_t peak_of(Floats x) const {
+    Words each = sizes(x);
+    uint32_t peak = 0;
+    FUSEDOPT_UNROLL
+    for (int lane = 0; lane < kWidth; ++lane) peak = larger(peak, each[lane]);
+    return peak;
   }
 
   // Returns the exponent of a block, given the largest of its `sizes`. `peak` is either one word,
@@ -35,7 +51,7 @@ class Codec {
     const uint32_t headroom = of(kSignedHeadroom, kSquaresHeadroom, kMagnitudesHeadroom);
     const T top = (peak + headroom) >> 23u;
     const T exponent = larger(top, T{} + below) - below;
-    return select(peak < 0x7F800000u - headroom, exponent, T{} + kNotFinite);
+    return select(peak < kInfinity - headroom, exponent, T{} + kNotFinite);
   }
 
   template <class T>

@@ -8,28 +8,31 @@ namespace fusedopt {
 FUSEDOPT_INLINE double& field(double* history, History which) { return history[int(which)]; }
 
 // Returns whether `norm` is a spike: more than `limit` sample standard deviations above the mean of
-// the recent norms. Even a spike is added to the window of recent norms, so that a lasting rise
-// soon stops counting as one.
+// the recent norms. A spike joins the window as at most that bound, or twice the latest entry. So
+// one huge norm cannot hide the next spike, and yet a lasting rise soon stops counting as one.
 FUSEDOPT_INLINE bool note_norm(double* history, double norm, double limit) {
   double* window = &field(history, History::kWindow);
   const int64_t seen = int64_t(field(history, History::kNormsSeen));
   const int count = at_most(kSpikeWindow, seen);
   const auto oldest_first = [&](int i) { return window[(seen - count + i) % kSpikeWindow]; };
-  bool is_spike = false;
-  if (count >= kLeastNorms) {
+  double bound = 0, most = 0;
+  if (count > 0) {
     double sum = 0, squares = 0;
     for (int i = 0; i < count; ++i) sum += oldest_first(i);
     const double mean = sum / count;
     for (int i = 0; i < count; ++i) squares += (oldest_first(i) - mean) * (oldest_first(i) - mean);
-    is_spike = norm > mean + limit * root(squares / (count - 1));
+    bound = mean + limit * root(squares / (count > 1 ? count - 1 : 1));
+    const double doubled = 2 * oldest_first(count - 1);
+    most = bound > doubled ? bound : doubled;
   }
-  window[seen % kSpikeWindow] = norm;
+  // A window of zeros could never grow by doubling.
+  window[seen % kSpikeWindow] = most > 0 && norm > most ? most : norm;
   field(history, History::kNormsSeen) += 1;
-  return is_spike;
+  return count >= kLeastNorms && norm > bound;
 }
 
 // Writes the gradient status and updates the history. Exactly one thread must call this. `squares`
-// is the sum of all squared gradients, and `nonfinite` is nonzero (a NaN) if any gradient is not
+// is the sum of all squared gradients, and `nonfinite` is nonzero (a NaN) if any square is not
 // finite.
 FUSEDOPT_INLINE void write_grad_status(const GradStatusInputs& inputs, double squares,
                                        double nonfinite) {

@@ -3,14 +3,13 @@
 // Per-tensor values are doubles. Per-element values are packs of kWidth elements, which each
 // engine defines in its own pack.h, with
 //
-//   Floats, Words, Mask     and their operators, each correctly rounded and none fused
+//   Floats, Words, Mask   and their operators, each correctly rounded and none fused
+//   Halves                16-bit values: `extend` makes Words of them, and `narrow` undoes that
+//   Loaded                a load's result, for unpack32, unpack16 or unpack8
 //   splat, select, larger, root, bit_pattern, from_bit_pattern
 //   as_floats, as_words, lane_numbers, from_fp16, to_fp16
-//   load32, load16, load8, unpack16, unpack8, store32, store16, store8
+//   known_aligned, load32, load16, load8, store32, store16, store8
 #pragma once
-
-#include <cmath>
-#include <cstring>
 
 #include "core/table.h"
 
@@ -27,8 +26,6 @@ FUSEDOPT_INLINE double select(bool test, double a, double b) { return test ? a :
 FUSEDOPT_INLINE float select(bool test, float a, float b) { return test ? a : b; }
 FUSEDOPT_INLINE uint32_t select(bool test, uint32_t a, uint32_t b) { return test ? a : b; }
 FUSEDOPT_INLINE Floats select(bool test, Floats a, Floats b) { return test ? a : b; }
-FUSEDOPT_INLINE double root(double x) { return sqrt(x); }
-FUSEDOPT_INLINE double magnitude(double x) { return fabs(x); }
 FUSEDOPT_INLINE Floats magnitude(Floats x) { return as_floats(as_words(x) & 0x7FFFFFFFu); }
 
 FUSEDOPT_INLINE uint32_t larger(uint32_t a, uint32_t b) { return a < b ? b : a; }
@@ -39,6 +36,12 @@ FUSEDOPT_INLINE To same_bits(From from) {
   memcpy(&to, &from, sizeof to);
   return to;
 }
+
+FUSEDOPT_INLINE double magnitude(double x) {
+  return same_bits<double>(same_bits<uint64_t>(x) & ~(uint64_t(1) << 63));
+}
+FUSEDOPT_INLINE double infinity() { return same_bits<double>(uint64_t(0x7FF) << 52); }
+FUSEDOPT_INLINE double not_a_number() { return same_bits<double>(uint64_t(0xFFF) << 51); }
 
 FUSEDOPT_INLINE double bit_pattern(double x) { return double(same_bits<int64_t>(x)); }
 FUSEDOPT_INLINE double from_bit_pattern(double x) { return same_bits<double>(int64_t(x)); }

@@ -1,12 +1,9 @@
 // What a generated stage tells the engines. It overrides some of these constants, and adds
 //
-//   kId                         its name, with a digest of its rule
 //   Coefficients                the per-tensor values that `prologue` hands to `sweep`
 //   prologue(tensor, k)         runs once for each tensor, in float64
 //   sweep(k, x, lines, terms)   updates a pack of each slot, and gives a pack of each term
 #pragma once
-
-#include <tuple>
 
 #include "core/primitives.h"
 
@@ -21,15 +18,13 @@ enum class Walk {
 struct StageDefaults {
   static constexpr Walk kWalk = Walk::kElements;
   static constexpr bool kAdvancesStep = false;
-  // To keep the build short, a rare stage has no CUDA kernel and only the CPU's general loops.
-  static constexpr bool kIsRare = false;
 
   // These masks have a bit for each slot. In a stage over elements, slot 0 is the parameter, slot 1
   // is the gradient, and the state follows.
   static constexpr unsigned kReads = 0, kWrites = 0;
   static constexpr int kSlots = 0;
-  // The state that starts as a copy of the weights. It stays in fp32 under every `state_dtype`.
-  static constexpr unsigned kWeightCopies = 0;
+  // The state that stays in fp32 under every `state_dtype`.
+  static constexpr unsigned kAlwaysFp32 = 0;
   // The scratch memory in which torch transforms a value between two sweeps. It is always bf16.
   static constexpr unsigned kBf16Scratch = 0;
   // The state that may be stored in eight bits, with one mask for each 8-bit encoding.
@@ -52,17 +47,6 @@ struct StageDefaults {
 template <class Stage>
 constexpr unsigned kNarrowable =
     Stage::kHoldsSigned | Stage::kHoldsSquares | Stage::kHoldsMagnitudes;
-
-// Whether the stage needs a second kernel for 8-bit state. It does if it reads or writes such
-// state. It also does if it only stores the weight, because with 8-bit state the weight's
-// stochastic rounding takes its random bits from `Dither` instead of `Noise`.
-template <class Stage>
-constexpr bool kHasEightBitKernel =
-    kNarrowable<Stage> != 0 &&
-    ((Stage::kReads & kNarrowable<Stage>) | (Stage::kWrites & (kNarrowable<Stage> | 1))) != 0;
-
-template <class... Stage>
-using LastOf = std::tuple_element_t<sizeof...(Stage) - 1, std::tuple<Stage...>>;
 
 // C++ has no empty arrays.
 template <int kCount>

@@ -1,5 +1,5 @@
 // Converts between stored bits and fp32 values: the 16-bit formats, stochastic rounding and master
-// weights. A 16-bit value is held in the low half of a 32-bit word.
+// weights.
 #pragma once
 
 #include "core/primitives.h"
@@ -10,60 +10,65 @@ namespace fusedopt {
 struct Span {
   int64_t first;
   int count;
+  // A promise that the pack is whole, that it is aligned in every slot, and that the numbering of
+  // the tensor's elements has no gaps. If this is a constant, the tests of all three compile away.
+  // A CPU needs no alignment, so there the promise leaves that out.
+  bool is_regular = false;
 
   FUSEDOPT_INLINE void* in(void* tensor, bool four_bytes) const {
-    return static_cast<char*>(tensor) + (first << (four_bytes ? 2 : 1));
+    return at(tensor, four_bytes ? 4 : 2);
+  }
+
+  FUSEDOPT_INLINE void* at(void* tensor, int element_bytes) const {
+    void* const address = static_cast<char*>(tensor) + first * element_bytes;
+    return is_regular ? known_aligned(address, element_bytes) : address;
   }
 };
 
-// `mix` is MurmurHash3's finaliser. Its two kinds of step are separate functions, on one word or on
-// a pack, so that `Noise` can leave out the steps that cancel.
-template <class T>
-FUSEDOPT_INLINE T fold_halves(T x) {
+// MurmurHash3's finaliser.
+FUSEDOPT_INLINE uint32_t mix(uint32_t x) {
+  x = (x ^ (x >> 16u)) * 0x85EBCA6Bu;
+  x = (x ^ (x >> 13u)) * 0xC2B2AE35u;
   return x ^ (x >> 16u);
 }
 
-template <class T>
-FUSEDOPT_INLINE T scramble(T x) {
-  x = x * 0x85EBCA6Bu;
-  return (x ^ (x >> 13u)) * 0xC2B2AE35u;
-}
-
-FUSEDOPT_INLINE uint32_t mix(uint32_t x) { return fold_halves(scramble(fold_halves(x))); }
-
 // Stochastic rounding hashes an element's index and keeps no generator. So the random bits depend
-// only on the element, and never on the thread or process that rounds it.
-//
-// An element's bits are mix(mix(index) ^ key) >> 16. Three of the four `fold_halves` in that drop
-// out, because it distributes over xor, is its own inverse, and leaves the high half as it is.
+// only on the element, and never on the thread or process that rounds it. Nor do they depend on the
+// tensor's position, so copies of a tied weight stay equal in the optimizers of different stages.
 class Noise {
  public:
   FUSEDOPT_INLINE explicit Noise(Row row) : numbering_(row.numbering()) {
-    placed_ = mix(mix(numbering_.seed + 1u) + uint32_t(row[kPosition]));
+    seed_ = mix(mix(numbering_.seed + 1u));
     step_ = uint32_t(int64_t(row.scalar(kStep)));
-    key_ = mix(placed_ + step_);
+    key_ = mix(seed_ + step_);
   }
 
-  // Hashes each element's index in the whole tensor. All slots share the result.
-  FUSEDOPT_INLINE Words identify(Span span) const {
-    Words index = lane_numbers() + (numbering_.first + uint32_t(span.first));
-    if (numbering_.skip != 0) {
+  FUSEDOPT_INLINE bool has_gaps() const { return numbering_.skip != 0; }
+
+  // Hashes each element's index in the whole tensor. All slots share the result. The first product
+  // costs one addition an element, because the lanes' part of it is a constant.
+  FUSEDOPT_INLINE Words hash(Span span) const {
+    constexpr uint32_t kGolden = 0x9E3779B9u;
+    const uint32_t first = numbering_.first + uint32_t(span.first);
+    Words x = lane_numbers() * kGolden + (first * kGolden + key_);
+    if (!span.is_regular && has_gaps()) {
       const int64_t runs = span.first / numbering_.run;
       const Words into_run = lane_numbers() + uint32_t(span.first - runs * numbering_.run);
-      index = index + (into_run / numbering_.run + uint32_t(runs)) * numbering_.skip;
+      x = x + (into_run / numbering_.run + uint32_t(runs)) * (numbering_.skip * kGolden);
     }
-    return scramble(fold_halves(index));
+    x = (x ^ (x >> 15u)) * 0x85EBCA6Bu;
+    return x ^ (x >> 13u);
   }
 
-  // Returns 16 random bits for each element of `slot`. `identities` is the result of `identify`.
-  FUSEDOPT_INLINE Words draw(int slot, Words identities) const {
-    return scramble(identities ^ fold_halves(mix(key_ + uint32_t(slot)))) >> 16u;
+  // Returns 16 random bits for each element of `slot`. Each slot ends the hash with its own factor.
+  static FUSEDOPT_INLINE Words draw(int slot, Words hashes) {
+    return hashes * (mix(uint32_t(slot) + 1u) | 1u) >> 16u;
   }
 
  private:
   friend class Dither;
   Numbering numbering_;
-  uint32_t placed_, step_, key_;
+  uint32_t seed_, step_, key_;
 };
 
 // The random bits of one slot in a step with 8-bit state. Such a step moves so few bytes that
@@ -74,24 +79,34 @@ class Dither {
  public:
   Dither() = default;
   FUSEDOPT_INLINE Dither(const Noise& noise, int slot, bool is_divisor) {
-    offset_ = is_divisor ? mix(noise.placed_ + uint32_t(slot)) + noise.step_ * kStepStride
+    offset_ = is_divisor ? mix(noise.seed_ + uint32_t(slot)) + noise.step_ * kStepStride
                          : mix(noise.key_ + uint32_t(slot));
     factor_ = is_divisor ? kBlockStride : mix(offset_);
+    // Otherwise a GPU's compiler saves two registers by hashing these again for every pack.
+    FUSEDOPT_KEEP(offset_);
+    if (!is_divisor) FUSEDOPT_KEEP(factor_);
   }
 
-  // Returns the index, in the whole tensor, of a shard's element. Shards never cut a block, so the
-  // later elements of the same block have the following indices.
-  static FUSEDOPT_INLINE uint32_t index(const Noise& noise, int64_t element) {
+  // Returns the index, in the whole tensor, of a span's first element. Shards never cut a block, so
+  // the later elements of the same block have the following indices.
+  static FUSEDOPT_INLINE uint32_t index(const Noise& noise, Span span) {
     const auto [seed, first, run, skip] = noise.numbering_;
-    return first + uint32_t(element) + (skip == 0 ? 0u : uint32_t(element / run) * skip);
+    const uint32_t gaps = span.is_regular || skip == 0 ? 0u : uint32_t(span.first / run) * skip;
+    return first + uint32_t(span.first) + gaps;
   }
 
   // An element's bits are index * factor + offset, and each step draws a new factor and offset.
   // That makes the bits of any two elements independent, and those of any two steps too.
-  FUSEDOPT_INLINE Words for_elements(uint32_t index) const {
-    return lane_numbers() * factor_ + (index * factor_ + offset_);
+  // `index` is one word, or a pack of them.
+  template <class T>
+  FUSEDOPT_INLINE T for_element(T index) const {
+    return index * factor_ + offset_;
   }
-  FUSEDOPT_INLINE Words for_next_pack(Words bits) const { return bits + factor_ * kWidth; }
+
+  // Given one element's `bits`, returns those of the pack that starts `distance` elements later.
+  FUSEDOPT_INLINE Words for_pack(uint32_t bits, uint32_t distance = 0) const {
+    return (lane_numbers() + distance) * factor_ + bits;
+  }
 
   // All elements in a block of a divisor share one random number, which advances by the golden
   // ratio on each step. A slowly decaying value then drops to the next code at regular intervals,
@@ -99,9 +114,10 @@ class Dither {
   //
   // The errors that remain would make the reciprocal too large on average. The second term cancels
   // that, by rounding up a little more often.
-  FUSEDOPT_INLINE uint32_t for_block(uint32_t index) const {
-    const uint32_t even = index / kBlock * factor_ + offset_;
-    return even + ((even >> 31u ? ~even : even) >> kUpwardShift);
+  template <class T>
+  FUSEDOPT_INLINE T for_block(T index) const {
+    const T even = for_element(index / kBlock);
+    return even + (select(even < 0x80000000u, even, ~even) >> kUpwardShift);
   }
 
  private:
@@ -110,28 +126,50 @@ class Dither {
 
 // Adds `bias` to the low 16 bits of the magnitude, and drops those bits. The bias selects the
 // rounding: to nearest, with ties away from zero, or stochastic.
-FUSEDOPT_INLINE Words round_to_bf16(Floats x, Words bias) {
-  return select(x != x, splat(0x7FC0u), (as_words(x) + bias) >> 16u);
+FUSEDOPT_INLINE Halves round_to_bf16(Floats x, Words bias) {
+  return narrow(select(x != x, splat(0x7FC0u), (as_words(x) + bias) >> 16u));
 }
 
-FUSEDOPT_INLINE Words round_to_nearest(Floats x, Encoding to) {
+FUSEDOPT_INLINE Halves round_to_nearest(Floats x, Encoding to) {
   if (to == Encoding::kFp16) return to_fp16(x);
   return round_to_bf16(x, ((as_words(x) >> 16u) & 1u) + 0x7FFFu);
 }
 
-FUSEDOPT_INLINE Floats widen(Words halves, Encoding from) {
-  return from == Encoding::kFp16 ? from_fp16(halves) : as_floats(halves << 16u);
+FUSEDOPT_INLINE bool is_fp16(Encoding encoding) {
+  return encoding == Encoding::kFp16 || encoding == Encoding::kFp16Stochastic;
+}
+
+FUSEDOPT_INLINE bool is_stochastic(Encoding encoding) {
+  return encoding == Encoding::kBf16Stochastic || encoding == Encoding::kFp16Stochastic;
+}
+
+// Whether the weight or a 16-bit state needs random bits.
+FUSEDOPT_INLINE bool rounds_at_random(Format format) {
+  return is_stochastic(format.param) || format.state == Encoding::kBf16Stochastic;
+}
+
+// `noise` has 16 random bits. fp16 drops the low 13 bits of a normal value. Its subnormals are as
+// far apart as the values of its lowest normal octave, so they are lifted there and back.
+FUSEDOPT_INLINE Halves round_at_random(Floats x, Words noise, Encoding to) {
+  if (to != Encoding::kFp16Stochastic) return round_to_bf16(x, noise);
+  const Floats lift = select(magnitude(x) < 0x1p-14f, splat(0x1p-14f), splat(0.0f));
+  const Floats size = as_floats((as_words(magnitude(x) + lift) + (noise >> 3u)) & ~0x1FFFu) - lift;
+  return to_fp16(select(x != x, x, as_floats(as_words(size) | (as_words(x) & 0x80000000u))));
+}
+
+FUSEDOPT_INLINE Floats widen(Halves halves, Encoding from) {
+  return is_fp16(from) ? from_fp16(halves) : as_floats(extend(halves) << 16u);
 }
 
 // Loading is in two parts, `fetch` and `decode`, so that a GPU thread has all its loads in flight
 // before it waits for the first.
-FUSEDOPT_INLINE Words fetch(void* tensor, Span span, bool four_bytes) {
+FUSEDOPT_INLINE Loaded fetch(void* tensor, Span span, bool four_bytes) {
   const void* address = span.in(tensor, four_bytes);
-  return four_bytes ? load32(address, span.count) : load16(address, span.count);
+  return four_bytes ? Loaded{load32(address, span.count)} : load16(address, span.count);
 }
 
-FUSEDOPT_INLINE Floats decode(Words fetched, Encoding from) {
-  return from == Encoding::kFp32 ? as_floats(fetched) : widen(unpack16(fetched), from);
+FUSEDOPT_INLINE Floats decode(Loaded fetched, Encoding from) {
+  return from == Encoding::kFp32 ? as_floats(unpack32(fetched)) : widen(unpack16(fetched), from);
 }
 
 // Stores `x`, rounded to nearest. The caller must handle stochastic rounding and 8-bit codes.
@@ -157,15 +195,16 @@ FUSEDOPT_INLINE Floats master_unless_stale(Floats weight, Floats master, Encodin
 // Rebuilds the fp32 value of a split master. The low bits are a signed distance from the bf16
 // weight's bit pattern. If the user has overwritten the weight with a zero or an infinity, the sum
 // can be a NaN's pattern, and then the weight alone is used.
-FUSEDOPT_INLINE Floats join(Floats weight, Words low_bits) {
-  const Floats joined = as_floats(as_words(weight) + ((low_bits ^ 0x8000u) - 0x8000u));
+FUSEDOPT_INLINE Floats join(Floats weight, Halves low_bits) {
+  const Floats joined = as_floats(as_words(weight) + ((extend(low_bits) ^ 0x8000u) - 0x8000u));
   return select(joined != joined, weight, joined);
 }
 
 // Ties round away from zero, the only choice that keeps the distance within 16 signed bits.
 FUSEDOPT_INLINE void store_split(void* weight, void* low_bits, Span span, Floats x) {
   store16(span.in(weight, false), span.count, round_to_bf16(x, splat(0x8000u)));
-  store16(span.in(low_bits, false), span.count, select(x != x, splat(0u), as_words(x) & 0xFFFFu));
+  const Words low_halves = select(x != x, splat(0u), as_words(x) & 0xFFFFu);
+  store16(span.in(low_bits, false), span.count, narrow(low_halves));
 }
 
 }  // namespace fusedopt

@@ -4,21 +4,7 @@
 // work of a CUDA block or a CPU thread, and also the unit of summation.
 #pragma once
 
-#include <cstddef>
-
 #include "generated/layout.h"
-
-// Inlining is forced because the CPU engine is compiled once for each instruction set. The linker
-// would keep one of the out-of-line copies, and perhaps run AVX-512 code on a CPU that lacks it.
-#ifdef __CUDACC__
-#define FUSEDOPT_INLINE __device__ __forceinline__
-#define FUSEDOPT_INLINE_LAMBDA
-#define FUSEDOPT_UNROLL _Pragma("unroll")
-#else
-#define FUSEDOPT_INLINE inline __attribute__((always_inline))
-#define FUSEDOPT_INLINE_LAMBDA __attribute__((always_inline))
-#define FUSEDOPT_UNROLL _Pragma("GCC unroll 16")
-#endif
 
 namespace fusedopt {
 
@@ -42,8 +28,6 @@ struct GradStatus {
   float grad_norm;
   bool skip;
 };
-
-static_assert(offsetof(GradStatus, skip) == kSkipByte && sizeof(GradStatus) == kStatusBytes);
 
 struct Row {
   const int64_t* words;
@@ -94,6 +78,22 @@ struct Frame {
   }
 };
 
+struct Chunk {
+  int64_t first;
+  int size;
+
+  FUSEDOPT_INLINE Chunk(Row row, int64_t number)
+      : first((number - row[kFirstChunk]) * kChunk), size(at_most(kChunk, row[kNumel] - first)) {}
+
+  // Cuts the chunk into parts of `length` elements, and returns part `index`. A part that lies past
+  // the chunk's end has a size of zero or less.
+  FUSEDOPT_INLINE Chunk slice(int index, int length) const {
+    Chunk part = *this;
+    part.first += index * length, part.size = at_most(length, size - index * length);
+    return part;
+  }
+};
+
 // The range of sums that a fold completes. Bit i of `peaks` is set if sum `first_sum + i` is a
 // maximum.
 struct Fold {
@@ -116,6 +116,10 @@ struct SlabPass {
   int buffers, shape_column;
   Per summed_lines;  // only if there is a tail
 };
+
+// Every kernel of a CPU library has this type. It serves one row of the table in a prologue, and
+// otherwise chunk, tile or slab `number` of that row. Only a pass over slabs reads `pass`.
+using CpuKernel = void(const Frame& frame, const SlabPass& pass, int64_t row, int64_t number);
 
 // The argument of the kernel that turns the gradient statistics into the gradient status.
 struct GradStatusInputs {

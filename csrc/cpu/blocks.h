@@ -14,6 +14,17 @@ namespace fusedopt {
 // least as long as a row of a tile.
 constexpr int kRun = kWidth * kBlock > kTileColumns ? kWidth * kBlock : kTileColumns;
 
+constexpr int kBlockPacks = kBlock / kWidth;
+
+// Where a pack lies in its run: the number of its block, and its own number within that block.
+struct Place {
+  int block, pack;
+
+  static FUSEDOPT_INLINE Place at(unsigned offset) {
+    return {int(offset / kBlock), int(offset % kBlock / kWidth)};
+  }
+};
+
 // Buffers one run of blocks between `begin` and `finish`. Without 8-bit state, it does nothing.
 template <class Stage, bool kEightBit>
 class Blocks {
@@ -24,81 +35,117 @@ class Blocks {
   // elements.
   FUSEDOPT_INLINE void begin(const Owner& tensor, Span run) {
     if constexpr (!kEightBit) return;
-    run_ = run;
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < Stage::kSlots; ++slot) {
       if (!Owner::reads_codes(slot)) continue;
-      for (int block = 0; block < count(); block += kWidth) {
+      for (int block = 0; block < count(run); block += kWidth) {
         const uint8_t* from = tensor.exponent(slot, run.first) + block;
         const Words exponents =
-            block + kWidth <= count() ? load8(from, kWidth) : load8(from, count() - block);
+            block + kWidth <= count(run) ? load8(from, kWidth) : load8(from, count(run) - block);
         write(bases_[slot] + block, kWidth, Codec::base_of(exponents));
       }
     }
   }
 
-  FUSEDOPT_INLINE uint32_t base(int slot, Span span) const {
-    return bases_[slot][offset(span) / kBlock];
-  }
+  // What `Tensor::update` takes for one pack of one block. A block's packs must come in order.
+  struct Cursor {
+    Blocks& blocks;
+    int block, pack;
 
-  FUSEDOPT_INLINE void put(const Owner&, int slot, Span span, Floats values) {
-    values_[slot][offset(span) / kWidth] = values;
-  }
+    FUSEDOPT_INLINE uint32_t base(int slot, Span) const { return blocks.bases_[slot][block]; }
+
+    FUSEDOPT_INLINE void put(const Owner&, int slot, Span, Floats values) const {
+      blocks.values_[slot][block * kBlockPacks + pack] = values;
+      const Words sizes = Owner::codec(slot).sizes(values);
+      Floats& peaks = blocks.peaks_[slot][block];
+      peaks = as_floats(pack == 0 ? sizes : larger(as_words(peaks), sizes));
+    }
+  };
+
+  FUSEDOPT_INLINE Cursor at(Place place) { return {*this, place.block, place.pack}; }
 
   // Encodes the values that `put` has received since `begin`, and stores their codes and exponents.
-  FUSEDOPT_INLINE void finish(const Owner& tensor) {
+  // Passing `run` again lets the compiler see a constant length.
+  FUSEDOPT_INLINE void finish(const Owner& tensor, Span run) {
     if constexpr (!kEightBit) return;
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < Stage::kSlots; ++slot) {
       if (!Owner::writes_codes(slot)) continue;
-      const int packs = (run_.count + kWidth - 1) / kWidth;
-      for (int pack = packs; pack < count() * kPacks; ++pack) values_[slot][pack] = Floats{};
-      for (int block = 0; block < count(); block += kWidth) store_exponents(tensor, slot, block);
-      for (int block = 0; block < count(); ++block) store_codes(tensor, slot, block);
+      const int packs = (run.count + kWidth - 1) / kWidth;
+      for (int pack = packs; pack < count(run) * kBlockPacks; ++pack)
+        values_[slot][pack] = Floats{};
+      for (int block = count(run); block % kWidth != 0; ++block) peaks_[slot][block] = Floats{};
+      for (int first = 0; first < count(run); first += kWidth) {
+        store_exponents(tensor, run, slot, first);
+        store_codes(tensor, run, slot, first);
+      }
     }
   }
 
  private:
-  static constexpr int kPacks = kBlock / kWidth;
-
-  FUSEDOPT_INLINE int count() const { return (run_.count + kBlock - 1) / kBlock; }
-  FUSEDOPT_INLINE unsigned offset(Span span) const { return unsigned(span.first - run_.first); }
+  static FUSEDOPT_INLINE int count(Span run) { return (run.count + kBlock - 1) / kBlock; }
 
   // Computes and stores the exponents of up to kWidth blocks, from block `first` on.
-  FUSEDOPT_INLINE void store_exponents(const Owner& tensor, int slot, int first) {
+  FUSEDOPT_INLINE void store_exponents(const Owner& tensor, Span run, int slot, int first) {
     const Codec codec = Owner::codec(slot);
-    const int blocks = at_most(kWidth, count() - first);
-    Floats peaks[kWidth];
-    for (int i = 0; i < kWidth; ++i) {
-      Words peak = {};
-      FUSEDOPT_UNROLL
-      for (int pack = 0; pack < kPacks; ++pack) {
-        if (i < blocks)
-          peak = larger(peak, codec.sizes(values_[slot][(first + i) * kPacks + pack]));
-      }
-      peaks[i] = as_floats(peak);
-    }
-    const Words exponents = codec.exponent_for(as_words(into_one<kWidth>(true, peaks)));
-    uint8_t* to = tensor.exponent(slot, run_.first) + first;
+    const int blocks = at_most(kWidth, count(run) - first);
+    const Words exponents =
+        codec.exponent_for(as_words(into_one<kWidth>(true, peaks_[slot] + first)));
+    uint8_t* to = tensor.exponent(slot, run.first) + first;
     blocks == kWidth ? store8(to, kWidth, exponents) : store8(to, blocks, exponents);
     write(bases_[slot] + first, kWidth, Codec::base_of(exponents));
+    if (__builtin_expect(!any(exponents == kNotFinite), 1)) return;
+    for (int block = first; block < first + blocks; ++block) {
+      if (bases_[slot][block] == kNanBase) drop_non_finite(tensor, run, slot, block);
+    }
   }
 
-  FUSEDOPT_INLINE void store_codes(const Owner& tensor, int slot, int block) const {
-    const int64_t first = run_.first + block * kBlock;
-    Words codes[kPacks];
-    tensor.template encode<kPacks>(slot, first, values_[slot] + block * kPacks, bases_[slot][block],
-                                   codes);
-    uint8_t* to = tensor.code(slot, first);
-    const int left = run_.count - block * kBlock;
-    if (left >= kBlock) return store_block(to, codes);
-    uint8_t short_block[kBlock];
-    store_block(short_block, codes);
-    memcpy(to, short_block, left);
+  // Computes a block's exponent again, without its infinities and NaNs.
+  FUSEDOPT_INLINE void drop_non_finite(const Owner& tensor, Span run, int slot, int block) {
+    uint32_t peak = 0;
+    for (int pack = block * kBlockPacks; pack < (block + 1) * kBlockPacks; ++pack) {
+      values_[slot][pack] = Owner::codec(slot).finite_or_zero(values_[slot][pack]);
+      peak = larger(peak, Owner::codec(slot).peak_of(values_[slot][pack]));
+    }
+    const uint32_t exponent = Owner::codec(slot).exponent_for(peak);
+    tensor.exponent(slot, run.first)[block] = uint8_t(exponent);
+    bases_[slot][block] = Codec::base_of(exponent);
+    if (exponent != kNotFinite) return;
+    // Zeros on a base of zero get the code zero.
+    bases_[slot][block] = 0;
+    for (int i = 0; i < kBlockPacks; ++i) values_[slot][block * kBlockPacks + i] = Floats{};
   }
 
-  Span run_;
+  // Encodes and stores up to kWidth blocks, from block `first` on.
+  FUSEDOPT_INLINE void store_codes(const Owner& tensor, Span run, int slot, int first) const {
+    const auto start_of = [&](int block) FUSEDOPT_INLINE_LAMBDA {
+      return Span{run.first + block * kBlock, kWidth, run.is_regular};
+    };
+    const int blocks = at_most(kWidth, count(run) - first);
+    Words indices = lane_numbers() * kBlock + tensor.index(start_of(first));
+    if (!run.is_regular && tensor.has_gaps()) {
+      for (int i = 1; i < blocks; ++i) indices[i] = tensor.index(start_of(first + i));
+    }
+    uint32_t bits[kWidth];
+    write(bits, kWidth, tensor.dither(slot, indices));
+
+    for (int block = first; block < first + blocks; ++block) {
+      Words codes[kBlockPacks];
+      FUSEDOPT_UNROLL
+      for (int i = 0; i < kBlockPacks; ++i) {
+        codes[i] = tensor.encode(slot, values_[slot][block * kBlockPacks + i], bases_[slot][block],
+                                 bits[block - first], i * kWidth);
+      }
+      uint8_t short_block[kBlock], *to = tensor.code(slot, start_of(block));
+      const int left = run.is_regular ? kBlock : run.count - block * kBlock;
+      store_block(left >= kBlock ? to : short_block, codes);
+      if (left < kBlock) memcpy(to, short_block, left);
+    }
+  }
+
   uint32_t bases_[Stage::kSlots][kRun / kBlock];
+  // For each block, the largest of the `Codec::sizes` in each lane.
+  Floats peaks_[Stage::kSlots][kEightBit ? kRun / kBlock : 1];
   Floats values_[Stage::kSlots][kEightBit ? kRun / kWidth : 1];
 };
 

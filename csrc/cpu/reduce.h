@@ -24,20 +24,22 @@ template <int kCount>
 FUSEDOPT_INLINE Floats into_one(bool is_peak, const Floats* packs) {
   if constexpr (kCount == 1) {
     return packs[0];
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#ifdef __AVX2__
   } else if constexpr (kCount == kWidth) {
-    // AVX2 shuffles cheaply only within each half of a register. So two rounds of pairs stay
-    // within the halves, and one exchange of halves serves the third.
-    const auto within_halves = [&](Floats a, Floats b) FUSEDOPT_INLINE_LAMBDA {
-      return combine(is_peak, Floats(_mm256_shuffle_ps(a, b, _MM_SHUFFLE(2, 0, 2, 0))),
-                     Floats(_mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1))));
+    // Shuffles are cheapest within each quad of a register. So two rounds of pairs stay within the
+    // quads, and only the few packs that are left exchange whole quads.
+    const auto combined = [&](Neighbours lanes) FUSEDOPT_INLINE_LAMBDA {
+      return combine(is_peak, lanes.even, lanes.odd);
     };
-    const auto of_four = [&](const Floats* four) FUSEDOPT_INLINE_LAMBDA {
-      return within_halves(within_halves(four[0], four[1]), within_halves(four[2], four[3]));
+    const auto of_four = [&](int first) FUSEDOPT_INLINE_LAMBDA {
+      const Floats* four = packs + first;
+      return combined(neighbours_in_quads(combined(neighbours_in_quads(four[0], four[1])),
+                                          combined(neighbours_in_quads(four[2], four[3]))));
     };
-    const Floats a = of_four(packs), b = of_four(packs + 4);
-    return combine(is_peak, Floats(_mm256_permute2f128_ps(a, b, 0x20)),
-                   Floats(_mm256_permute2f128_ps(a, b, 0x31)));
+    const auto of_eight = [&](int first) FUSEDOPT_INLINE_LAMBDA {
+      return combined(neighbouring_quads(of_four(first), of_four(first + 4)));
+    };
+    return kWidth == 8 ? of_eight(0) : combined(neighbouring_quads(of_eight(0), of_eight(8)));
 #endif
   } else {
     return paired(is_peak, into_one<kCount / 2>(is_peak, packs),
@@ -45,10 +47,9 @@ FUSEDOPT_INLINE Floats into_one(bool is_peak, const Floats* packs) {
   }
 }
 
-// Reduces all lanes of `count` packs to one number. `count` must be a power of two. The function is
-// static, so that the linker keeps a copy for each instruction set.
+// Reduces all lanes of `count` packs to one number. `count` must be a power of two.
 template <bool kIsPeak, int kMost>
-static float in_pairs(const Floats* packs, int count) {
+float in_pairs(const Floats* packs, int count) {
   if constexpr (kMost > 1) {
     if (count < kMost) return in_pairs<kIsPeak, kMost / 2>(packs, count);
   }
@@ -76,7 +77,7 @@ FUSEDOPT_INLINE double folded(bool is_peak, const T* values, int64_t count) {
 // Folds some of the `most` lines that start at `line`, and returns how many. Neighbouring lines of
 // one matrix go together, because their partial results share cache lines.
 template <bool kIsPeak>
-static int fold_neighbours(Row row, LineFold fold, int64_t line, int most) {
+int fold_neighbours(Row row, LineFold fold, int64_t line, int most) {
   constexpr int kTogether = 256;
   const LinePartials partials(row, fold, line);
   const auto [_, size, inner, outer] = partials.lines();

@@ -9,7 +9,7 @@
 
 namespace fusedopt {
 
-// The unnamed namespace gives each instruction set its own copy of what is not inlined.
+// The unnamed namespace lets the compiler drop all this from a library that has no slabs.
 namespace {
 
 // Calls `visit(side)`, with a compile-time constant if the side is 1, 2 or 3. Those are the usual
@@ -62,17 +62,6 @@ class Buffers {
   FUSEDOPT_INLINE float* operator[](int buffer) const { return buffers_[buffer]; }
   static FUSEDOPT_INLINE void wait() {}
   FUSEDOPT_INLINE void expect(const void* start, int bytes) { lookahead_.expect(start, bytes); }
-
-  template <class Stage>
-  __attribute__((noinline)) void run(const Frame& frame, int64_t row, const Slab& slab,
-                                     const SlabInstruction& instruction) {
-    // Only fp32 gets a loop of its own here, which keeps the build short.
-    if (Stage::kWalk == Walk::kLines || (kHasOwnLoops<Stage> && frame.format == kAllFp32)) {
-      run_stage<Stage>(frame, kAllFp32, row, Slab(slab), instruction, *this);
-    } else {
-      run_stage<Stage>(frame, frame.format, row, Slab(slab), instruction, *this);
-    }
-  }
 
   template <class Visit>
   FUSEDOPT_INLINE void for_each_pack(int count, Visit visit) {
@@ -249,6 +238,26 @@ class Buffers {
   float* spare_;
   Lookahead& lookahead_ = own_lookahead;
 };
+
+template <class Formats>
+struct BuffersFor : Buffers {
+  template <class Stage>
+  __attribute__((noinline)) void run(const Frame& frame, int64_t row, const Slab& slab,
+                                     const SlabInstruction& instruction) {
+    specialised<Stage>(Formats{}, frame, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
+      run_stage<Stage>(frame, format, row, Slab(slab), instruction, *this);
+    });
+  }
+};
+
+template <class Formats, class... Stage>
+FUSEDOPT_INLINE void walk_slab(const Frame& frame, SlabPass pass, int64_t row, int64_t number) {
+  // 8-bit state never runs in slabs.
+  if constexpr (!Last<Formats>::kEightBit) {
+    BuffersFor<Formats> buffers;
+    run_pass<Stage...>(frame, pass, row, number, buffers);
+  }
+}
 
 }  // namespace
 }  // namespace fusedopt

@@ -19,13 +19,15 @@ constexpr int kPrefetchElements = kEightBit ? kRun : 128;
 // page, which is too short a run for the hardware's prefetcher.
 constexpr int kStripTiles = 4;
 
-// Prefetches element `index` of each input. The index may lie past the tensor's end, because a
-// prefetch never faults.
+// Prefetches `span` of each input. It may lie past the tensor's end, because a prefetch never
+// faults.
 template <class Stage, bool kEightBit>
-FUSEDOPT_INLINE void prefetch(const Tensor<Stage, kEightBit>& tensor, Format format,
-                              int64_t index) {
-  tensor.for_each_input(format, {index, 0}, [](const void* address, int) FUSEDOPT_INLINE_LAMBDA {
-    __builtin_prefetch(address);
+FUSEDOPT_INLINE void prefetch(const Tensor<Stage, kEightBit>& tensor, Format format, Span span) {
+  constexpr int kCacheLine = 64;
+  tensor.for_each_input(format, span, [](const void* address, int bytes) FUSEDOPT_INLINE_LAMBDA {
+    for (int at = 0; at < bytes; at += kCacheLine) {
+      __builtin_prefetch(static_cast<const char*>(address) + at);
+    }
   });
 }
 
@@ -59,32 +61,84 @@ class Totals {
   Floats lanes_[Stage::kTerms > 0 ? Stage::kTerms : 1][kLaneCount / kWidth];
 };
 
-template <class Stage, bool kEightBit>
+// Updates `run` pack by pack. `evaluate` is as in `walk_chunk`.
+template <class Stage, bool kEightBit, class Evaluate>
+FUSEDOPT_INLINE void update_run(const Tensor<Stage, kEightBit>& tensor, Format format, Span run,
+                                Evaluate evaluate) {
+  const auto update = [&](unsigned offset, int count) FUSEDOPT_INLINE_LAMBDA {
+    const Span span{run.first + offset, count, run.is_regular};
+    prefetch(tensor, format, {span.first + kPrefetchElements<kEightBit>, 1});
+    Floats x[Stage::kSlots] = {};
+    evaluate(format, span, Place::at(offset), x);
+    tensor.save(format, span, x);
+  };
+  int done = 0;
+  for (; done + kWidth <= run.count; done += kWidth) update(done, kWidth);
+  if (done < run.count) update(done, run.count - done);
+}
+
+// Updates a regular run in a format that is a constant. Rounding would wait behind the rule's
+// division and square root, and fill the core's scheduler. So where rounding is much of the work,
+// it gets a second loop, in which no instruction waits for long.
+template <class Stage, bool kEightBit, class Evaluate>
+FUSEDOPT_INLINE void update_regular_run(const Tensor<Stage, kEightBit>& tensor, Format format,
+                                        Span run, Evaluate evaluate) {
+  if (!kEightBit && !rounds_at_random(format)) return update_run(tensor, format, run, evaluate);
+  Floats results[kRun / kWidth][Stage::kSlots];
+  for (int block = 0; block < kRun / kBlock; ++block) {
+    prefetch(tensor, format, {run.first + kRun + block * kBlock, kBlock});
+#pragma GCC unroll 4
+    for (int i = 0; i < kBlockPacks; ++i) {
+      const int pack = block * kBlockPacks + i;
+      Floats x[Stage::kSlots] = {};
+      evaluate(format, {run.first + pack * kWidth, kWidth, true}, {block, i}, x);
+      FUSEDOPT_UNROLL
+      for (int slot = 0; slot < Stage::kSlots; ++slot) {
+        if (tensor.saves(slot)) results[pack][slot] = x[slot];
+      }
+    }
+  }
+#pragma GCC unroll 4
+  for (int pack = 0; pack < kRun / kWidth; ++pack) {
+    tensor.save(format, {run.first + pack * kWidth, kWidth, true}, results[pack]);
+  }
+}
+
+template <class Stage, class Formats, bool kEightBit>
 FUSEDOPT_INLINE void walk_chunk(const Frame& frame, int64_t row, int64_t number) {
   const Tensor<Stage, kEightBit> tensor(frame, row);
   Blocks<Stage, kEightBit> blocks;
   const Chunk chunk(frame.row(row), number);
   Totals<Stage, kLanes> totals(chunk.size);
 
-  const auto visit = [&](Format format, unsigned pack, int count) FUSEDOPT_INLINE_LAMBDA {
-    const Span span{chunk.first + pack * kWidth, count};
+  // Runs the stage on one pack, and leaves the new values in `x`.
+  const auto evaluate = [&](Format format, Span span, Place place,
+                            Floats* x) FUSEDOPT_INLINE_LAMBDA {
     Packs<Stage::kTerms> terms;
-    prefetch(tensor, format, span.first + kPrefetchElements<kEightBit>);
-    tensor.update(format, span, tensor.fetch_inputs(format, span), nullptr, terms, blocks);
+    const auto fetched = tensor.fetch_inputs(format, span);
+    tensor.evaluate(format, span, fetched, nullptr, terms, blocks.at(place), x);
+    const int pack = uint64_t(span.first) % kLanes / kWidth;
     FUSEDOPT_UNROLL
-    for (int i = 0; i < Stage::kSums; ++i) totals.take(i, pack % (kLanes / kWidth), terms[i]);
+    for (int i = 0; i < Stage::kSums; ++i) totals.take(i, pack, terms[i]);
   };
-  constexpr int kLength = kEightBit ? kRun : kChunk;
-  for (int start = 0; start < chunk.size; start += kLength) {
-    const int end = at_most(start + kLength, chunk.size), whole = end / kWidth, rest = end % kWidth;
-    blocks.begin(tensor, {chunk.first + start, end - start});
-    specialised<Stage, kEightBit>(format_of<Stage>(frame),
-                                  [&](Format format) FUSEDOPT_INLINE_LAMBDA {
-                                    for (int pack = start / kWidth; pack < whole; ++pack)
-                                      visit(format, pack, kWidth);
-                                  });
-    if (rest > 0) visit(format_of<Stage>(frame), whole, rest);
-    blocks.finish(tensor);
+
+  // Nearly every run of a large model is regular, and so needs no test of an edge or of a gap.
+  int start = 0;
+  if (has_fixed_format<Stage>(Formats{}, frame) && !tensor.has_gaps()) {
+    for (; start + kRun <= chunk.size; start += kRun) {
+      const Span run{chunk.first + start, kRun, true};
+      blocks.begin(tensor, run);
+      in_fixed_format(Formats{}, frame, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
+        update_regular_run(tensor, format, run, evaluate);
+      });
+      blocks.finish(tensor, run);
+    }
+  }
+  for (; start < chunk.size; start += kRun) {
+    const Span run{chunk.first + start, at_most(kRun, chunk.size - start)};
+    blocks.begin(tensor, run);
+    update_run(tensor, format_of<Stage, Last<Formats>>(frame), run, evaluate);
+    blocks.finish(tensor, run);
   }
 
   for (int term = 0; term < Stage::kSums; ++term)
@@ -93,7 +147,7 @@ FUSEDOPT_INLINE void walk_chunk(const Frame& frame, int64_t row, int64_t number)
 
 // The call for a strip's first tile processes the whole strip. The calls for its other tiles return
 // at once.
-template <class Stage, bool kEightBit>
+template <class Stage, class Formats, bool kEightBit>
 FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number) {
   constexpr int kStripColumns = kStripTiles * kTileColumns;
   const Tile<Stage, kStripTiles> strip(frame.row(row), number);
@@ -123,8 +177,9 @@ FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number)
         for (int i = 0; i < Stage::kLineInputs; ++i) {
           if (!strip.along_rows(i)) lines[i] = column_inputs[x / kWidth][i];
         }
-        prefetch(tensor, format, ahead + x);
-        tensor.update(format, span, tensor.fetch_inputs(format, span), lines, terms, blocks);
+        prefetch(tensor, format, {ahead + x, 1});
+        tensor.update(format, span, tensor.fetch_inputs(format, span), lines, terms,
+                      blocks.at(Place::at(x - left)));
         FUSEDOPT_UNROLL
         for (int i = 0; i < Stage::kTerms; ++i) {
           if (!strip.is_row_term(i)) {
@@ -137,13 +192,14 @@ FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number)
         }
       };
       int x = left;
-      blocks.begin(tensor, {start + left, end - left});
-      specialised<Stage, kEightBit>(frame.format, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
+      const Span run{start + left, end - left};
+      blocks.begin(tensor, run);
+      specialised<Stage>(Formats{}, frame, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
         for (; x + kWidth <= end; x += kWidth) visit(format, x, kWidth);
       });
       // With 8-bit state, a row has whole blocks, and so whole packs.
-      if (!kEightBit && x < end) visit(frame.format, x, end - x);
-      blocks.finish(tensor);
+      if (!kEightBit && x < end) visit(Last<Formats>::of(frame), x, end - x);
+      blocks.finish(tensor, run);
 
       FUSEDOPT_UNROLL
       for (int i = 0; i < Stage::kTerms; ++i) {
@@ -165,6 +221,16 @@ FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number)
       for (int x = 0; x < width; x += kWidth)
         strip.store_column_partials(i, x, totals.of(i, x / kWidth));
     }
+  }
+}
+
+template <class Stage, class Formats>
+FUSEDOPT_INLINE void walk(const Frame& frame, int64_t row, int64_t number) {
+  constexpr bool kEightBit = kTakesCodes<Stage, Last<Formats>>;
+  if constexpr (Stage::kWalk == Walk::kTiles) {
+    walk_strip<Stage, Formats, kEightBit>(frame, row, number);
+  } else {
+    walk_chunk<Stage, Formats, kEightBit>(frame, row, number);
   }
 }
 

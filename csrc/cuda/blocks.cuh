@@ -27,25 +27,25 @@ class Blocks {
 
   FUSEDOPT_INLINE void put(const Owner& tensor, int slot, Span span, Floats values) const {
     const Codec codec = Owner::codec(slot);
-    const Words sizes = codec.sizes(values);
-    uint32_t peak = 0;
-    FUSEDOPT_UNROLL
-    for (const uint32_t size : sizes.lane) peak = larger(peak, size);
+    uint32_t peak = codec.peak_of(values);
+    if (peak >= kInfinity) peak = codec.peak_of(values = codec.finite_or_zero(values));
     FUSEDOPT_UNROLL
     for (int distance = 1; distance < kBlock / kWidth; distance *= 2) {
       peak = larger(peak, __shfl_xor_sync(0xFFFFFFFFu, peak, distance));
     }
     const uint32_t exponent = codec.exponent_for(peak);
-    Words codes;
-    tensor.template encode<1>(slot, span.first, &values, Codec::base_of(exponent), &codes);
-    store8(tensor.code(slot, span.first), span.count, codes);
+    const uint32_t bits = tensor.dither(slot, tensor.index(span));
+    uint8_t* to = tensor.code(slot, span);
+    store8(to, span.count, tensor.encode(slot, values, exponent << 23u, bits));
+    // A second store, which hardly ever runs, is cheaper than a selection for each code.
+    if (exponent == kNotFinite) store8(to, span.count, splat(0u));
     if (span.count > 0 && threadIdx.x % (kBlock / kWidth) == 0) {
       *global<uint8_t>(tensor.exponent(slot, span.first)) = uint8_t(exponent);
     }
   }
 
  private:
-  uint32_t exponents_[Stage::kSlots];
+  uint32_t exponents_[Stage::kSlots] = {};
 };
 
 }  // namespace fusedopt

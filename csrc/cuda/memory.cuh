@@ -18,6 +18,12 @@ FUSEDOPT_INLINE T* global(const void* address) {
   return static_cast<T*>(const_cast<void*>(address));
 }
 
+// Tells the compiler that `is_wide` holds for a whole pack at `address`.
+FUSEDOPT_INLINE void* known_aligned(void* address, int element_bytes) {
+  __builtin_assume(reinterpret_cast<uintptr_t>(address) % (element_bytes == 1 ? 8 : 16) == 0);
+  return address;
+}
+
 template <class Access = uint4>
 FUSEDOPT_INLINE bool is_wide(const void* address, int count) {
   return count == kWidth && reinterpret_cast<uintptr_t>(address) % sizeof(Access) == 0;
@@ -45,25 +51,30 @@ FUSEDOPT_INLINE void store_narrow(T* to, int count, Words x) {
   }
 }
 
+// A load's result, with its elements as they lie in memory.
+using Loaded = Words;
+
+FUSEDOPT_INLINE Words unpack32(Loaded x) { return x; }
+
 // Packs eight 16-bit values into the first four lanes, as they lie in memory.
-FUSEDOPT_INLINE Words pack16(Words x) {
+FUSEDOPT_INLINE Loaded pack16(Halves x) {
   return each_lane(
       [&](int i) { return i < kWidth / 2 ? x.lane[2 * i] | x.lane[2 * i + 1] << 16 : 0u; });
 }
 
-FUSEDOPT_INLINE Words unpack16(Words x) {
+FUSEDOPT_INLINE Halves unpack16(Loaded x) {
   return each_lane([&](int i) { return i % 2 ? x.lane[i / 2] >> 16 : x.lane[i / 2] & 0xFFFFu; });
 }
 
 // Packs eight bytes into the first two lanes, as they lie in memory.
-FUSEDOPT_INLINE Words pack8(Words x) {
+FUSEDOPT_INLINE Loaded pack8(Words x) {
   const auto four = [&](const uint32_t* b) {
     return b[0] + (b[1] << 8) + (b[2] << 16) + (b[3] << 24);
   };
   return each_lane([&](int i) { return i < kWidth / 4 ? four(x.lane + 4 * i) : 0u; });
 }
 
-FUSEDOPT_INLINE Words unpack8(Words x) {
+FUSEDOPT_INLINE Words unpack8(Loaded x) {
   return each_lane([&](int i) { return x.lane[i / 4] >> i % 4 * 8 & 0xFFu; });
 }
 
@@ -78,7 +89,7 @@ FUSEDOPT_INLINE Words load32(const void* address, int count) {
 
 // Returns the values still packed, because unpacking them would make the thread wait for the load.
 // The caller applies `unpack16` later.
-FUSEDOPT_INLINE Words load16(const void* address, int count) {
+FUSEDOPT_INLINE Loaded load16(const void* address, int count) {
   const uint16_t* from = global<uint16_t>(address);
   if (!is_wide(from, count)) return pack16(load_narrow(from, count));
   Words x = 0u;
@@ -86,7 +97,7 @@ FUSEDOPT_INLINE Words load16(const void* address, int count) {
   return x;
 }
 
-FUSEDOPT_INLINE Words load8(const void* address, int count) {
+FUSEDOPT_INLINE Loaded load8(const void* address, int count) {
   const uint8_t* from = global<uint8_t>(address);
   if (!is_wide<uint2>(from, count)) return pack8(load_narrow(from, count));
   const uint2 words = *reinterpret_cast<const uint2*>(from);
@@ -102,7 +113,7 @@ FUSEDOPT_INLINE void store32(void* address, int count, Words x) {
   store_wide(to + 4, x.lane + 4);
 }
 
-FUSEDOPT_INLINE void store16(void* address, int count, Words x) {
+FUSEDOPT_INLINE void store16(void* address, int count, Halves x) {
   uint16_t* to = global<uint16_t>(address);
   if (!is_wide(to, count)) return store_narrow(to, count, x);
   store_wide(to, pack16(x).lane);

@@ -1,12 +1,10 @@
 // A pack on the GPU: the eight consecutive elements that a thread holds in registers.
 //
 // Working on whole packs turns each choice of storage format into one uniform branch for eight
-// elements, so that one kernel serves every format.
+// elements, so that one kernel can serve every format.
 #pragma once
 
-#include <cuda_fp16.h>
-#include <cuda_runtime.h>
-
+#include "cuda/half.cuh"
 #include "cuda/tuning.cuh"
 
 namespace fusedopt {
@@ -26,6 +24,8 @@ struct Pack {
 using Floats = Pack<float>;
 using Words = Pack<uint32_t>;
 using Mask = Pack<bool>;
+// Each 16-bit value has a register of its own, whose high half is zero.
+using Halves = Words;
 
 template <class Function>
 FUSEDOPT_INLINE auto each_lane(Function function) {
@@ -40,7 +40,7 @@ FUSEDOPT_INLINE auto each_lane(Function function) {
     return each_lane([&](int i) { return a.lane[i] op b.lane[i]; }); \
   }
 
-// These operators round correctly as long as nvcc has --fmad=false and its default precise
+// These operators round correctly as long as the compiler has --fmad=false and its default precise
 // division. The tests check the PTX for both.
 FUSEDOPT_LANEWISE(Floats, Floats, +)
 FUSEDOPT_LANEWISE(Floats, Floats, -)
@@ -81,6 +81,8 @@ FUSEDOPT_INLINE Pack<T> select(Mask test, Pack<T> a, Pack<T> b) {
 
 FUSEDOPT_INLINE Words larger(Words a, Words b) { return select(a < b, b, a); }
 
+FUSEDOPT_INLINE double root(double x) { return __dsqrt_rn(x); }
+
 FUSEDOPT_INLINE Floats root(Floats x) {
   return each_lane([&](int i) { return __fsqrt_rn(x.lane[i]); });
 }
@@ -105,12 +107,15 @@ FUSEDOPT_INLINE Words lane_numbers() {
   return each_lane([](int i) { return uint32_t(i); });
 }
 
-FUSEDOPT_INLINE Floats from_fp16(Words x) {
-  return each_lane([&](int i) { return __half2float(__ushort_as_half(uint16_t(x.lane[i]))); });
+FUSEDOPT_INLINE Words extend(Halves x) { return x; }
+FUSEDOPT_INLINE Halves narrow(Words x) { return x; }
+
+FUSEDOPT_INLINE Floats from_fp16(Halves x) {
+  return each_lane([&](int i) { return half_to_float(uint16_t(x.lane[i])); });
 }
 
-FUSEDOPT_INLINE Words to_fp16(Floats x) {
-  return each_lane([&](int i) { return uint32_t(__half_as_ushort(__float2half_rn(x.lane[i]))); });
+FUSEDOPT_INLINE Halves to_fp16(Floats x) {
+  return each_lane([&](int i) { return uint32_t(float_to_half(x.lane[i])); });
 }
 
 }  // namespace fusedopt

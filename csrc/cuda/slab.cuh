@@ -1,6 +1,7 @@
 // A slab's buffers in shared memory, and how one block moves values between them.
 #pragma once
 
+#include "core/formats.h"
 #include "core/slab.h"
 #include "cuda/reduce.cuh"
 
@@ -10,7 +11,6 @@ namespace fusedopt {
 // padding, threads that read packs, or the columns of different tiles, would all hit the same few
 // banks of shared memory.
 FUSEDOPT_INLINE int padded(unsigned index) { return int(index + index / kWarpSize); }
-constexpr int kPaddedSlab = kSlab + kSlab / kWarpSize;
 
 static_assert(kSlab == kThreads * kWidth, "each thread has one pack of a slab");
 
@@ -28,6 +28,7 @@ struct Divisor {
 
 static_assert(kSlab * kSlab <= 1 << 20, "the rounding of an inverse could reach the quotient");
 
+template <class Storage>
 class Buffers {
  public:
   // `memory` has room for `count` buffers and a spare one.
@@ -44,7 +45,7 @@ class Buffers {
   template <class Stage>
   FUSEDOPT_INLINE void run(const Frame& frame, int64_t row, const Slab& slab,
                            const SlabInstruction& instruction) {
-    run_stage<Stage>(frame, frame.format, row, slab, instruction, *this);
+    run_stage<Stage>(frame, format_of<Stage, Storage>(frame), row, slab, instruction, *this);
   }
 
   template <class Visit>

@@ -1,11 +1,11 @@
-// Generated from fusedopt.backends.table by `make generate`. Do not edit.
+// Generated from fusedopt.backends.table. Do not edit.
 #pragma once
 
-#include <cstdint>
+#include "core/basics.h"
 
 namespace fusedopt {
 
-constexpr const char* kLayoutDigest = "f69fb59eba65";
+constexpr const char* kLayoutDigest = "f6cae2ed4f52";
 
 constexpr int kChunk = 8192;
 constexpr int kLanes = 1024;
@@ -51,11 +51,12 @@ enum class Encoding : int {
   kBf16 = 1,
   kFp16 = 2,
   kBf16Stochastic = 3,
-  kFp64 = 4,
-  kSigned = 5,
-  kSquares = 6,
-  kMagnitudes = 7,
-  kEightBit = 8,
+  kFp16Stochastic = 4,
+  kFp64 = 5,
+  kSigned = 6,
+  kSquares = 7,
+  kMagnitudes = 8,
+  kEightBit = 9,
 };
 
 enum class Master : int {

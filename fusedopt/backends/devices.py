@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fusedopt._torch import raw_stream
+from fusedopt._torch import dense_parts, raw_stream
 
 _UNGUARDED = contextlib.nullcontext()
 
@@ -40,6 +40,22 @@ def wait_for(stream: Any) -> None:
     """Have the current stream wait for all work on a result of `stream_of`. The host goes on."""
     if stream is not None and stream != (current := torch.cuda.current_stream(stream.device)):
         current.wait_stream(stream)
+
+
+def finish(stream: Any) -> None:
+    """Have the host wait for all work on a result of `stream_of`."""
+    if stream is not None:
+        stream.synchronize()
+
+
+def keep_until_read(tensor: torch.Tensor) -> None:
+    """Call this before freeing a tensor that work on the current stream has yet to read.
+
+    Otherwise torch gives its memory at once to the stream that allocated it, which may be another.
+    """
+    if (stream := stream_of(tensor.device)) is not None:
+        for part in dense_parts(tensor):
+            part.record_stream(stream)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -52,10 +52,10 @@ class Entry(NamedTuple):
     rounding_seed: int
     #: The slots, "param" or "grad", that need a staging copy, each with the copy's strides.
     staged: dict[str, Strides]
-    #: The address of each slot that stays in place, and the parameter's row in the table of
-    #: elements. Both are empty on the reference back end.
-    addresses: dict[str, int]
-    row: bytes
+    #: Whether it has a step count. A tensor that is only scaled or measured has none.
+    has_count: bool = False
+    #: Its row in the table of elements, with 0 for each address. Empty on the reference back end.
+    row: bytes = b""
 
 
 class Buffers(NamedTuple):
@@ -132,8 +132,11 @@ class Backend(ABC):
     #: Whether a bound list of kernels is one native call, which no Python exception can cut short.
     launches_at_once = False
 
-    def check(self, program: Program, storage: Storage) -> None:
-        """Raise `UnavailableError` unless this back end can run `program` on these slots."""
+    def prepare(self, program: Program, storage: Storage, numel: int) -> None:
+        """Get ready to run `program` on these slots, or raise `UnavailableError`.
+
+        `numel` is the number of elements in the whole step.
+        """
         if storage.slots["param"].codec.dtype in (torch.float64, torch.complex128):
             raise UnavailableError("its kernels do not compute in float64")
 

@@ -9,7 +9,7 @@ import torch
 
 from fusedopt.backends.interface import Backend, Region, Step
 from fusedopt.backends.passes import Pass
-from fusedopt.backends.table import Column, FrameOffsets, SlabInstruction
+from fusedopt.backends.table import Column, Format, FrameOffsets, SlabInstruction
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.program import Program
 
@@ -33,13 +33,19 @@ class Upload(Kernel):
 
 
 @dataclass
-class StageKernel(Kernel):
-    """A kernel that serves one stage of a rule, for every tensor of one table."""
+class ProgramKernel(Kernel):
+    """A kernel that serves a program, for every tensor of one table."""
 
     batch: str
     program: Program
-    stage: int
+    #: How the batch's elements are stored, even if this table is one of lines.
+    format: Format
     frame: FrameOffsets
+
+
+@dataclass
+class StageKernel(ProgramKernel):
+    stage: int
 
     def __str__(self) -> str:
         title = f"{self.batch}: {self.program.name}, stage {self.stage}"
@@ -70,13 +76,10 @@ class FoldLines(StageKernel):
 
 
 @dataclass
-class SlabPass(Kernel):
+class SlabPass(ProgramKernel):
     """For each slab, runs several stages, and the sums over local lines between them."""
 
-    batch: str
-    program: Program
     code: Pass
-    frame: FrameOffsets
     #: The instructions of `code`, encoded for the engines, and their byte offset in the workspace.
     instructions: list[SlabInstruction]
     offset: int

@@ -9,7 +9,8 @@ from collections.abc import Callable
 import torch
 
 from fusedopt.backends.interface import Backend, UnavailableError
-from fusedopt.backends.native import load_cpu, load_cuda
+from fusedopt.backends.native.cpu import load_cpu
+from fusedopt.backends.native.cuda import load_cuda
 from fusedopt.backends.reference.engine import ReferenceBackend
 from fusedopt.backends.triton.support import load_triton
 from fusedopt.lang.program import Program
@@ -38,26 +39,34 @@ def availability(name: str, device: torch.device) -> Backend | str:
 
 
 def select(
-    name: str, device: torch.device, program: Program | None = None, storage: Storage | None = None
+    name: str, device: torch.device, work: tuple[Program, Storage, int] | None = None
 ) -> Backend:
-    """The back end for `device`, and for `program` if one is given. Only "auto" ever falls back."""
-    reasons = []
+    """The back end for `device`. Only "auto" ever falls back.
+
+    `work` has the arguments of `Backend.prepare`, which may compile the program.
+    """
+    reasons, lacks_only_kernels = [], False
     for candidate in PREFERENCES.get(device.type, ()) if name == "auto" else (name,):
         backend = availability(candidate, device)
         try:
             if isinstance(backend, str):
                 raise UnavailableError(backend)
-            if program and storage:
-                backend.check(program, storage)
-            return backend
+            if work:
+                backend.prepare(*work)
         except UnavailableError as error:
             reasons.append(f"backend {candidate!r} cannot run on {device}: {error}")
+            lacks_only_kernels |= not isinstance(backend, str)
+            continue
+        if lacks_only_kernels:
+            _warn_once(f"fusedopt is using its {candidate} back end: {reasons[0]}")
+        return backend
     if name != "auto":
         raise UnavailableError(reasons[0])
-    _warn_of_reference("; ".join(reasons) or f"there are no kernels for {device}")
+    reason = "; ".join(reasons) or f"there are no kernels for {device}"
+    _warn_once(f"fusedopt is using its slow reference back end: {reason}")
     return _REFERENCE
 
 
 @functools.cache
-def _warn_of_reference(reason: str) -> None:
-    warnings.warn(f"fusedopt is using its slow reference back end: {reason}", stacklevel=2)
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

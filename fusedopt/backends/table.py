@@ -105,7 +105,7 @@ class FrameOffsets(NamedTuple):
     width: int
     chunks: int
     longest_chunk: int
-    # These four are the result of `format_of`.
+    # These four are a `Format`.
     param: int
     grad: int
     state: int
@@ -165,21 +165,29 @@ class SlabInstruction(NamedTuple):
     coefficients: int
 
 
-def format_of(storage: Storage) -> tuple[int, int, int, int]:
-    """The encodings of the parameter, of the gradient and of the state, and the kind of master."""
+class Format(NamedTuple):
+    """The `Encoding` of the parameter, of the gradient and of the state, and the `Master`."""
+
+    param: int
+    grad: int
+    state: int
+    master: int
+
+
+def format_of(storage: Storage) -> Format:
     param, grad, *others = (s.codec for s in storage.slots.values() if s.extent == ELEMENTS)
     # Kernels take one encoding for the state, and know which slots stay in fp32 regardless.
     narrow = any(codec.stochastic for codec in others)
     state = Encoding.BF16_STOCHASTIC if narrow else Encoding.FP32
     state = Encoding.EIGHT_BIT if storage.eight_bit else state
-    return int(param.encoding), int(grad.encoding), int(state), int(storage.master)
+    return Format(int(param.encoding), int(grad.encoding), int(state), int(storage.master))
 
 
 def address_of(tensor: Tensor, device: torch.device, name: str, nbytes: int | None = None) -> int:
     """Return the address of `tensor`. Raise unless a kernel on `device` can access `nbytes` there.
 
-    Every address in a table must pass this check, or the snapshot's equivalent for gradients. Leave
-    out `nbytes` only for a tensor that was just allocated, whose storage cannot be too small.
+    Every address in a table must pass this check, or the snapshot's equivalent. Leave out
+    `nbytes` only for a tensor that was just allocated, whose storage cannot be too small.
     """
     if tensor.device != device:
         raise RuntimeError(f"{name} is on {tensor.device}, but its kernel runs on {device}")
@@ -224,10 +232,10 @@ _DEFINITIONS = cpp.layout_definitions(
     [Encoding, Master, Opcode, Per, When, History],
     [FrameOffsets, SlabInstruction],
 )
-#: Each native module carries the digest that it was built with, and is refused if that differs.
+#: The native module carries the digest that it was built with, and is refused if that differs.
 DIGEST = hashlib.sha256(repr(_DEFINITIONS).encode()).hexdigest()[:12]
 
 
 def cpp_header() -> str:
     digest = f'constexpr const char* kLayoutDigest = "{DIGEST}";'
-    return cpp.header(__name__, ["<cstdint>"], [digest, "", *_DEFINITIONS])
+    return cpp.header(__name__, "core/basics.h", [digest, "", *_DEFINITIONS])

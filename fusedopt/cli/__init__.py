@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from fusedopt.cli import check, info
+from fusedopt.cli import build, check, info
 from fusedopt.compat import launch
 
 
@@ -13,6 +13,22 @@ def main() -> None:
     commands.add_parser("info", help="the back ends here, and why").set_defaults(run=info.run)
     checker = commands.add_parser("check", help="prove parity on this hardware")
     checker.set_defaults(run=lambda: sys.exit(0 if check.run() else 1))
+    builder = commands.add_parser(
+        "build",
+        help="compile kernels ahead of time, into the cache",
+        description="Compile kernels into the cache, so that later runs need no compiler. They are "
+        "for this kind of CPU, and for the GPUs in TORCH_CUDA_ARCH_LIST or else for the visible "
+        "ones.",
+    )
+    builder.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="an optimizer such as Lion, or a rule of your own as module:Class. The default is "
+        "every built-in optimizer",
+    )
+    builder.add_argument("--device", choices=("cpu", "cuda"), help="compile for this alone")
+    builder.set_defaults(run=build.run)
     launcher = commands.add_parser(
         "run",
         help="run a script with fusedopt's optimizers in place of other libraries'",

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from fusedopt.codegen.printer import Printer, indent
+from fusedopt.codegen.printer import Printer, indent, plain_name
 from fusedopt.lang.contents import Contents
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.program import Node, Program, Stage
-from fusedopt.lang.rule import Rule
 
 _TYPES = {(False, False): "double", (False, True): "bool"}
 _TYPES |= {(True, False): "Floats", (True, True): "Mask"}
@@ -36,16 +35,12 @@ class _CppPrinter(Printer):
         "or": "{0} || {1}",
         "not": "!{0}",
     }
-    reserved = frozenset(
-        {"tensor", "k", "x", "lines", "terms", "root", "powi", "select", "splat", "magnitude"}
-    )
 
     def spelling(self, node: Node) -> str | None:
         return f"tensor.{node.name}()" if node.op == "given" else super().spelling(node)
 
     def literal(self, number: float, varies: bool) -> str:
-        text = repr(number) if math.isfinite(number) else repr(number).upper()
-        text = text.replace("INF", "HUGE_VAL").replace("NAN", "double(NAN)")
+        text = repr(number).replace("inf", "infinity()").replace("nan", "not_a_number()")
         # A per-element constant is rounded from its float64 value, as a coefficient is.
         return f"float({text})" if varies else text
 
@@ -53,52 +48,41 @@ class _CppPrinter(Printer):
         return f"const {_TYPES[node.kind.varies, node.kind.boolean]} {name} = {expression};"
 
 
-def headers(rules: Mapping[Rule, Mapping[Program, bool]]) -> dict[str, str]:
-    """The headers for csrc/generated, by file name.
-
-    `rules` maps each rule to its programs, and each program to whether it is compiled in full. The
-    other programs are "rare": they get no CUDA kernels, and only the CPU's general loops.
-    """
-    files = {}
-    lists: dict[str, list[str]] = {
-        name: [] for name in ("Stages", "TiledPrograms", "RareStages", "RareTiledPrograms")
-    }
-    for rule, programs in rules.items():
-        body = []
-        for program, in_full in programs.items():
-            indices, prefix = range(len(program.stages)), "" if in_full else "Rare"
-            stages = [_struct_name(program, index) for index in indices]
-            lists[f"{prefix}Stages"] += stages[program.shared_stages :]
-            for index in indices[program.shared_stages :]:
-                body += [*_stage(program, index, in_full), ""]
-            if program.lines:
-                lists[f"{prefix}TiledPrograms"].append(title := f"{_title(program)}Stages")
-                body += _type_list(title, stages)
-        source = f"{rule.__module__}.{type(rule).__name__}"
-        files[f"{rule.name}.h"] = header(source, ['"core/stage.h"'], body)
-    listing = [line for name, members in lists.items() for line in _type_list(name, members)]
-    includes = [f'"generated/{name}"' for name in files]
-    files["stages.h"] = header("the list of rules", includes, listing)
-    return files
+@functools.cache
+def source_of(program: Program) -> str:
+    """The stages of `program`, and the macros of a library.h that make kernels of them."""
+    indices = range(len(program.stages))
+    body = [line for index in indices for line in (*_stage(program, index), "")]
+    for index in indices:
+        names = (kernel_name(program, role, index) for role in ("prologue", "sweep"))
+        body.append(f"FUSEDOPT_STAGE_KERNELS(Stage{index}, {', '.join(names)})")
+    if program.lines:
+        stages = ", ".join(f"Stage{index}" for index in indices)
+        body.append(f"FUSEDOPT_SLAB_KERNEL({kernel_name(program, 'slabs')}, {stages})")
+    return _file(f"the rule {identifier_of(program)}", [], [*body, ""])
 
 
-def _type_list(name: str, members: Sequence[str]) -> list[str]:
-    return [f"using {name} = List<", *indent((",\n".join(members) + ">;").split("\n"), 4), ""]
+@functools.cache
+def identifier_of(program: Program) -> str:
+    return plain_name(program.name)
 
 
-def header(source: str, includes: Sequence[str], body: Sequence[str]) -> str:
-    lines = [
-        f"// Generated from {source} by `make generate`. Do not edit.",
-        "#pragma once",
-        "",
-        *(f"#include {include}" for include in includes),
-        "",
-        "namespace fusedopt {",
-        "",
-        *body,
-        "}  // namespace fusedopt",
-    ]
-    return "\n".join(lines) + "\n"
+def kernel_name(program: Program, role: str, stage: int | None = None) -> str:
+    """The name under which a library exports a kernel, and a profiler shows it."""
+    return f"fusedopt_{identifier_of(program)}_{role}{'' if stage is None else f'_{stage}'}"
+
+
+def constant_name(name: str) -> str:
+    return f"k{name.title().replace('_', '')}"
+
+
+def header(source: str, include: str, body: Sequence[str]) -> str:
+    return _file(source, ["#pragma once", "", f'#include "{include}"', ""], body)
+
+
+def _file(source: str, preamble: Sequence[str], body: Sequence[str]) -> str:
+    inner = ["namespace fusedopt {", "", *body, "}  // namespace fusedopt", ""]
+    return "\n".join([f"// Generated from {source}. Do not edit.", *preamble, *inner])
 
 
 def layout_definitions(
@@ -110,7 +94,7 @@ def layout_definitions(
     """Python's description of the tables, as C++. `columns` becomes an enum that indexes a row."""
 
     def named(name: str, value: int) -> str:
-        return f"k{name.title().replace('_', '')} = {value:d}"
+        return f"{constant_name(name)} = {value:d}"
 
     lines = [*(f"constexpr int {named(*constant)};" for constant in constants.items()), ""]
     for enum in (columns, *enums):
@@ -122,16 +106,7 @@ def layout_definitions(
     return lines
 
 
-def _title(program: Program) -> str:
-    return program.name.title().replace("_", "")
-
-
-def _struct_name(program: Program, index: int) -> str:
-    owner = program.untracked if program.untracked and index < program.shared_stages else program
-    return f"{_title(owner)}Stage{index}"
-
-
-def _stage(program: Program, index: int, in_full: bool) -> list[str]:
+def _stage(program: Program, index: int) -> list[str]:
     stage = program.stages[index]
     prologue, sweep, fields = _CppPrinter(), _CppPrinter(), _CppPrinter()
 
@@ -153,9 +128,7 @@ def _stage(program: Program, index: int, in_full: bool) -> list[str]:
     sweep.lines += [f"{target} = {text};" for target, text in zip(targets, results, strict=True)]
 
     members = [
-        f'static constexpr const char* kId = "{program.stage_ids[index]}";',
         *(f"static constexpr {constant}" for constant in _constants(program, stage)),
-        *([] if in_full else ["static constexpr bool kIsRare = true;"]),
         "",
         "struct Coefficients {",
         *(f"  {kind} {name};" for kind, name in zip(types, names, strict=True)),
@@ -170,7 +143,7 @@ def _stage(program: Program, index: int, in_full: bool) -> list[str]:
             terms="Floats*",
         ),
     ]
-    return [f"struct {_struct_name(program, index)} : StageDefaults {{", *indent(members, 2), "};"]
+    return [f"struct Stage{index} : StageDefaults {{", *indent(members, 2), "};"]
 
 
 def _constants(program: Program, stage: Stage) -> Iterator[str]:
@@ -181,11 +154,11 @@ def _constants(program: Program, stage: Stage) -> Iterator[str]:
         yield f"Walk kWalk = Walk::{walk};  // over the {stage.extent.name}"
     masks = dict(kReads=stage.reads, kWrites=stage.writes)
     if stage.extent == ELEMENTS:
-        masks["kWeightCopies"] = program.weight_copies
+        masks["kAlwaysFp32"] = program.fp32_slots
         masks["kBf16Scratch"] = program.bf16_scratch
         masks |= {f"kHolds{each.name.title()}": program.slots_holding(each) for each in Contents}
     for name, bits in masks.items():
-        chosen = ", ".join(slot or "scratch" for i, slot in enumerate(slots) if bits >> i & 1)
+        chosen = ", ".join(plain_name(s or "scratch") for i, s in enumerate(slots) if bits >> i & 1)
         yield from [f"unsigned {name} = {bits:#b};  // {chosen}"] if bits else []
     states, scalars = len(program.slots[ELEMENTS]) - 2, len(program.rule.scalars)
     counts = {

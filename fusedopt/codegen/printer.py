@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
@@ -18,12 +19,11 @@ class Printer:
 
     #: Format strings for primitives that are not infix arithmetic, and for reads of each source.
     spellings: ClassVar[Mapping[str, str]]
-    reserved: ClassVar[frozenset[str]]
 
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._texts: dict[Node, str] = {}
-        self._taken = set(self.reserved)
+        self._taken = set[str]()
 
     def literal(self, number: float, varies: bool) -> str:
         raise NotImplementedError
@@ -38,13 +38,17 @@ class Printer:
         return self.spellings.get(node.op)
 
     def claim(self, wanted: str) -> str:
-        """Reserve and return an identifier: `wanted`, with a number appended if it is taken."""
-        name, count = wanted, 1
+        """Reserve and return an identifier like `wanted`, with a number if that is taken.
+
+        It ends with one underscore, as no keyword, macro or name of an engine does.
+        """
+        name = wanted = plain_name(wanted)
+        count = 1
         while name in self._taken:
             count += 1
             name = f"{wanted}_{count}"
         self._taken.add(name)
-        return name
+        return f"{name}_"
 
     def provide(self, node: Node, text: str) -> None:
         """Let `text` stand for `node`, which the function is given and does not compute."""
@@ -79,6 +83,12 @@ class Printer:
         if node.kind.boolean:
             return spelling.format(*(_bound(arg, _ATOM) for arg in args)), 0
         return spelling.format(*(text for text, _ in args), slot=node.slot), _ATOM
+
+
+def plain_name(name: str) -> str:
+    """A name of the user's, cut down to what is harmless in source code and in a path."""
+    words = "_".join(re.findall("[A-Za-z0-9]+", name[:64]))
+    return words if words[:1].isalpha() else f"v{words}"
 
 
 def _bound(expression: tuple[str, int], binding: int) -> str:

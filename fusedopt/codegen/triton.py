@@ -36,9 +36,6 @@ class _TritonPrinter(Printer):
         "or": "{0} | {1}",
         "not": "~{0}",
     }
-    reserved = frozenset(
-        ["options", "given", "scalars", "lengths", "sums", "k", "x", "lines", "tl", "powi", "float"]
-    )
 
     def spelling(self, node: Node) -> str | None:
         exact = _ON_FLOAT32.get(node.op) if node.kind.varies else None

@@ -23,7 +23,7 @@ from fusedopt.optim.amp_c import (
     multi_tensor_sgd as multi_tensor_sgd,
     multi_tensor_unscale_l2norm as multi_tensor_unscale_l2norm,
 )
-from fusedopt.step import tensor_lists
+from fusedopt.step import in_backward, tensor_lists
 
 #: The modules of `apex.optimizers`, and the class that each defines.
 _CLASS_MODULES = {
@@ -107,6 +107,7 @@ def clip_grad_norm_(
         raise TypeError("max_norm must be a number; to measure without clipping, pass math.inf")
     checks.or_tensor(checks.limit)("max_norm", max_norm)
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    in_backward.refuse_late_clipping(params)
     grads = list({id(p): p.grad for p in params if p.grad is not None}.values())
     plain = len({grad.device for grad in grads}) == 1 and not any(map(dtensors.is_dtensor, grads))
     measures_only = not isinstance(max_norm, Tensor) and max_norm == math.inf

@@ -17,6 +17,7 @@ from fusedopt.optim.ademamix import AdEMAMix
 from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.lion import Lion
 from fusedopt.optim.rmsprop import RMSprop
+from fusedopt.optim.upstream_names import RefusedAttribute
 from fusedopt.state import layout, plain
 from fusedopt.state.spec import StateSpec
 from fusedopt.state.types import Group, State
@@ -42,6 +43,11 @@ class _EightBit(FusedOptimizer):
     #: Our names for bitsandbytes' "state1" and "state2". A tuple names tensors that it stacks.
     _their_state: ClassVar[tuple[str | tuple[str, ...], ...]]
 
+    args = RefusedAttribute("Set optimizer.min_8bit_size or optimizer.state_dtype.")
+    is_paged = RefusedAttribute(f"{_NO_PAGING}.")
+    mng = RefusedAttribute("Give parameters that need other options a group of their own.")
+    optimizer_name = RefusedAttribute("Build the class of the algorithm that you want.")
+
     def _set_storage(
         self, common: Any, min_8bit_size: int, is_paged: bool = False, **idle: Any
     ) -> None:
@@ -55,8 +61,7 @@ class _EightBit(FusedOptimizer):
         self.min_8bit_size = plain.of(min_8bit_size)
         checks.non_negative("min_8bit_size", self.min_8bit_size)
         common.setdefault("state_dtype", "8bit")
-        has_masters = common.setdefault("master_weights", False)
-        common.setdefault("stochastic_rounding", not has_masters)
+        common.setdefault("master_weights", False)
 
     @property
     def _least_8bit_numel(self) -> int:  # type: ignore[override]
@@ -114,7 +119,6 @@ class Adam8bit(_EightBit, AdamFamily):
         block_wise: must be True.
         state_dtype: "8bit" by default.
         master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
-        stochastic_rounding: on by default, unless you ask for master weights.
 
     Examples:
         >>> from fusedopt.compat.bitsandbytes import Adam8bit
@@ -174,7 +178,6 @@ class AdamW8bit(Adam8bit):
         block_wise: must be True.
         state_dtype: "8bit" by default.
         master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
-        stochastic_rounding: on by default, unless you ask for master weights.
 
     Examples:
         >>> from fusedopt.compat.bitsandbytes import AdamW8bit
@@ -211,7 +214,6 @@ class Lion8bit(_EightBit, Lion):
         is_paged: must be False, because fusedopt has no paged state.
         state_dtype: "8bit" by default.
         master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
-        stochastic_rounding: on by default, unless you ask for master weights.
 
     Examples:
         >>> from fusedopt.compat.bitsandbytes import Lion8bit
@@ -264,7 +266,6 @@ class RMSprop8bit(_EightBit, RMSprop):
             vector with under 2 ** 19 elements.
         state_dtype: "8bit" by default.
         master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
-        stochastic_rounding: on by default, unless you ask for master weights.
 
     Examples:
         >>> from fusedopt.compat.bitsandbytes import RMSprop8bit
@@ -298,6 +299,13 @@ class RMSprop8bit(_EightBit, RMSprop):
                     "the checkpoint was saved by another optimizer than bitsandbytes' RMSprop"
                 )
 
+    def _make_plain(self, group: Group) -> None:
+        # bitsandbytes' groups hold alpha as the first of two betas. Its step ignores the second.
+        if "betas" in group:
+            checks.betas(2)("betas", plain.of(group["betas"]))
+            group["alpha"] = group.pop("betas")[0]
+        super()._make_plain(group)
+
 
 class AdEMAMix8bit(_EightBit, AdEMAMix):
     """`bitsandbytes.optim.AdEMAMix8bit`: an 8-bit AdamW with a second, slow gradient average.
@@ -311,10 +319,10 @@ class AdEMAMix8bit(_EightBit, AdEMAMix):
         betas: the decay rates of the fast average of the gradient, of the average of its square,
             and of the slow average.
         alpha: the weight of the slow average in the update, where the fast one has a weight of 1.
-        t_alpha: `alpha` rises from 0 over this many steps, or with None is constant. A group holds
-            this option as "alpha_warmup".
+        t_alpha: `alpha` rises from 0 over this many steps, or with None is constant. A group may
+            set "t_alpha", and then holds the value as "alpha_warmup".
         t_beta3: the third beta rises from the first over this many steps, or with None is constant.
-            A group holds this option as "beta3_warmup".
+            A group may set "t_beta3", and then holds the value as "beta3_warmup".
         eps: is added to the root of the second moment, so that the divisor is never zero.
         weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
         min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does
@@ -323,7 +331,6 @@ class AdEMAMix8bit(_EightBit, AdEMAMix):
         is_paged: must be False, because fusedopt has no paged state.
         state_dtype: "8bit" by default.
         master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
-        stochastic_rounding: on by default, unless you ask for master weights.
 
     Examples:
         >>> from fusedopt.compat.bitsandbytes import AdEMAMix8bit
@@ -349,10 +356,11 @@ class AdEMAMix8bit(_EightBit, AdEMAMix):
         self._set_storage(common, min_8bit_size, is_paged)
         super().__init__(params, lr, betas, alpha, t_beta3, t_alpha, eps, weight_decay, **common)
 
-    def _adopt_options(self, group: Group) -> None:
+    def _make_plain(self, group: Group) -> None:
         for theirs, ours in (("t_alpha", "alpha_warmup"), ("t_beta3", "beta3_warmup")):
             if theirs in group:
                 group[ours] = group.pop(theirs)
+        super()._make_plain(group)
 
 
 def _translate(state: State, keys: Sequence[str | tuple[str, ...]], name: str) -> None:

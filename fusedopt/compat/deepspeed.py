@@ -16,14 +16,47 @@ from fusedopt.compat import redirect
 from fusedopt.keywords import AllKeywords, Rate
 from fusedopt.optim import amp_c, checks
 from fusedopt.optim.adam import AdamFamily
-from fusedopt.optim.apex import ApexOptimizer, GroupSwitch
+from fusedopt.optim.apex import ApexOptimizer
+from fusedopt.optim.attributes import GroupSwitch
+from fusedopt.optim.upstream_names import UpstreamFunction
+from fusedopt.state.checkpoint import checked_count
+from fusedopt.state.types import StateDtype
 
 
-class FusedAdam(ApexOptimizer, AdamFamily):
+class _DeepSpeedAdam(AdamFamily):
+    """The base of both classes, whose moments can follow the dtype of the parameters.
+
+    ZeRO replaces the parameters after construction, with flat fp32 masters or, under
+    `bf16_optimizer_states`, with flat bf16 ones. So the moments' dtype is decided anew whenever a
+    step or a load asks for it.
+    """
+
+    adam_w_mode = GroupSwitch("decoupled_weight_decay")
+
+    @property
+    def state_dtype(self) -> StateDtype:
+        """How the moments are stored, given the parameters that the groups hold now."""
+        assigned: StateDtype | None = vars(self)["state_dtype"]
+        return torch.bfloat16 if self._has_bf16_moments(assigned) else assigned or torch.float32
+
+    @state_dtype.setter
+    def state_dtype(self, dtype: StateDtype | None) -> None:
+        vars(self)["state_dtype"] = dtype
+
+    def _has_bf16_moments(self, assigned: StateDtype | None) -> bool:
+        raise NotImplementedError
+
+    def _holds_only(self, *dtypes: torch.dtype) -> bool:
+        groups = vars(self).get("param_groups", ())
+        has_any = any(group["params"] for group in groups)
+        return has_any and all(p.dtype in dtypes for group in groups for p in group["params"])
+
+
+class FusedAdam(ApexOptimizer, _DeepSpeedAdam):
     """`deepspeed.ops.adam.FusedAdam`, which despite its name is AdamW by default.
 
     Unlike `fusedopt.FusedAdam`, it keeps no step count in the groups. Each parameter counts its own
-    steps, as ZeRO needs.
+    steps, as ZeRO needs. If you set `group["step"]`, new state starts from that count.
 
     Args:
         lr: the learning rate.
@@ -38,16 +71,17 @@ class FusedAdam(ApexOptimizer, AdamFamily):
         amsgrad: must be False.
         set_grad_none: what `zero_grad()` does by default. True sets each gradient to None, and
             False fills it with zeros.
-        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+        master_weights: off by default, so 16-bit weights are rounded stochastically.
             Pass True to keep fp32 master weights.
+        state_dtype: by default, the moments are bfloat16 if every parameter is, as in DeepSpeed,
+            and are rounded stochastically. With master weights or any other dtype they are fp32.
 
     Examples:
         >>> from fusedopt.compat.deepspeed import FusedAdam
         >>> optimizer = FusedAdam(model.parameters(), lr=3e-4, weight_decay=0.1)
     """
 
-    adam_w_mode = GroupSwitch("decoupled_weight_decay")
-    multi_tensor_adam = staticmethod(amp_c.multi_tensor_adam)
+    multi_tensor_adam = UpstreamFunction(amp_c.multi_tensor_adam)
 
     def __init__(
         self,
@@ -67,9 +101,23 @@ class FusedAdam(ApexOptimizer, AdamFamily):
         )
         super().__init__(params, defaults, set_grad_none, amsgrad, **common)
         self.adam_w_mode = adam_w_mode
+        if "state_dtype" not in common:
+            self.state_dtype = None
+
+    def _step(self) -> None:
+        # As in DeepSpeed, a parameter's count starts at its group's "step", if a script set one.
+        for group in (group for group in self.param_groups if group.get("step")):
+            for param in (param for param in group["params"] if not self.state.get(param)):
+                grad = self._gradients(param) if self._gradients else param.grad
+                if grad is not None or (self._in_backward and param.requires_grad):
+                    self.state[param]["step"] = checked_count(group["step"], "a group's 'step'")
+        super()._step()
+
+    def _has_bf16_moments(self, assigned: StateDtype | None) -> bool:
+        return assigned is None and not self.master_weights and self._holds_only(torch.bfloat16)
 
 
-class DeepSpeedCPUAdam(AdamFamily, metaclass=abc.ABCMeta):
+class DeepSpeedCPUAdam(_DeepSpeedAdam, metaclass=abc.ABCMeta):
     """`deepspeed.ops.adam.DeepSpeedCPUAdam`, the AdamW that ZeRO-Offload runs on the CPU.
 
     This class steps each parameter on the device that holds it, and moves nothing to the CPU
@@ -88,17 +136,15 @@ class DeepSpeedCPUAdam(AdamFamily, metaclass=abc.ABCMeta):
         adamw_mode: True decouples the weight decay, so each step shrinks a weight by
             `lr * weight_decay` of itself. False adds `weight_decay` times the weight to the
             gradient.
-        fp32_optimizer_states: if False, and every parameter is bfloat16, the moments are stored in
-            bfloat16 too, whatever `state_dtype` says. For any other model it has no effect.
-        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+        fp32_optimizer_states: if False, and every parameter has 16 bits, the moments are stored in
+            bfloat16, whatever `state_dtype` says. If any parameter is fp32, all moments stay fp32.
+        master_weights: off by default, so 16-bit weights are rounded stochastically.
             Pass True to keep fp32 master weights.
 
     Examples:
         >>> from fusedopt.compat.deepspeed import DeepSpeedCPUAdam
         >>> optimizer = DeepSpeedCPUAdam(model.parameters(), lr=3e-4, weight_decay=0.1)
     """
-
-    adam_w_mode = GroupSwitch("decoupled_weight_decay")
 
     def __init__(
         self,
@@ -124,10 +170,12 @@ class DeepSpeedCPUAdam(AdamFamily, metaclass=abc.ABCMeta):
             amsgrad=amsgrad,
         )
         common.setdefault("master_weights", False)
+        self.fp32_optimizer_states = fp32_optimizer_states
         super().__init__(model_params, defaults, **common)
-        self.adam_w_mode, self.fp32_optimizer_states = adamw_mode, fp32_optimizer_states
-        if not fp32_optimizer_states and all(p.dtype == torch.bfloat16 for p in self._parameters()):
-            self.state_dtype = torch.bfloat16
+        self.adam_w_mode = adamw_mode
+
+    def _has_bf16_moments(self, assigned: StateDtype | None) -> bool:
+        return not self.fp32_optimizer_states and self._holds_only(torch.bfloat16, torch.float16)
 
     # ZeRO 3 asks whether the step can also scale the gradients and copy the weights.
 

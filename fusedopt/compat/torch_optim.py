@@ -14,7 +14,7 @@ def install() -> None:
 
     This holds for the whole process, but code that has already imported a class by name keeps
     torch's. Unlike torch's classes, the replacements keep fp32 master weights and fp32 state for
-    16-bit parameters, which takes more memory, and they refuse sparse gradients.
+    16-bit parameters, which takes more memory.
 
     Examples:
         >>> import fusedopt.compat.torch_optim

@@ -1,4 +1,4 @@
-"""Moves a Trainer's clipping into the optimizer's step, and tells the Trainer what the step did."""
+"""Moves a Trainer's clipping into the optimizer's step, and gives the Trainer the step's norm."""
 
 from __future__ import annotations
 
@@ -32,9 +32,8 @@ class TrainerLink(TrainerCallback):  # type: ignore[misc]
         self._trainer = trainer
         self._optimizer: FusedOptimizer | None = None
         self._clips = False
-        #: The norm that the Trainer is waiting for, and whether the optimizer skipped this step.
+        #: The norm that the Trainer is waiting for.
         self._norm: Tensor | None = None
-        self._skipped: Tensor | None = None
 
     def attach(self, optimizer: FusedOptimizer, may_clip: bool) -> None:
         """Take over for a new optimizer. The Trainer keeps clipping wherever the result differs."""
@@ -66,11 +65,7 @@ class TrainerLink(TrainerCallback):  # type: ignore[misc]
             self._set_limit(None, self._optimizer.param_groups)
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        """accelerate sees only the steps that its scaler skips. The schedule must wait for both."""
-        wrapper, skipped = self._trainer.optimizer, self._skipped
-        self._norm = self._skipped = None
-        if skipped is not None and getattr(wrapper, "optimizer", None) is self._optimizer:
-            wrapper._is_overflow = bool(skipped)
+        self._norm = None
 
     def _promise_norm(
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
@@ -99,7 +94,6 @@ class TrainerLink(TrainerCallback):  # type: ignore[misc]
         return _with_gradients(parameters) == _with_gradients(self._optimizer._parameters())
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
-        self._skipped = optimizer.step_skipped
         if self._norm is not None:
             norm = optimizer.grad_norm
             self._norm.copy_(torch.zeros(()) if norm is None else norm)

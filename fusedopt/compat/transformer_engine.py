@@ -27,6 +27,8 @@ from fusedopt.optim.amp_c import (
     multi_tensor_sgd,
     multi_tensor_unscale_l2norm,
 )
+from fusedopt.optim.attributes import GroupSwitch
+from fusedopt.optim.upstream_names import RefusedAttribute
 from fusedopt.plan.options import OptionTable
 from fusedopt.plan.plan import StepPlan
 from fusedopt.state import checkpoint, layout
@@ -39,7 +41,7 @@ _MOMENTS = AdamRule().state
 
 class _Keywords(Switches, total=False):
     backend: str
-    stochastic_rounding: bool
+    stochastic_rounding: bool | None
     rounding_seed: int
     skip_nonfinite: bool
     skip_spikes: float | None
@@ -95,7 +97,8 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
     _step_arguments = ("grad_scaler",)
     #: The plan that `_complete_state` last ran for. It has nothing to do until the plan changes.
     _completed_plan: StepPlan | None = None
-    adam_w_mode = apex.GroupSwitch("decoupled_weight_decay")
+    adam_w_mode = GroupSwitch("decoupled_weight_decay")
+    name_to_dtype_map = RefusedAttribute("Build it with exp_avg_dtype and exp_avg_sq_dtype.")
 
     def __init__(
         self,
@@ -225,6 +228,10 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
         """Copy a value, such as `get_unscaled_state` returns, into a parameter's state.
 
+        A new fp32 master also sets the 16-bit weight, to the master's rounded value. Remainders
+        leave the weight alone, because it is the other half of the master, so you may load the
+        model before or after them.
+
         Args:
             param: one of this optimizer's parameters. Its state is created if it has none.
             state_name: "exp_avg", "exp_avg_sq" or "master_param". "step", "padding" and an fp32
@@ -253,12 +260,15 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         state = self.state[param]
         if getattr(state.get(state_name), "dtype", None) == dtype:
             local(state[state_name]).copy_(value)
-            return
-        # The state is missing, or it is a master that a checkpoint had in another format.
-        for key in master_keys(state, param) if state_name == WHOLE_MASTER else ():
-            del state[key]
-        value = value.to(local(param).device, dtype, copy=True)
-        state[state_name] = dtensors.as_state(value, param, ELEMENTS)
+        else:
+            # The state is missing, or it is a master that a checkpoint had in another format.
+            for key in master_keys(state, param) if state_name == WHOLE_MASTER else ():
+                del state[key]
+            value = value.to(local(param).device, dtype, copy=True)
+            state[state_name] = dtensors.as_state(value, param, ELEMENTS)
+        if state_name == WHOLE_MASTER and spec.storage.master is Master.COPY:
+            # A step would take a weight that differs from its master for the newer of the two.
+            spec.set_weight(local(state[state_name]))
 
     def state_dict(self) -> dict[str, Any]:
         """Return a checkpoint in TransformerEngine's layout.
@@ -357,7 +367,7 @@ class FusedSGD(apex.FusedSGD):
         materialize_master_grads: has no effect. Only apex's `amp` reads it.
         set_grad_none: what `zero_grad()` does by default. True or None sets each gradient to None,
             and False fills it with zeros.
-        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+        master_weights: off by default, so 16-bit weights are rounded stochastically.
             Pass True to keep fp32 master weights.
 
     Examples:

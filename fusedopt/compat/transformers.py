@@ -13,7 +13,7 @@ from fusedopt.compat.trainer_backward import StepInBackward
 from fusedopt.compat.trainer_link import TrainerLink
 from fusedopt.factory import muon_groups, optimizer_class
 from fusedopt.lang import Rule
-from fusedopt.lang.tracer import trace
+from fusedopt.lang.tracer import trace, up_to_date
 from fusedopt.optim import checks
 from fusedopt.optim.adafactor import Adafactor
 from fusedopt.optim.adam import AdamFamily
@@ -133,7 +133,7 @@ def _from_arguments(
 
 
 def _reads_decay(rule: Rule | None) -> bool:
-    return rule is not None and "weight_decay" in trace(rule.for_rank(2)).options
+    return rule is not None and "weight_decay" in trace(up_to_date(rule).for_rank(2)).options
 
 
 class EvaluationWeights(TrainerCallback):  # type: ignore[misc]

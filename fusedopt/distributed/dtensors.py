@@ -29,6 +29,20 @@ class Shard(NamedTuple):
         pair, start = ((2,), (0,)) if param.is_complex() else ((), ())
         return Shard((*local(param).shape, *pair), (*param.shape, *pair), _offset(param) + start)
 
+    def numbering(self) -> tuple[int, int, int]:
+        """The first element's index in the whole tensor, the length of a run, and the gap after it.
+
+        If two axes after the first are cut, the gaps are not all equal. The numbers are then no
+        true indices, but they still serve stochastic rounding, and replicas agree on them.
+        """
+        first, run, gap = 0, 1, 0
+        for axis, (size, whole, offset) in enumerate(zip(*self, strict=True)):
+            first = first * whole + offset
+            if axis > 0 and size != whole:
+                run = math.prod(self.shape[axis:])
+                gap = math.prod(self.whole_shape[axis:]) - run
+        return first, max(run, 1), gap
+
 
 class Peers(NamedTuple):
     """The processes along one dimension of a device mesh."""
@@ -111,15 +125,6 @@ def _leaves_one_block(param: Any, index: int) -> bool:
     # Under FSDP2 over tensor parallelism, the later dimensions of the mesh cut this axis first.
     later = list(zip(param.placements, param.device_mesh.shape, strict=True))[index + 1 :]
     return bool(factor == math.prod(n for p, n in later if p.is_shard(placement.dim)))
-
-
-def check_numbering(param: Tensor, name: str) -> None:
-    """Raise unless kernels can compute each element's index in the whole tensor."""
-    if len({axis for axis in _cut_axes(param) if axis}) > 1:
-        raise RuntimeError(
-            f"{name} is {describe(param)}; stochastic rounding can follow one sharded axis beside "
-            "axis 0"
-        )
 
 
 def check_whole_blocks(param: Any, blocks: Blocks, name: str) -> None:

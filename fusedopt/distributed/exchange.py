@@ -39,31 +39,35 @@ class Errors(NamedTuple):
     server: Tensor
 
 
-def average(tensors: list[Tensor], ranks: Ranks) -> list[Tensor]:
-    """The exact averages, from one all-reduce."""
+def average(tensors: list[Tensor], ranks: Ranks, device: torch.device) -> list[Tensor]:
+    """The exact averages, from one all-reduce on `device`. Each is on its own tensor's device."""
     if ranks.size == 1 or not tensors:
         return tensors
-    joined = torch.cat([tensor.flatten() for tensor in tensors]).mul_(1 / ranks.size)
+    joined = torch.cat([tensor.flatten().to(device) for tensor in tensors]).mul_(1 / ranks.size)
     distributed.all_reduce(joined, group=ranks.group)
     pieces = joined.split([tensor.numel() for tensor in tensors])
-    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+    return [_like(tensor, piece) for tensor, piece in zip(tensors, pieces, strict=True)]
 
 
 def in_one_bit(
-    tensors: list[Tensor], errors: Sequence[Errors | None], ranks: Ranks, sum_squares: SumSquares
+    tensors: list[Tensor],
+    errors: Sequence[Errors | None],
+    ranks: Ranks,
+    device: torch.device,
+    sum_squares: SumSquares,
 ) -> tuple[list[Tensor], list[Errors]]:
     """Return approximate averages, which are equal on all ranks, and the new compression errors.
 
     With a single rank, the tensors are returned as they are, with no errors.
 
     Rank j receives piece j of everyone's tensors in one all-to-all, and returns its average in
-    one all-gather.
+    one all-gather. Both run on `device`, and each result is on its own tensor's device.
     """
     if ranks.size == 1 or not tensors:
         return tensors, []
-    own = [_padded(tensor, ranks.size) for tensor in tensors]
+    own = [_padded(tensor.to(device), ranks.size) for tensor in tensors]
     for values, error in zip(own, errors, strict=True):
-        values += 0 if error is None else error.worker
+        values += 0 if error is None else error.worker.to(device)
     sizes = [len(values) // ranks.size for values in own]
 
     outgoing = _compress(own, ranks.size, sum_squares)
@@ -71,14 +75,17 @@ def in_one_bit(
     distributed.all_to_all_single(incoming, outgoing, group=ranks.group)
     served = [functools.reduce(torch.add, p) * (1 / ranks.size) for p in _expand(incoming, sizes)]
     for values, error in zip(served, errors, strict=True):
-        values += 0 if error is None else error.server
+        values += 0 if error is None else error.server.to(device)
 
     distributed.all_gather(list(incoming), _compress(served, 1, sum_squares)[0], group=ranks.group)
-    averages = zip(_expand(incoming, sizes), tensors, strict=True)
-    return (
-        [pieces.flatten()[: tensor.numel()].view(tensor.shape) for pieces, tensor in averages],
-        list(map(Errors, own, served)),
-    )
+    averages = map(_like, tensors, _expand(incoming, sizes))
+    lost = zip(tensors, own, served, strict=True)
+    return list(averages), [Errors(a.to(t.device), b.to(t.device)) for t, a, b in lost]
+
+
+def _like(tensor: Tensor, values: Tensor) -> Tensor:
+    """`values` without any padding, in the shape and on the device of `tensor`."""
+    return values.flatten()[: tensor.numel()].view(tensor.shape).to(tensor.device)
 
 
 def _padded(tensor: Tensor, world_size: int) -> Tensor:

@@ -11,8 +11,8 @@ from fusedopt.lang.values import Value
 class GradStatistics(Rule):
     """Reads each gradient before the update, for clipping and skipping.
 
-    The first sum is that of the unscaled gradient's squares. The second is 0 if the gradient is
-    finite, and NaN otherwise.
+    The first sum is that of the unscaled gradient's squares. The second is 0 if each square is
+    finite, and NaN otherwise. A square that overflows would ruin a second moment for good.
     """
 
     counts_steps = False
@@ -23,9 +23,8 @@ class GradStatistics(Rule):
         return 1 / o.grad_scale
 
     def update(self, x: Parameter, o: Options) -> Sweeps:
-        grad = x.grad
-        # Squares of finite values can overflow; grad - grad is NaN only where grad is not finite.
-        terms = [grad * grad, grad - grad, *([where(grad == 0, 1, 0)] if self.zeros else [])]
+        square = x.grad * x.grad
+        terms = [square, square - square, *([where(x.grad == 0, 1, 0)] if self.zeros else [])]
         yield tuple(map(total, terms))
 
 

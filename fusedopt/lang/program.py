@@ -187,7 +187,7 @@ class Program:
     slots: Mapping[Extent, tuple[str | None, ...]]
     stages: tuple[Stage, ...]
     sweeps: tuple[Sweep, ...]
-    #: A hash of the whole trace. Compiled kernels carry it, so that a stale build is never run.
+    #: A hash of the whole trace. It tells apart rules that compare equal but have changed.
     digest: str
     #: Whether the rule itself reads `x.grad_norm`, so that a step needs it even without clipping.
     reads_grad_norm: bool
@@ -232,10 +232,10 @@ class Program:
         return any(stage.extent == ELEMENTS and stage.writes & 1 for stage in self.stages)
 
     @functools.cached_property
-    def weight_copies(self) -> int:
-        """A bit for each slot of the elements that starts as a copy of the parameter."""
+    def fp32_slots(self) -> int:
+        """A bit for each slot of the elements that stays in fp32 under every `state_dtype`."""
         slots = enumerate(self.slots[ELEMENTS])
-        return sum(1 << slot for slot, name in slots if name in self.rule.starts_as_param)
+        return sum(1 << slot for slot, name in slots if name in self.rule.always_fp32)
 
     @property
     def transforms(self) -> bool:

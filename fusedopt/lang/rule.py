@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -10,6 +11,7 @@ import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from fusedopt.lang.contents import Contents
@@ -113,6 +115,11 @@ class Rule:
         return ()
 
     @property
+    def needs_fp32(self) -> tuple[str, ...]:
+        """Names of further per-element state that is never stored in fewer than 32 bits."""
+        return ()
+
+    @property
     def holds(self) -> Mapping[str, Contents]:
         """The per-element state that `state_dtype="8bit"` may store in one byte.
 
@@ -159,6 +166,15 @@ class Rule:
             options: the options of that group, as a dict.
         """
         raise NotImplementedError
+
+    def transform_bytes(
+        self, shape: Sequence[int], device: torch.device, options: Mapping[str, Any]
+    ) -> int:
+        """The most memory that `transform` allocates for tensors of this shape. The default is 0.
+
+        A step that cannot get so much fails before it has written anything.
+        """
+        return 0
 
     @property
     def batch_axes(self) -> int:
@@ -207,6 +223,11 @@ class Rule:
         by_element = dict.fromkeys(self.state, ELEMENTS)
         return {**by_element, **self.line_state, **dict.fromkeys(self.scalars, TENSOR)}
 
+    @property
+    def always_fp32(self) -> tuple[str, ...]:
+        # A rule pulls the weights towards their copy, and so towards the copy's rounding errors.
+        return (*self.starts_as_param, *self.needs_fp32)
+
     @functools.cached_property
     def narrowable(self) -> dict[str, Contents]:
         """The entries of `holds` that name state of this variant, after validation."""
@@ -216,6 +237,8 @@ class Rule:
                 raise RuleError(f"{name!r} holds SIGNED, SQUARES or MAGNITUDES, not {contents!r}")
             if name in self.starts_as_param:
                 raise RuleError(f"{name!r} copies the weights, so it cannot be listed in holds")
+            if name in self.needs_fp32:
+                raise RuleError(f"{name!r} cannot be listed in both needs_fp32 and holds")
         return found
 
     @functools.cached_property
@@ -235,13 +258,18 @@ class Rule:
         """The distinct rules that `for_rank` gives, for every setting of the boolean fields."""
         names = [name for name, value in dataclasses.asdict(self).items() if type(value) is bool]
         settings = itertools.product((False, True), repeat=len(names))
-        rules = (dataclasses.replace(self, **dict(zip(names, s, strict=True))) for s in settings)
+        rules = []
+        for setting in settings:
+            # A rule's `__post_init__` may refuse some combinations.
+            with contextlib.suppress(ValueError, AssertionError):
+                rules.append(dataclasses.replace(self, **dict(zip(names, setting, strict=True))))
         return list(dict.fromkeys(rule.for_rank(rank) for rule in rules for rank in ranks))
 
 
 def _clip_factor(norm: Value, limit: Value) -> Value:
     padded_norm = norm + 1e-6
-    return where(padded_norm <= limit, 1, limit / padded_norm)
+    # A NaN norm gives 0, as an infinite one does. A NaN factor would ruin every element.
+    return where(padded_norm <= limit, 1, where(padded_norm > limit, limit / padded_norm, 0))
 
 
 def built_in_rules(base: type[Rule] = Rule) -> list[Rule]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import hashlib
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -23,13 +25,77 @@ COMMON_OPTIONS = ("grad_scale", "max_grad_norm", "maximize", "max_tensor_grad_no
 def trace(rule: Rule, tracks_norms: bool = False) -> Program:
     """Record `rule` as a `Program`. `execute` explains `tracks_norms`.
 
-    Equal arguments return the same object, so programs can be compared by identity.
+    Equal arguments return the same object, so programs can be compared by identity. The rule is
+    therefore recorded only once: pass a user's rule through `up_to_date` first.
     """
     return _trace(rule, tracks_norms)
 
 
+def up_to_date(rule: Rule, ranks: Iterable[int] = range(6)) -> Rule:
+    """A rule that acts as `rule` does now on parameters with these numbers of axes.
+
+    Programs, storage formats and much else are cached under a rule. But rules compare by their
+    class and fields alone, while `update` may also read class attributes, globals and closures. So
+    this function records the rule afresh. If the record is not the one that the caches know, the
+    result is a stand-in that compares unequal to `rule`, and so misses every cache. Equal records
+    give the same result, so that optimizers still share their kernels.
+    """
+    variants = {rank: rule.for_rank(rank) for rank in ranks}
+    digests = {v: _record(_copy_as(type(v), v), False).digest for v in set(variants.values())}
+    record = rule.name, *((rank, v, v.name, digests[v]) for rank, v in variants.items())
+    known = _revisions[rule]
+    if record not in known:
+        # A variant may have been traced without this function, or for another rule's sake.
+        is_new = not known and all(trace(v).digest == digest for v, digest in digests.items())
+        current = rule if is_new else _Revision().stand_in(rule)
+        # If these programs were first traced at a step, the rule might have changed again by then.
+        for variant in map(current.for_rank, variants):
+            trace(variant)
+            # A rule that cannot track norms raises again if a step asks for them.
+            with contextlib.suppress(RuleError):
+                trace(variant, True)
+        known[record] = current
+    return known[record]
+
+
+#: For each rule, what `up_to_date` has returned for each of its records.
+_revisions: dict[Rule, dict[Hashable, Rule]] = defaultdict(dict)
+
+
+class _Revision:
+    """Makes stand-ins for a rule and its variants, from new subclasses that no cache knows."""
+
+    def __init__(self) -> None:
+        self._subclasses: dict[type[Rule], type[Rule]] = {}
+
+    def stand_in(self, rule: Rule) -> Rule:
+        original = type(rule)
+        if original not in self._subclasses:
+            members = {
+                "__module__": original.__module__,
+                "name": original.name,
+                "for_rank": lambda own, rank: self.stand_in(_copy_as(original, own).for_rank(rank)),
+            }
+            self._subclasses[original] = type(original.__name__, (original,), members)
+        return _copy_as(self._subclasses[original], rule)
+
+
+def _copy_as(kind: type[Rule], rule: Rule) -> Rule:
+    """A copy of `rule` with the class `kind`, and without the properties that `rule` has cached."""
+    copied = copy.copy(rule)
+    object.__setattr__(copied, "__class__", kind)
+    for name in list(vars(copied)):
+        if isinstance(getattr(kind, name, None), functools.cached_property):
+            del vars(copied)[name]
+    return copied
+
+
 @functools.cache
 def _trace(rule: Rule, tracks_norms: bool) -> Program:
+    return _record(rule, tracks_norms)
+
+
+def _record(rule: Rule, tracks_norms: bool) -> Program:
     tracer = _Tracer(rule)
     for _ in execute(rule, tracer, tracks_norms):
         pass
@@ -68,10 +134,17 @@ class _Tracer:
         self.sweeps: list[Sweep] = []
         self.log: list[object] = [rule.counts_steps, self.names, list(rule.extents.items())]
         self.log += [*rule.starts_as_param, *rule.narrowable.items()]
+        self.log += [(name, "fp32") for name in rule.needs_fp32]
         self.reads_grad_norm, self.scalars_read = False, set[str]()
         self._reads: dict[tuple[str, object, int | None], Node] = {}
 
     def read(self, source: str, name: Any) -> Node:
+        is_transformed = self.rule.transforms and (source, name) == ("slot", TRANSFORMED)
+        if is_transformed and not any(sweep.transforms for sweep in self.sweeps):
+            raise RuleError(
+                "x.transformed has no value before the rule yields transformed(...), and keeps "
+                "none from the last step: to carry a value over, assign it to declared state"
+            )
         self.reads_grad_norm |= (source, name) == ("given", "grad_norm")
         if source == "scalar":
             self.scalars_read.add(name)

@@ -24,6 +24,7 @@ from fusedopt.lang import (
     where,
 )
 from fusedopt.optim import checks
+from fusedopt.optim.attributes import GroupAttribute
 from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import (
     add_decay,
@@ -108,6 +109,10 @@ class AdaBelief(FusedOptimizer):
             "amsgrad", "weight_decouple", "fixed_decay", "rectify", "degenerated_to_sgd"
         ),
     )
+    weight_decouple = GroupAttribute()
+    fixed_decay = GroupAttribute()
+    rectify = GroupAttribute()
+    degenerated_to_sgd = GroupAttribute()
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ Luo et al., "Adaptive Gradient Methods with Dynamic Bound of Learning Rate", arX
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -116,6 +116,17 @@ class AdaBound(FusedOptimizer):
             amsbound=amsbound,
         )
         super().__init__(params, defaults, **common)
+
+    @property
+    def base_lrs(self) -> tuple[float, ...]:
+        """Each group's `base_lr`. To change them, assign a list with one rate for each group."""
+        return tuple(group["base_lr"] for group in self.param_groups)
+
+    @base_lrs.setter
+    def base_lrs(self, rates: Sequence[float]) -> None:
+        checks.several(len(self.param_groups), checks.positive)("base_lrs", rates)
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            group["base_lr"] = rate
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group of parameters, and record its learning rate as `base_lr` if it has none.

@@ -185,7 +185,9 @@ class Adafactor(FusedOptimizer):
     def _rule_options(self, group: Group) -> dict[str, Any]:
         eps1, eps2 = group["eps"]
         lr = 0 if group["lr"] is None else group["lr"]
-        return {**super()._rule_options(group), "eps1": eps1, "eps2": eps2, "lr": lr}
+        # A checkpoint may bring a stray `betas`, which must not take the place of `beta1`.
+        options = super()._rule_options(group | {"betas": ()})
+        return {**options, "eps1": eps1, "eps2": eps2, "lr": lr}
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)

@@ -68,7 +68,7 @@ class AdagradFamily(FusedOptimizer):
 class Adagrad(AdagradFamily):
     """`torch.optim.Adagrad`, which divides each gradient by the root of its sum of squares so far.
 
-    Unlike torch's class, it refuses sparse gradients, and creates its state at the first step.
+    Unlike torch's class, it makes a sparse gradient dense, and creates its state at the first step.
 
     Args:
         lr: the learning rate.
@@ -80,6 +80,8 @@ class Adagrad(AdagradFamily):
     Examples:
         >>> optimizer = fusedopt.Adagrad(model.parameters(), lr=1e-2)
     """
+
+    _takes_sparse = True
 
     def __init__(
         self,

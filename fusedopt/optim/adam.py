@@ -7,10 +7,10 @@ Reddi, Kale and Kumar, "On the Convergence of Adam and Beyond" (AMSGrad), arXiv:
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
@@ -19,7 +19,7 @@ from fusedopt.lang import SIGNED, SQUARES, Contents, Options, Parameter, Rule, m
 from fusedopt.optim import checks
 from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import bias, decayed, moving_average, moving_square, root_mean_square
-from fusedopt.state.types import Group, State
+from fusedopt.state.types import Group
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class AdamFamily(FusedOptimizer):
     _checks = checks.table(
         **checks.MOMENTS, **checks.switches("amsgrad", "bias_correction", "decoupled_weight_decay")
     )
-    _fixed_options = {"bias_correction": True}
+    _fixed_options = {"bias_correction": True, "amsgrad": False}
+    _defining_options: ClassVar[tuple[str, ...]] = ("decoupled_weight_decay",)
     _foreign_options = (
         "grad_averaging",
         "momentum_decay",
@@ -94,6 +95,9 @@ class Adam(AdamFamily):
     Examples:
         >>> optimizer = fusedopt.Adam(model.parameters(), lr=1e-3)
     """
+
+    # As in torch, the kind of decay is an argument here, which a checkpoint restores.
+    _defining_options: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -150,6 +154,8 @@ class AdamW(Adam):
         >>> optimizer = fusedopt.AdamW(model.parameters(), lr=3e-4, weight_decay=0.1)
     """
 
+    _defining_options = AdamFamily._defining_options
+
     def __init__(
         self,
         params: ParamsT,
@@ -181,7 +187,3 @@ class AdamW(Adam):
             decoupled_weight_decay=True,
             **common,
         )
-
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        # As in torch: a checkpoint of Adam does not turn AdamW into Adam.
-        group["decoupled_weight_decay"] = True

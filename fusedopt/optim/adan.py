@@ -15,8 +15,8 @@ from typing_extensions import Unpack
 from fusedopt.keywords import CoreKeywords, Rate
 from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, Value, minimum, where
 from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import bias, moving_average, moving_square, root_mean_square
+from fusedopt.optim.upstream_names import ClipsByDefaults
 from fusedopt.state.blocks import keys_of
 from fusedopt.state.types import Group, MasterWeights, State
 
@@ -50,7 +50,7 @@ class AdanRule(Rule):
         x.param = (shrink_before * x.param - change) * shrink_after
 
 
-class Adan(FusedOptimizer):
+class Adan(ClipsByDefaults):
     """Adan, an Adam-like optimizer that also averages the change from one gradient to the next.
 
     It has the signature of its authors' implementation (sail-sg/Adan). It keeps four state tensors

@@ -173,12 +173,12 @@ def multi_tensor_axpby(
     if not (xs or ys or outs):
         return
     sums = [torch.empty_like(y, dtype=torch.promote_types(y.dtype, torch.float32)) for y in ys]
+    if arg_to_check in (-1, 0):
+        _set_flag(flag, tensor_lists.scale(xs, sums, a, backend))
     y_is_bad = tensor_lists.scale(ys, sums, b, backend)
     # A step of plain SGD at the rate -a, with x as the gradient, adds a * x to the sums.
     descent = {"lr": -a, "weight_decay": 0, "wd_after_momentum": False}
     tensor_lists.update(SgdRule(), descent, xs, sums, backend=backend)
-    if arg_to_check in (-1, 0):
-        _set_flag(flag, tensor_lists.statistics(xs, backend=backend).nonfinite)
     if arg_to_check in (-1, 1):
         _set_flag(flag, y_is_bad)
     tensor_lists.scale(sums, outs, 1.0, backend)
@@ -456,7 +456,9 @@ def _update(
     named = dict(zip(rule.state, state, strict=True))
     for targets in copies:
         tensor_lists.check_scale(params, targets, backend, skip=flag)
-    tensor_lists.update(rule, options, grads, params, named, step, flag, backend)
+    # SGD is given no count of steps, and would draw the same random bits in every one.
+    at_random = not isinstance(rule, SgdRule)
+    tensor_lists.update(rule, options, grads, params, named, step, flag, backend, at_random)
     for targets in copies:
         tensor_lists.scale(params, targets, 1.0, backend, skip=flag)
 

@@ -15,10 +15,12 @@ from fusedopt.keywords import AllKeywords, CoreKeywords, Rate, Switches
 from fusedopt.optim import amp_c, checks
 from fusedopt.optim.adagrad import AdagradFamily
 from fusedopt.optim.adam import AdamFamily
+from fusedopt.optim.attributes import GroupSwitch
 from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.lamb import LambFamily
 from fusedopt.optim.novograd import NovogradFamily
 from fusedopt.optim.sgd import SgdFamily
+from fusedopt.optim.upstream_names import RefusedAttribute, UpstreamFunction
 from fusedopt.state.slots import WHOLE_MASTER
 from fusedopt.state.types import Group, MasterWeights, State
 from fusedopt.step.counts import tensor_count
@@ -33,31 +35,6 @@ class _LambKeywords(CoreKeywords, Switches, total=False):
     master_weights: MasterWeights
     capturable: bool
     foreach: bool | None
-
-
-class GroupSwitch:
-    """A boolean attribute of an optimizer, such as `adam_w_mode`, that is stored in its groups.
-
-    apex keeps these on the optimizer, where checkpoints miss them. Reading the attribute gives the
-    first group's value. Assigning to it sets every group, and the default for later groups.
-
-    Args:
-        option: the key under which each group holds the value.
-    """
-
-    def __init__(self, option: str) -> None:
-        self._option = option
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, optimizer: FusedOptimizer | None, owner: type) -> Any:
-        return self if optimizer is None else optimizer.param_groups[0][self._option]
-
-    def __set__(self, optimizer: FusedOptimizer, on: int) -> None:
-        checks.switch(self._name, on)
-        for group in (optimizer.defaults, *optimizer.param_groups):
-            group[self._option] = bool(on)
 
 
 class ApexOptimizer(FusedOptimizer):
@@ -140,9 +117,11 @@ class ApexOptimizer(FusedOptimizer):
 class AdamFunctions:
     """The functions that a subclass of `FusedAdam` calls if it has a step of its own."""
 
-    multi_tensor_adam = staticmethod(amp_c.multi_tensor_adam)
-    multi_tensor_adam_capturable = staticmethod(amp_c.multi_tensor_adam_capturable)
-    multi_tensor_adam_capturable_master = staticmethod(amp_c.multi_tensor_adam_capturable_master)
+    multi_tensor_adam = UpstreamFunction(amp_c.multi_tensor_adam)
+    multi_tensor_adam_capturable = UpstreamFunction(amp_c.multi_tensor_adam_capturable)
+    multi_tensor_adam_capturable_master = UpstreamFunction(
+        amp_c.multi_tensor_adam_capturable_master
+    )
 
 
 class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
@@ -164,7 +143,7 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
         amsgrad: must be False, as in apex. `fusedopt.AdamW` has AMSGrad.
         set_grad_none: what `zero_grad()` does by default. True sets each gradient to None, and
             False fills it with zeros.
-        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+        master_weights: off by default, so 16-bit weights are rounded stochastically.
             Pass True to keep fp32 master weights.
 
     Examples:
@@ -301,14 +280,14 @@ class FusedLAMB(_ApexLamb):
             clipping off.
         use_nvlamb: apply the trust ratio in groups without weight decay too. Otherwise those groups
             take Adam's step.
-        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+        master_weights: off by default, so 16-bit weights are rounded stochastically.
             Pass True to keep fp32 master weights.
 
     Examples:
         >>> optimizer = fusedopt.FusedLAMB(model.parameters(), lr=2e-3, weight_decay=0.01)
     """
 
-    multi_tensor_lamb = staticmethod(amp_c.multi_tensor_lamb)
+    multi_tensor_lamb = UpstreamFunction(amp_c.multi_tensor_lamb, "max_grad_norm")
 
     def __init__(
         self,
@@ -377,6 +356,7 @@ class FusedMixedPrecisionLamb(_ApexLamb):
     """
 
     _checks = {**LambFamily._checks, "initial_step": checks.count}
+    param_groups_full_precision = RefusedAttribute("Read a master with optimizer.master_param(p).")
 
     def __init__(
         self,
@@ -396,10 +376,6 @@ class FusedMixedPrecisionLamb(_ApexLamb):
         **common: Unpack[_LambKeywords],
     ) -> None:
         checks.count("step", step)
-        if reduced_precision_dtype not in (None, torch.float16, torch.bfloat16):
-            raise ValueError(
-                f"reduced_precision_dtype must have 16 bits, and is {reduced_precision_dtype!r}"
-            )
         self.reduced_precision_dtype = reduced_precision_dtype
         defaults = dict(
             lr=lr,
@@ -418,6 +394,19 @@ class FusedMixedPrecisionLamb(_ApexLamb):
             params, defaults, amsgrad=amsgrad, max_grad_norm=max_grad_norm, **{**implied, **common}
         )
         self.adam_w_mode, self.use_nvlamb = adam_w_mode, use_nvlamb
+
+    @property
+    def reduced_precision_dtype(self) -> torch.dtype | None:
+        """The constructor's argument. Assigning to it switches the master weights on or off."""
+        dtype: torch.dtype | None = vars(self)["reduced_precision_dtype"]
+        return dtype
+
+    @reduced_precision_dtype.setter
+    def reduced_precision_dtype(self, dtype: torch.dtype | None) -> None:
+        if dtype not in (None, torch.float16, torch.bfloat16):
+            raise ValueError(f"reduced_precision_dtype must have 16 bits, and is {dtype!r}")
+        vars(self)["reduced_precision_dtype"] = dtype
+        self.master_weights = dtype is not None and (vars(self).get("master_weights") or True)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group of parameters. Unless it has a "step", it counts from the constructor's.
@@ -458,7 +447,7 @@ class FusedSGD(ApexOptimizer, SgdFamily):
         materialize_master_grads: has no effect. Only apex's `amp` reads it.
         set_grad_none: what `zero_grad()` does by default. True sets each gradient to None, and
             False fills it with zeros.
-        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+        master_weights: off by default, so 16-bit weights are rounded stochastically.
             Pass True to keep fp32 master weights.
 
     Examples:
@@ -466,7 +455,9 @@ class FusedSGD(ApexOptimizer, SgdFamily):
     """
 
     wd_after_momentum = GroupSwitch("wd_after_momentum")
-    multi_tensor_sgd = staticmethod(amp_c.multi_tensor_sgd)
+    multi_tensor_sgd = UpstreamFunction(amp_c.multi_tensor_sgd)
+    #: As in apex, the next step divides the gradients by this number, and then resets it to 1.
+    most_recent_scale: float | Tensor = 1.0
 
     def __init__(
         self,
@@ -485,9 +476,21 @@ class FusedSGD(ApexOptimizer, SgdFamily):
         defaults |= dict(
             momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
         )
+        checks.switch("wd_after_momentum", wd_after_momentum)
+        defaults["wd_after_momentum"] = bool(wd_after_momentum)
         super().__init__(params, defaults, set_grad_none, **common)
-        self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads
+
+    def _shared_options(self) -> dict[str, Any]:
+        options, scale = super()._shared_options(), self.most_recent_scale
+        if not isinstance(scale, Tensor) and scale == 1:
+            return options
+        checks.or_tensor(checks.positive)("most_recent_scale", scale)
+        return {**options, "grad_scale": options["grad_scale"] * scale}
+
+    def _step(self) -> None:
+        super()._step()
+        self.most_recent_scale = 1.0
 
 
 class FusedNovoGrad(ApexOptimizer, NovogradFamily):
@@ -514,7 +517,7 @@ class FusedNovoGrad(ApexOptimizer, NovogradFamily):
         init_zero: start the average of the norms at 0, instead of at the first norm.
         set_grad_none: what `zero_grad()` does by default. True sets each gradient to None, and
             False fills it with zeros.
-        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+        master_weights: off by default, so 16-bit weights are rounded stochastically.
             Pass True to keep fp32 master weights.
 
     Examples:
@@ -558,6 +561,11 @@ class FusedNovoGrad(ApexOptimizer, NovogradFamily):
         """apex's code for `reg_inside_moment`: 0 if the first group has it set, and 1 if not."""
         return int(not self.param_groups[0]["reg_inside_moment"])
 
+    def _check_keys(self, group: Group) -> None:
+        super()._check_keys(group)
+        if "exp_avg_sq" in group:
+            raise ValueError("a group has no exp_avg_sq: each parameter's state holds its own")
+
     def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
         super()._adopt(group, states, params)
         # apex saves the norms, not squared, as two vectors in the group: one for the fp16
@@ -588,7 +596,7 @@ class FusedAdagrad(ApexOptimizer, AdagradFamily):
         adagrad_w_mode: True decouples the weight decay, so each step shrinks a weight by
             `lr * weight_decay` of itself. False adds `weight_decay` times the weight to the
             gradient.
-        master_weights: off by default, so updates that are too small for a 16-bit weight are lost.
+        master_weights: off by default, so 16-bit weights are rounded stochastically.
             Pass True to keep fp32 master weights.
 
     Examples:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Never
 
 from fusedopt._torch import (
     ScalerAwareOptimizer,
@@ -25,11 +26,14 @@ from fusedopt.backends import selection
 from fusedopt.distributed import flattening
 from fusedopt.lang import Rule
 from fusedopt.optim import checks
+from fusedopt.optim.attributes import SharedKeyword
 from fusedopt.optim.reports import Reports
+from fusedopt.optim.requests import Requests
 from fusedopt.optim.shared_help import with_shared_keywords
+from fusedopt.optim.shared_rate import RateCopy
 from fusedopt.optim.unpickling import rebuild_from_foreign_pickle
 from fusedopt.plan.options import NO_CLIPPING, OptionTable, ReadGroup
-from fusedopt.state import checkpoint, loading, plain
+from fusedopt.state import checkpoint, loading, plain, sharded, transfer
 from fusedopt.state.spec import full_precision, state_value
 from fusedopt.state.types import (
     STORAGE_SETTINGS,
@@ -41,7 +45,7 @@ from fusedopt.state.types import (
     StateDtype,
     States,
 )
-from fusedopt.step import graphs, in_backward
+from fusedopt.step import graphs, in_backward, signals
 from fusedopt.step.counts import GroupCounts
 from fusedopt.step.guard import Guard
 from fusedopt.step.history import StepHistory
@@ -69,8 +73,12 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
 
     #: A check for each option of a group.
     _checks: Mapping[str, checks.Check]
-    #: Values for options of the rule that this class does not offer.
-    _fixed_options: ClassVar[Mapping[str, float]] = {}
+    #: Values for options of the rule that this class does not offer. A group cannot change them.
+    _fixed_options: ClassVar[Mapping[str, Any]] = {}
+    #: Options that this class offers, and that no checkpoint may change.
+    _defining_options: ClassVar[tuple[str, ...]] = ()
+    #: Whether a sparse gradient is made dense. If not, it is refused.
+    _takes_sparse: ClassVar[bool] = False
     #: Options that give away a checkpoint of another optimizer with the same state keys.
     _foreign_options: ClassVar[tuple[str, ...]] = ()
     #: Options that some upstream of this class does not have, although most optimizers do.
@@ -86,7 +94,13 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
     #: The settings that a group may choose for itself.
     _group_settings: ClassVar[tuple[str, ...]] = STORAGE_SETTINGS
 
+    max_grad_norm = SharedKeyword()
+    max_tensor_grad_norm = SharedKeyword()
+    maximize = SharedKeyword()
+    rounding_seed = SharedKeyword()
+
     _options: OptionTable | None
+    _adoption: transfer.Adoption
     #: What `using_gradients` was given.
     _gradients: Gradients | None = None
     _gradient_scale: float | Tensor | None = None
@@ -94,11 +108,12 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
     #: An optimizer from an older pickle lacks these two attributes.
     skip_spikes: float | None = None
     track_norms = False
-    _began_unflattened = False
     _remainders = False
     _least_8bit_numel = 0
     #: The list of groups that `state_dict` returned last.
     _saved_groups: list[Group] | None = None
+    #: By a parameter's id, the index of its group and its own index there, as they last were.
+    _places: Mapping[int, tuple[int, int]] = {}
     #: During construction: the parameters and rates of the groups so far, by id.
     _taken: dict[int, Any] | None = None
 
@@ -115,7 +130,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         backend: str = "auto",
         master_weights: MasterWeights = True,
         state_dtype: StateDtype = torch.float32,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool | None = None,
         rounding_seed: int = 0,
         max_grad_norm: float | None = None,
         max_tensor_grad_norm: float | None = None,
@@ -127,7 +142,10 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         fused: bool | None = None,
         foreach: bool | None = None,
         differentiable: bool = False,
+        **unknown: Never,
     ) -> None:
+        if unknown:
+            checks.refuse_keyword(next(iter(unknown)), type(self))
         if differentiable:
             raise ValueError(_NOT_DIFFERENTIABLE)
         for name, value in (("fused", fused), ("foreach", foreach)):
@@ -155,6 +173,8 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         self._taken = {}
         super().__init__(params, defaults)
         del self._taken
+        if self._layout.partitioner:
+            self._check_sees_whole_model(self._refreshed(None, self._read_group))
         for observe in construction_observers:
             observe(self)
 
@@ -213,15 +233,22 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
                 title = f"{key!r} of group {index}"
                 saved[key] = checkpoint.checked_count(saved.get(key, 0), title)
             lead = checkpoint.lead_of(count, group, self.state)
-        if index == 0 and self.skip_spikes:
-            # The live group keeps a copy, because torch.distributed.checkpoint rebuilds a flattened
-            # checkpoint from the keys that it finds there.
-            group[checkpoint.WINDOW_KEY] = saved[checkpoint.WINDOW_KEY] = (
-                self._step_history.window()
-            )
-        else:
-            saved.pop(checkpoint.WINDOW_KEY, None)
+        for key in checkpoint.HISTORY_KEYS:
+            saved.pop(key, None)
+            group.pop(key, None)
+        if index == 0:
+            saved |= (history := self._saved_history())
+            # torch.distributed.checkpoint rebuilds a flattened checkpoint from the live keys.
+            group |= history
         return checkpoint.label(saved, self._rule(saved), self._checks, lead)
+
+    def _saved_history(self) -> Group:
+        history, skipped = Group(), int(self._step_history.skipped())
+        if skipped or self.skip_nonfinite or self.skip_spikes:
+            history[checkpoint.SKIPS_KEY] = skipped
+        if self.skip_spikes:
+            history[checkpoint.WINDOW_KEY] = self._step_history.window()
+        return history
 
     def _counts_in_tensors(self) -> bool:
         """Whether a group's count is a tensor beside its parameters, which a graph can advance."""
@@ -268,9 +295,9 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         The step has the bits of an ordinary one, except in Muon's matrix products. It is finished
         when the block ends, so a `step()` that follows finds no gradients and changes nothing.
 
-        It refuses what needs all gradients at once: `max_grad_norm`, `skip_nonfinite`,
-        `skip_spikes` and a GradScaler. It also refuses DDP. Clip with `max_tensor_grad_norm`, since
-        a call to `clip_grad_norm_` would find no gradients.
+        It refuses what needs all gradients at once: `max_grad_norm`, `skip_spikes` and a
+        GradScaler. It also refuses DDP. Clip with `max_tensor_grad_norm`. With `skip_nonfinite`,
+        only the tensors whose gradients are not finite sit the step out.
 
         Examples:
             >>> with optimizer.step_in_backward():
@@ -281,41 +308,65 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
                 other rank has a part of them. It lifts the refusals that suspect either.
         """
         checks.switch("gradients_are_final", gradients_are_final)
-        with self._guard.lock:
-            self._check_can_step_in_backward()
-            self._in_backward = True
-        try:
+        # A handler that ran between two buckets could only save half a step.
+        with signals.postponed():
             with self._guard.lock:
-                self._step()
-                assert self._options
-            step = self._backward_buckets.new_step(
-                self.param_groups, self.state, self._options, gradients_are_final
-            )
-            with step.hooked():
-                yield
-            if step.steppers:
-                with self._guard.lock, self._guard.writing(in_backward.WORK):
-                    self._last_steppers = step.steppers
-                    self._count_step()
-        finally:
-            self._in_backward = False
+                self._check_can_step_in_backward()
+                self._in_backward = True
+            try:
+                with self._guard.lock:
+                    self._step()
+                    assert self._options
+                step = self._backward_buckets.new_step(
+                    self.param_groups, self.state, self._options, gradients_are_final
+                )
+                with step.hooked(lambda: self._finish_in_backward(step.steppers)):
+                    yield
+            finally:
+                self._in_backward = False
+
+    def _finish_in_backward(self, steppers: Sequence[Stepper]) -> None:
+        self._last_steppers = steppers
+        if (skipped := self.step_skipped) is not None:
+            self._step_history.count(skipped)
+        self._count_step()
 
     def _check_can_step_in_backward(self) -> None:
-        kind = type(self)
         if self._in_backward:
             raise RuntimeError("this optimizer is already within step_in_backward")
         if self._gradients is not None:
             raise RuntimeError("step_in_backward reads .grad, so it cannot go with using_gradients")
+        if self._has_own_step():
+            raise RuntimeError(
+                f"{type(self).__name__} has a step of its own, which cannot run in backward"
+            )
+
+    def _has_own_step(self) -> bool:
+        kind = type(self)
         # torch wraps each class's `step` with `functools.wraps`, which keeps the module's name.
         is_users = not kind.step.__module__.startswith("fusedopt.")
-        if is_users or kind._update is not FusedOptimizer._update:
-            raise RuntimeError(
-                f"{kind.__name__} has a step of its own, which cannot run in backward"
-            )
+        return is_users or kind._update is not FusedOptimizer._update
+
+    def _note_scalers_verdict(self, found_inf: Tensor) -> None:
+        # The scaler is about to wait for this flag anyway.
+        if not found_inf:
+            if self.step_skipped is not None and not (self.skip_nonfinite or self.skip_spikes):
+                self._step_history.count(found_inf.sum() != 0)
+        elif not self._has_own_step():
+            # A step that its kernels skip leaves the reports as they should be.
+            self.found_inf = found_inf
+            try:
+                with self._guard.lock:
+                    self._step()
+            finally:
+                self._forget_scaler()
 
     def _step(self) -> None:
         """Within `step_in_backward`, this does all that comes before the update."""
         self._guard.check()
+        self._adoption.note_write()
+        for rate in self._rate_copies:
+            rate.follow()
         try:
             self._options = options = self._refreshed(self._options, self._read_group)
             if self._counts:
@@ -323,17 +374,23 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         except (TypeError, ValueError):
             self._stepper.veto()
             raise
-        if self._began_unflattened and options.needs_norms:
-            params = (param for group in self.param_groups for param in group["params"])
-            flattening.warn_if_flat(params, type(self).__name__)
+        if options.needs_norms or self.skip_nonfinite:
+            self._check_sees_whole_model(options)
         if self._in_backward:
             return
         if self._last_steppers[0] is not self._stepper:
             # The `step()` after a step inside backward must leave that step's reports in place.
             if self._gradients is None and all(p.grad is None for p in self._parameters()):
                 return
-            self._last_steppers = (self._stepper,)
+            self._last_steppers, self._backward_buckets.stepped = (self._stepper,), ()
         self._update(options, getattr(self, "found_inf", None))
+
+    def _check_sees_whole_model(self, options: OptionTable) -> None:
+        name, skips = type(self).__name__, bool(self.skip_nonfinite or self.skip_spikes)
+        if self._layout.partitioner and (skips or options.clips_jointly or options.reads_grad_norm):
+            self._layout.refuse_partition(name)
+        if options.needs_norms or (skips and flattening.has_several_ranks()):
+            self._layout.refuse_flat_pieces(name, self.param_groups)
 
     def _update(self, options: OptionTable, found_inf: Tensor | None) -> None:
         gradients = self._gradients
@@ -353,7 +410,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         refuse_tracing()
         if options is None or options.settings != (settings or _settings_of(self)):
             checks.settings(self._settings())
-            unread = {"params", "param_names", checkpoint.WINDOW_KEY, self._group_count}
+            unread = {"params", "param_names", *checkpoint.HISTORY_KEYS, self._group_count}
             options = OptionTable(settings or self._settings(), unread)
         options.refresh(self.param_groups, self._shared_options(), read)
         return options
@@ -383,6 +440,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
 
         with self._guard.lock:
             self._guard.check()
+            self._adoption.note_write()
             known = self._other_rules.get(rule)
             stepper, options = known or (Stepper(self._checks, self._guard), None)
             settings = self._settings()._replace(track_norms=False, skip_spikes=None)
@@ -414,14 +472,22 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         return sum(local(tensor).nbytes for tensor in own.values())
 
     def _group_of(self, param: Tensor, caller: str) -> Group:
-        for group in self.param_groups:
-            if any(own is param for own in group["params"]):
-                return group
-        raise ValueError(f"{caller}: this optimizer does not hold that parameter")
+        groups = self.param_groups
+        # The user may have edited the groups since the places were listed.
+        with contextlib.suppress(LookupError, TypeError):
+            index, offset = self._places[id(param)]
+            if groups[index]["params"][offset] is param:
+                return groups[index]
+        listed = [(p, (i, j)) for i, g in enumerate(groups) for j, p in enumerate(g["params"])]
+        self._places = {id(own): place for own, place in reversed(listed)}
+        if id(param) not in self._places:
+            raise ValueError(f"{caller}: this optimizer does not hold that parameter")
+        group: Group = groups[self._places[id(param)][0]]
+        return group
 
     def _unscales_in_step(self) -> bool:
-        # This is not the default, because Lightning then refuses to clip, and accelerate stops
-        # seeing skipped steps. But GradScaler itself cannot unscale fp16 gradients.
+        # This is not the default, because Lightning then refuses to clip. But GradScaler itself
+        # cannot unscale fp16 gradients.
         asked = self.fused or self.capturable or any(g.get("fused") for g in self.param_groups)
         return bool(asked) or any(p.dtype == torch.float16 for p in self._parameters())
 
@@ -430,6 +496,9 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, not {type(param_group).__name__}")
+        # A lazy filter may read `param_groups`, which is incomplete for a moment below.
+        if isinstance(params := param_group.get("params"), Iterator):
+            param_group["params"] = list(params)
         self._make_plain(param_group)
         self._check_keys(param_group)
         if "lr" not in self.defaults and "lr" not in param_group:
@@ -458,16 +527,13 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         groups.append(param_group)
         # torch takes this setting for each group, but a CUDA graph captures the whole step.
         self.capturable = self.capturable or bool(param_group.get("capturable"))
-        self._began_unflattened |= flattening.had_shapes(param_group["params"])
+        self._layout.add(param_group["params"])
         if isinstance(lr := param_group["lr"], Tensor) and id(lr) in taken:
-            # Schedulers write each group's lr in place.
-            param_group["lr"] = lr.clone()
-            warnings.warn(
-                "groups cannot share one lr tensor, so this group has a copy: "
-                'change it through group["lr"]',
-                stacklevel=2,
-            )
+            with torch.inference_mode(False):
+                param_group["lr"] = lr.detach().clone()
         self._move_learning_rates([param_group])
+        if isinstance(lr, Tensor) and param_group["lr"] is not lr:
+            self._rate_copies.append(RateCopy.of(lr, param_group["lr"]))
         taken.update({id(value): value for value in (param_group["lr"], *param_group["params"])})
 
     def _make_plain(self, group: Group) -> None:
@@ -487,7 +553,16 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
                 checks.settings(self._settings()._replace(**{name: group[name]}))
             elif group[name] != getattr(self, name):
                 raise ValueError(f"{name} is set for the whole optimizer, not for a group")
-        checks.warn_of_misspellings(group, self._checks)
+        for name, fixed in self._unoffered_options().items():
+            if group.get(name, fixed) != fixed:
+                raise ValueError(
+                    f"{type(self).__name__} has no option {name}, so a group cannot set it to "
+                    f"{group[name]!r}. Delete the key, or use a class that has this option"
+                )
+        checks.spelling(group.keys() - self._stored_keys, self._checks, type(self).__name__)
+
+    def _unoffered_options(self) -> dict[str, Any]:
+        return {name: v for name, v in self._fixed_options.items() if name not in self.defaults}
 
     def _check_new_group(self, group: Group) -> None:
         """Make the options plain, and check them. Unlike a step, this may wait for a GPU."""
@@ -509,6 +584,8 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
     # Checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
+        sharded.extend_torch()
+
         def label(_: Any, saved: dict[str, Any]) -> None:
             groups = self._saved_groups = saved["param_groups"]
             groups[:] = [self._saved_group(index, group) for index, group in enumerate(groups)]
@@ -524,33 +601,30 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         # torch's own loader is not used, because it casts the state to each parameter's dtype.
         with self._guard.lock:
             saved = run_load_pre_hooks(self, dict(state_dict))
-            loaded = loading.read(saved, self.param_groups, self._expectations(saved))
-            captures = self._stepper.captures
-            captured = self.state if captures.options else None
-            if captured is not None:
-                checkpoint.check_fits_in_place(loaded.entries, captured)
-                captures.check_loadable(loaded.groups)
+            loading.check_containers(saved)
+            spare = transfer.spare_tensors(saved["state"])
+            expected, captures = self._expectations(saved), self._stepper.captures
+            loaded = loading.read(saved, self.param_groups, expected)
+            captures.check_loadable(loaded.groups)
+            moved = transfer.Transfer(loaded.entries, self.state, spare, bool(captures.options))
             for warning in loaded.warnings():
                 warnings.warn(warning, stacklevel=4)
-            held = checkpoint.already_held(loaded.entries, self.state)
             with self._guard.writing("loading a checkpoint"):
-                # The old state goes first, so that memory never has to hold both.
-                state: States = defaultdict(dict, loaded.others)
+                self._adoption = moved.commit(self._adoption)
+                state: States = defaultdict(dict, loaded.others | moved.states)
                 self.__setstate__({"state": state, "param_groups": loaded.groups})
-                checkpoint.install(loaded.entries, held, self.state, captured)
+                self._requests.note_load(self.param_groups, expected.requested)
                 captures.take_loaded(self.param_groups)
                 self._move_learning_rates(self.param_groups)
-                self._restore_counts(loaded.unedited_counts)
-                self._step_history.set_window(loaded.window)
+                if self._counts:
+                    counts = loaded.unedited_counts
+                    self._counts.restore(self.param_groups, counts, self._counts_in_tensors())
+                self._step_history.restore(loaded.skipped_steps, loaded.window)
             run_load_post_hooks(self)
-
-    def _restore_counts(self, last_known: Sequence[int]) -> None:
-        if self._counts:
-            self._counts.restore(self.param_groups, last_known, self._counts_in_tensors())
 
     def _expectations(self, saved: Mapping[str, Any]) -> loading.Expectations:
         # torch.distributed.checkpoint also hands back the present state, but under names.
-        indexed = (state for key, state in saved.get("state", {}).items() if type(key) is int)
+        indexed = (state for key, state in saved["state"].items() if type(key) is int)
         groups_alone = (
             not set(map(id, self.state.values())).isdisjoint(map(id, indexed))
             and saved.get("param_groups") is not self._saved_groups
@@ -559,7 +633,9 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         return loading.Expectations(
             settings=self._settings(),
             options=self._checks,
-            fixed_options=self._fixed_options,
+            fixed_options=self._unoffered_options(),
+            defining_options=self._defining_options,
+            requested=self._requests.in_groups(self.param_groups),
             foreign_options=self._foreign_options_in,
             unsaved_options=self._unsaved_options,
             other_state=self._other_state,
@@ -590,20 +666,32 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         # `load_state_dict` calls this method too, and must not lose what a CUDA graph captured.
         if "_stepper" not in vars(self):
             self._start_steppers()
-            if key := self._group_count:
-                present = [int(group.get(key, 0)) for group in self.param_groups]
-                self._restore_counts(vars(self).pop("last_counts", present))
+            # In an older pickle, a group may have an option that its class does not offer.
+            for name, fixed in self._unoffered_options().items():
+                if any(group.get(name, fixed) != fixed for group in self.param_groups):
+                    self.defaults[name] = fixed
+            if self._counts:
+                present = [int(group.get(self._counts.key, 0)) for group in self.param_groups]
+                counts = vars(self).pop("last_counts", present)
+                self._counts.take_over(self.param_groups, counts, self._counts_in_tensors())
+        self._stored_keys.update(key for group in self.param_groups for key in group)
 
     def _start_steppers(self) -> None:
         self._guard = Guard()
         key = self._group_count
         self._counts = GroupCounts(key, self._shares_count) if key else None
         self._step_history = vars(self).get("_step_history") or StepHistory()
-        self._stepper = Stepper(self._checks, self._guard, self._counts, self._step_history)
+        self._stepper = Stepper(
+            self._checks, self._guard, self._counts, self._step_history, self._takes_sparse
+        )
         self._last_steppers = (self._stepper,)
         self._backward_buckets = in_backward.BucketSteppers(self._stepper, self._guard)
         self._options = None
         self._other_rules: dict[Rule, tuple[Stepper, OptionTable]] = {}
+        self._layout, self._requests = flattening.Layout(), Requests(type(self))
+        self._adoption, self._rate_copies = transfer.Adoption(), list[RateCopy]()
+        #: The keys that have come with a checkpoint or a pickle, which must load however spelt.
+        self._stored_keys: set[Any] = set()
 
     def _move_learning_rates(self, groups: Sequence[Group]) -> None:
         if self.capturable:

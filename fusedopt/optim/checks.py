@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import difflib
 import functools
+import inspect
 import math
 import numbers
 import sys
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -77,9 +78,11 @@ def or_tensor(check: Check) -> Check:
     """Also admit a one-element tensor. One on a GPU is not read: that would wait for the GPU."""
 
     def check_number_or_tensor(name: str, value: Any) -> None:
-        if not isinstance(value, Tensor):
+        # `plain.of` has turned a vector into a tuple of its elements.
+        is_vector = isinstance(value, tuple) and any(isinstance(v, Tensor) for v in value)
+        if not (is_vector or isinstance(value, Tensor)):
             check(name, value)
-        elif value.numel() != 1 or not value.is_floating_point():
+        elif is_vector or value.numel() != 1 or not value.is_floating_point():
             raise ValueError(f"a tensor {name} must hold one floating-point number")
         elif devices.is_host(value.device):
             check(name, value.item())
@@ -161,15 +164,23 @@ def _first_momentum(group: Group) -> Any:
     return betas[0] if isinstance(betas, Sequence) and betas else group.get("momentum")
 
 
-def warn_of_misspellings(group: Group, options: Collection[str]) -> None:
-    """Users keep their own keys in groups, so only a key that resembles an option is suspect."""
-    for key in group:
+def spelling(keys: Iterable[Any], options: Collection[str], optimizer: str) -> None:
+    """Users keep their own keys in groups, so only a key that resembles an option is refused."""
+    for key in keys:
         if isinstance(key, str) and key not in options and (meant := _meant(key, tuple(options))):
-            warnings.warn(
-                f"a parameter group has the key {key!r}, which has no effect; did you mean "
-                f"{meant!r}?",
-                stacklevel=4,
+            raise ValueError(
+                f"a group of {optimizer} has the key {key!r}, which would have no effect; did you "
+                f"mean {meant!r}? Give a key of your own a name that is less like an option's"
             )
+
+
+def refuse_keyword(keyword: str, kind: type) -> NoReturn:
+    ours = (base for base in kind.__mro__ if base.__module__.startswith("fusedopt."))
+    constructors = (vars(base)["__init__"] for base in ours if "__init__" in vars(base))
+    known = {name for each in constructors for name in inspect.signature(each).parameters}
+    near = difflib.get_close_matches(keyword, sorted(known - {keyword}), 1, 0.75)
+    hint = f"; did you mean {near[0]!r}?" if near else ""
+    raise TypeError(f"{kind.__name__} got an unexpected keyword argument {keyword!r}{hint}")
 
 
 @functools.cache
@@ -201,7 +212,8 @@ def settings(given: Settings) -> None:
             "state_dtype must be torch.float32, torch.bfloat16 or '8bit', "
             f"not {given.state_dtype!r}"
         )
-    for name in ("stochastic_rounding", "skip_nonfinite", "capturable", "track_norms"):
+    or_none(switch)("stochastic_rounding", given.stochastic_rounding)
+    for name in ("skip_nonfinite", "capturable", "track_norms"):
         switch(name, getattr(given, name))
     if given.skip_spikes is True:
         raise TypeError("skip_spikes is a number of standard deviations, such as 6.0, or None")

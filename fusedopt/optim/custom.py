@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusedopt.keywords import Rate
 from fusedopt.lang import Rule, RuleError
-from fusedopt.lang.tracer import COMMON_OPTIONS, trace
+from fusedopt.lang.tracer import COMMON_OPTIONS, trace, up_to_date
 from fusedopt.optim import checks
 from fusedopt.optim.base import FusedOptimizer
 from fusedopt.state import plain
@@ -24,6 +24,7 @@ _DECLARATIONS = (
     "line_state",
     "scalars",
     "starts_as_param",
+    "needs_fp32",
     "holds",
     "counts_steps",
     "restarts_with_new_state",
@@ -33,8 +34,8 @@ _DECLARATIONS = (
 class RuleOptimizer(FusedOptimizer):
     """An optimizer that runs a `fusedopt.Rule` which you have written.
 
-    On a GPU, the rule is compiled to Triton kernels. On the CPU it runs on the slow reference back
-    end, which warns once unless you pass `backend="reference"`.
+    The rule gets the same kernels as the built-in ones, on every back end. They are compiled at the
+    first step, which takes a few seconds, and are then cached.
 
     Args:
         rule: an instance of your subclass of `fusedopt.Rule`.
@@ -54,20 +55,27 @@ class RuleOptimizer(FusedOptimizer):
         >>> optimizer = fusedopt.RuleOptimizer(model.parameters(), Signum(), lr=1e-4, momentum=0.9)
     """
 
+    #: The value of `self.rule` that was last recorded, and the rule that the steps run for it.
+    _recorded: tuple[Rule, Rule] | None = None
+
     def __init__(self, params: ParamsT, rule: Rule, lr: Rate, **options: Any) -> None:
         keywords = inspect.signature(FusedOptimizer.__init__).parameters
         common = {name: options.pop(name) for name in options.keys() & keywords}
         options = {name: plain.of(value) for name, value in options.items()}
         _check_rule(rule)
-        _check_names(rule, options)
+        _check_names(up_to_date(rule), options)
         self.rule, self.option_names = rule, list(options)
         self._make_checks(options)
         super().__init__(params, {"lr": lr, **options}, **common)
+        self._record_rule()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "defaults" in state:
             self._make_checks({name: state["defaults"][name] for name in state["option_names"]})
         super().__setstate__(state)
+        # `load_state_dict` calls this method too, and must leave the mathematics as it is.
+        if "rule" in state:
+            self._record_rule()
 
     def _make_checks(self, options: Mapping[str, Any]) -> None:
         own: dict[str, checks.Check] = {name: _number_or_switch for name in options}
@@ -75,13 +83,24 @@ class RuleOptimizer(FusedOptimizer):
             own["betas"] = checks.betas(len(options["betas"]))
         self._checks = checks.table(**own)
 
+    def _record_rule(self) -> Rule:
+        ranks = {param.ndim for group in self.param_groups for param in group["params"]}
+        self._recorded = self.rule, up_to_date(self.rule, sorted(ranks.union(range(6))))
+        return self._recorded[1]
+
+    def _current_rule(self) -> Rule:
+        if self._recorded and self._recorded[0] is self.rule:
+            return self._recorded[1]
+        return self._record_rule()
+
     def _rule(self, group: Group) -> Rule:
-        return self.rule
+        return self._current_rule()
 
     def _step(self) -> None:
         # The cached options hold each group's rule, and are refreshed only when the group changes.
         # So they have to be discarded if the user has assigned another `self.rule`.
-        if self._options and any(group.rule != self.rule for group in self._options.groups[:1]):
+        rule = self._current_rule()
+        if self._options and any(group.rule != rule for group in self._options.groups[:1]):
             self._options = None
         super()._step()
 

@@ -28,8 +28,9 @@ from fusedopt.lang import (
     where,
 )
 from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
+from fusedopt.optim.attributes import GroupAttribute
 from fusedopt.optim.terms import add_decay, bias, moving_square, root_mean_square
+from fusedopt.optim.upstream_names import ClipsByDefaults
 from fusedopt.state.types import Group
 
 
@@ -69,7 +70,7 @@ class LambRule(Rule):
         x.param -= step_size * direction()
 
 
-class LambFamily(FusedOptimizer):
+class LambFamily(ClipsByDefaults):
     """The base of `Lamb` and of apex's two LAMBs, which run one rule under different signatures."""
 
     _checks = checks.table(
@@ -79,7 +80,7 @@ class LambFamily(FusedOptimizer):
         **checks.switches("adam_w_mode", "grad_averaging"),
     )
     _fixed_options = dict(
-        adam_w_mode=True, grad_averaging=True, adam=False, debias=False, trust_clip=False
+        adam_w_mode=True, clamp_value=None, adam=False, debias=False, trust_clip=False
     )
     _foreign_options = ("amsgrad", "decoupled_weight_decay")
 
@@ -88,7 +89,8 @@ class LambFamily(FusedOptimizer):
 
     def _rule_options(self, group: Group) -> dict[str, Any]:
         clamp_value = math.inf if group.get("clamp_value") is None else group["clamp_value"]
-        return {**super()._rule_options(group), "clamp_value": clamp_value}
+        # timm's Lamb reads `grad_averaging` from its groups, so every class here does.
+        return {"grad_averaging": True, **super()._rule_options(group), "clamp_value": clamp_value}
 
 
 class Lamb(LambFamily):
@@ -121,6 +123,10 @@ class Lamb(LambFamily):
         >>> optimizer = fusedopt.Lamb(model.parameters(), weight_decay=0.01, clamp_value=None)
     """
 
+    clamp_value = GroupAttribute()
+    adam = GroupAttribute()
+    debias = GroupAttribute()
+
     def __init__(
         self,
         params: ParamsT,
@@ -150,3 +156,9 @@ class Lamb(LambFamily):
             trust_clip=trust_clip,
         )
         super().__init__(params, defaults, **common)
+
+    def _check_keys(self, group: Group) -> None:
+        super()._check_keys(group)
+        for name in ("caution", "decoupled_decay", "corrected_weight_decay"):
+            if group.get(name):
+                raise ValueError(f"fusedopt's Lamb does not support timm's option {name}")

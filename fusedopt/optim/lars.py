@@ -5,9 +5,6 @@ You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", arXi
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
@@ -16,7 +13,7 @@ from fusedopt.lang import Options, Parameter, Rule, Sweeps, norm, where
 from fusedopt.optim import checks
 from fusedopt.optim.sgd import SgdFamily, SgdRule
 from fusedopt.optim.terms import add_decay, heavy_ball
-from fusedopt.state.types import Group, State
+from fusedopt.state.types import Group
 
 
 class LarsRule(SgdRule):
@@ -111,7 +108,8 @@ class LARS(SgdFamily):
     def _rule(self, group: Group) -> Rule:
         return LarsRule(momentum=bool(group["momentum"]))
 
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        # timm saves the coefficient under a shorter name.
+    def _make_plain(self, group: Group) -> None:
+        # timm's groups and checkpoints have the coefficient under a shorter name.
         if "trust_coeff" in group:
             group["trust_coefficient"] = group.pop("trust_coeff")
+        super()._make_plain(group)

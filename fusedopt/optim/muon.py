@@ -6,10 +6,12 @@ Liu et al., "Muon is Scalable for LLM Training" (the rate that matches AdamW's),
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
@@ -38,6 +40,16 @@ from fusedopt.optim.terms import moving_average
 from fusedopt.state.blocks import names_in
 from fusedopt.state.types import Group, parameter_name
 
+#: Below this, squares underflow and a norm comes out too small. Newton-Schulz would then diverge.
+_LEAST_EXACT_NORM = 2.0**-55
+#: The group keys of dion's Muon that have no effect here, and what to do in their place.
+_DIONS_KEYS = {
+    "mu": "set momentum",
+    "epsilon": "set eps or adamw_eps",
+    "adjust_lr": "set adjust_lr_fn",
+    **dict.fromkeys(("beta1", "beta2"), "set adamw_betas"),
+    **dict.fromkeys(("cautious_wd", "num_heads", "split_sizes"), "it has no counterpart"),
+}
 _ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
 
 
@@ -69,18 +81,27 @@ class MuonRule(Rule):
         x.momentum_buffer = moving_average(x.momentum_buffer, x.grad, o.momentum)
         size = yield (norm(direction(), axis(0)) if self.stacked else norm(direction()))
 
-        orthogonal = yield transformed(direction() / maximum(size, o.least_norm))
+        least = maximum(o.least_norm, _LEAST_EXACT_NORM)
+        orthogonal = yield transformed(direction() / maximum(size, least))
 
         # The length of a row is the number of columns, and the other way round.
         columns = x.length(ROWS if self.stacked else axis(0))
         rows = x.length(COLUMNS) if self.stacked else x.length() / columns
-        aspect = where(o.is_unclamped, rows / columns, maximum(rows / columns, 1))
+        ratio = where(o.transposed, columns / rows, rows / columns)
+        aspect = where(o.is_unclamped, ratio, maximum(ratio, 1))
         adjustment = where(o.matches_adamw, 0.2 * sqrt(maximum(rows, columns)), sqrt(aspect))
         x.param = (1 - o.lr * o.weight_decay) * x.param - o.lr * adjustment * orthogonal
 
     def transform(self, tensors: Tensor, options: Mapping[str, Any]) -> None:
         matrices = tensors.flatten(0, 1) if self.stacked else tensors.flatten(2)
         newton_schulz.orthogonalize_(matrices, _schedule(options), options["ns_gram"])
+
+    def transform_bytes(
+        self, shape: Sequence[int], device: torch.device, options: Mapping[str, Any]
+    ) -> int:
+        first = 1 + self.batch_axes
+        matrices = math.prod(shape[:first]), shape[first], math.prod(shape[first + 1 :])
+        return newton_schulz.working_bytes(matrices, device, options["ns_gram"])
 
 
 def _schedule(group: Mapping[str, Any]) -> newton_schulz.Schedule:
@@ -108,6 +129,7 @@ class Muon(FusedOptimizer):
     """`torch.optim.Muon` for the whole model, with AdamW on the groups that have `use_muon=False`.
 
     Muon moves each matrix along its orthogonalised momentum. `muon_groups` makes the usual groups.
+    A group with `"transposed": True` stores its matrices as inputs by outputs, as GPT-2 does.
 
     Args:
         lr: the learning rate, of AdamW's groups too.
@@ -134,7 +156,7 @@ class Muon(FusedOptimizer):
 
     _checks = checks.table(
         **dict.fromkeys(("weight_decay", "momentum", "eps", "adamw_eps"), checks.non_negative),
-        **checks.switches("nesterov", "flatten", "ns_gram"),
+        **checks.switches("nesterov", "flatten", "ns_gram", "transposed"),
         ns_coefficients=_check_coefficients,
         ns_steps=checks.count,
         adjust_lr_fn=_check_adjustment,
@@ -186,11 +208,15 @@ class Muon(FusedOptimizer):
         return AdamRule()
 
     def _rule_options(self, group: Group) -> dict[str, Any]:
+        beta1, beta2 = group["adamw_betas"]
+        # OneCycleLR and CyclicLR leave this key, and cycle `momentum` in every group.
+        betas = group["momentum"] if "max_momentum" in group else beta1, beta2
         # One dict serves both rules, and AdamW's reads the names `betas` and `eps`.
-        return super()._rule_options(group | {"betas": group["adamw_betas"]}) | {
+        return super()._rule_options(group | {"betas": betas}) | {
             "least_norm": group["eps"],
             "matches_adamw": group["adjust_lr_fn"] == "match_rms_adamw",
             "is_unclamped": group["adjust_lr_fn"] == "spectral_unclamped",
+            "transposed": group.get("transposed", False),
             "eps": group["adamw_eps"],
             "bias_correction": True,
             "decoupled_weight_decay": True,
@@ -198,12 +224,23 @@ class Muon(FusedOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
+        if "max_momentum" in group and not group["use_muon"]:
+            checks.or_tensor(checks.fraction)("momentum, which is AdamW's beta", group["momentum"])
         if len(schedule := _schedule(group)) != group["ns_steps"]:
             raise ValueError(
                 f"ns_coefficients lists {len(schedule)} steps, but ns_steps is {group['ns_steps']}"
             )
 
     def _check_keys(self, group: Group) -> None:
+        for key in _DIONS_KEYS.keys() & group.keys():
+            raise ValueError(f"Muon does not read dion's key {key!r}: {_DIONS_KEYS[key]}")
+        if (algorithm := group.get("algorithm")) is not None:
+            use_muon = group.setdefault("use_muon", algorithm == "muon")
+            if algorithm != ("muon" if use_muon else "adamw"):
+                raise ValueError(
+                    f'algorithm must be "muon" or "adamw", and agree with use_muon={use_muon}, '
+                    f"but it is {algorithm!r}"
+                )
         super()._check_keys(group)
         # Other libraries take AdamW's options under these names. A new group does not have the
         # defaults yet, so an `eps` without an `adamw_eps` is the user's own.

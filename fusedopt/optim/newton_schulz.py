@@ -5,7 +5,7 @@ Each step maps a singular value s to a s + b s^3 + c s^5, which pushes those in 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -24,16 +24,32 @@ def orthogonalize_(matrices: Tensor, schedule: Schedule, by_gram: bool) -> None:
     # The products are cheapest with the shorter side as the rows.
     wide = matrices.mT if matrices.shape[1] > matrices.shape[2] else matrices
     _, rows, columns = wide.shape
+    iterate, dtype, count = _method(rows, columns, matrices.device, by_gram)
+    with torch.autocast(matrices.device.type, enabled=False):
+        for some in wide.split(count):
+            some.copy_(iterate(some.to(dtype), schedule))
+
+
+def working_bytes(shape: Sequence[int], device: torch.device, by_gram: bool) -> int:
+    """The most memory that `orthogonalize_` holds at a time, for a stack of this shape."""
+    rows, columns = sorted(shape[1:])
+    iterate, dtype, count = _method(rows, columns, device, by_gram)
+    elements = rows * (2 * columns + rows * (5 if iterate is _on_gram else 2))
+    return min(count, shape[0]) * elements * dtype.itemsize
+
+
+def _method(
+    rows: int, columns: int, device: torch.device, by_gram: bool
+) -> tuple[Callable[[Tensor, Schedule], Tensor], torch.dtype, int]:
+    """The iteration, its dtype, and how many matrices it takes at once."""
     iterate = _on_gram if by_gram and columns >= 2 * rows else _directly
-    if matrices.device.type != "cpu":
+    if device.type != "cpu":
         # The Gram matrix squares the condition number, and so needs fp16's three further bits.
         dtype = torch.float16 if iterate is _on_gram else torch.bfloat16
     else:
         # On a CPU without instructions for it, a 16-bit product is far slower than one in fp32.
         dtype = torch.bfloat16 if iterate is _directly and cpu_multiplies_bf16() else torch.float32
-    with torch.autocast(matrices.device.type, enabled=False):
-        for some in wide.split(max(1, _MOST_ELEMENTS // (rows * columns))):
-            some.copy_(iterate(some.to(dtype), schedule))
+    return iterate, dtype, max(1, _MOST_ELEMENTS // max(1, rows * columns))
 
 
 def _directly(x: Tensor, schedule: Schedule) -> Tensor:

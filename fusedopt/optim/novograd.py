@@ -124,7 +124,11 @@ class NovoGrad(NovogradFamily):
     """
 
     _fixed_options = dict(
-        bias_correction=False, reg_inside_moment=True, init_zero=False, restart_at_zero=True
+        norm_type=2,
+        bias_correction=False,
+        reg_inside_moment=True,
+        init_zero=False,
+        restart_at_zero=True,
     )
 
     def __init__(

@@ -21,8 +21,10 @@ from fusedopt.distributed import dtensors, exchange
 from fusedopt.keywords import CoreKeywords, Rate
 from fusedopt.lang import Options, Parameter, Rule, sqrt, where
 from fusedopt.optim import checks
+from fusedopt.optim.attributes import GroupAttribute
 from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import add_decay, moving_average, moving_square
+from fusedopt.optim.upstream_names import RefusedAttribute
 from fusedopt.plan.options import OptionTable
 from fusedopt.plan.validation import check_parameter
 from fusedopt.state.types import Group, MasterWeights, State, parameter_name
@@ -33,7 +35,8 @@ class OnebitAdamRule(Rule):
     """1-bit Adam's update, which runs after the exchange between the ranks.
 
     `x.grad` is the exchanged average: of the gradients during the warm-up, and of the momenta after
-    the second moment has frozen.
+    the second moment has frozen. An element whose second moment is still zero then is idle. Its
+    `x.grad` remains a gradient, and the square of the first that is not zero is frozen for it.
     """
 
     state = ("exp_avg", "exp_avg_sq")
@@ -43,13 +46,12 @@ class OnebitAdamRule(Rule):
         return 1
 
     def update(self, x: Parameter, o: Options) -> None:
-        frozen = x.step > o.freeze_step
+        frozen, is_idle, g = x.step > o.freeze_step, x.exp_avg_sq == 0, x.grad
 
-        x.exp_avg_sq = v = where(frozen, x.exp_avg_sq, moving_square(x.exp_avg_sq, x.grad, o.beta2))
-        # One bit cannot encode a zero. An element whose second moment is zero would therefore get
-        # some momentum, and step by that momentum over eps.
-        agreed = where(v == 0, 0, x.grad)
-        x.exp_avg = m = where(frozen, agreed, moving_average(x.exp_avg, x.grad, o.beta1))
+        warm_v = moving_square(x.exp_avg_sq, g, o.beta2)
+        x.exp_avg_sq = v = where(frozen, where(is_idle, g * g, x.exp_avg_sq), warm_v)
+        frozen_m = where(is_idle, (1 - o.beta1) * g, g)
+        x.exp_avg = m = where(frozen, frozen_m, moving_average(x.exp_avg, g, o.beta1))
         x.param -= o.lr * add_decay(m / (sqrt(v) + o.eps), x.param, o.weight_decay)
 
 
@@ -95,6 +97,8 @@ class OnebitAdam(FusedOptimizer):
     _checks = checks.table(**checks.MOMENTS, freeze_step=checks.count, non_freeze=checks.switch)
     _foreign_options = ("amsgrad", "decoupled_weight_decay")
     _other_state = ("worker_error", "server_error", "error_owner")
+    freeze_step = GroupAttribute()
+    adam_freeze_key = RefusedAttribute("Set optimizer.freeze_step.")
 
     def __init__(
         self,
@@ -152,13 +156,16 @@ class OnebitAdam(FusedOptimizer):
     def _update(self, options: OptionTable, found_inf: Tensor | None) -> None:
         ranks = exchange.Ranks.of(self.process_group)
         warm, frozen = self._agreed_phases(options, ranks)
-        averages = exchange.average([one.grad for one in warm], ranks)
+        device = self._exchange_device()
+        averages = exchange.average([one.grad for one in warm], ranks, device)
         momenta, errors = exchange.in_one_bit(
             [self._own_momentum(one) for one in frozen],
             [self._errors(one.param) for one in frozen],
             ranks,
+            device,
             lambda vectors: tensor_lists.statistics(vectors, backend=self.backend).squares,
         )
+        self._put_idle_gradients(frozen, momenta, ranks)
         for one, momentum in zip(frozen, momenta, strict=True):
             if (mask := one.group.get("exp_avg_mask")) is not None:
                 momentum.mul_(mask.to(momentum.device))
@@ -187,6 +194,32 @@ class OnebitAdam(FusedOptimizer):
             keep_errors,
         )
 
+    def _put_idle_gradients(
+        self, frozen: list[_Local], momenta: list[Tensor], ranks: exchange.Ranks
+    ) -> None:
+        """Replace the momenta of idle elements by their exact average gradients.
+
+        One bit cannot encode a zero, so compression would move an element that has no gradient.
+        Gradients are sent only for a tensor in which some rank has one for an idle element.
+        """
+        device, idle = self._exchange_device(), [self._idle(one.param) for one in frozen]
+        own = [one.grad[mask] for one, mask in zip(frozen, idle, strict=True)]
+        votes = exchange.average([grad.any().float() for grad in own], ranks, device)
+        waking = [index for index, vote in enumerate(votes) if vote]
+        averages = exchange.average([own[index] for index in waking], ranks, device)
+        for momentum, mask in zip(momenta, idle, strict=True):
+            momentum.masked_fill_(mask, 0)
+        for index, average in zip(waking, averages, strict=True):
+            momenta[index][idle[index]] = average
+
+    def _idle(self, param: Tensor) -> Tensor:
+        is_idle: Tensor = self.state[param]["exp_avg_sq"] == 0
+        return is_idle
+
+    def _exchange_device(self) -> torch.device:
+        """The device on which the tensors of all devices are joined: the first parameter's."""
+        return next((param.device for param in self._parameters()), torch.device("cpu"))
+
     def _agreed_phases(
         self, options: OptionTable, ranks: exchange.Ranks
     ) -> tuple[list[_Local], list[_Local]]:
@@ -194,7 +227,7 @@ class OnebitAdam(FusedOptimizer):
         params = self._parameters()
         if ranks.size == 1 or not params:
             return self._by_phase(self._local_gradients(options))
-        peers = dtensors.Peers(ranks.group, params[0].device.type)
+        peers = dtensors.Peers(ranks.group, self._exchange_device().type)
         try:
             phases = self._by_phase(self._local_gradients(options))
         except Exception:
@@ -228,15 +261,13 @@ class OnebitAdam(FusedOptimizer):
 
     def _by_phase(self, everyone: list[_Local]) -> tuple[list[_Local], list[_Local]]:
         """Split the parameters into those in warm-up and the frozen ones. Waits for the device."""
-        counts = [torch.as_tensor(self.state.get(one.param, {}).get("step", 0)) for one in everyone]
-        on_device = [
-            count.to(one.param.device, torch.float64)
-            for count, one in zip(counts, everyone, strict=True)
-        ]
+        steps = [self.state.get(one.param, {}).get("step", 0) for one in everyone]
+        device = self._exchange_device()
+        counts = [torch.as_tensor(step, dtype=torch.float64, device=device) for step in steps]
         warm: list[_Local] = []
         frozen: list[_Local] = []
         for one, count in zip(
-            everyone, torch.stack(on_device).tolist() if everyone else (), strict=True
+            everyone, torch.stack(counts).tolist() if counts else (), strict=True
         ):
             (frozen if count >= _freeze_step(one.group) else warm).append(one)
         return warm, frozen
@@ -244,7 +275,7 @@ class OnebitAdam(FusedOptimizer):
     def _own_momentum(self, one: _Local) -> Tensor:
         state, beta = self.state[one.param], one.group["betas"][0]
         momentum: Tensor = beta * state["exp_avg"].to(one.grad.dtype) + (1 - beta) * one.grad
-        return momentum.mul_(state["exp_avg_sq"] != 0)
+        return momentum.masked_fill_(self._idle(one.param), 0)
 
     def _errors(self, param: Tensor) -> exchange.Errors | None:
         state = self.state[param]

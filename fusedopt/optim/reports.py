@@ -64,20 +64,25 @@ class Reports:
 
     @property
     def step_skipped(self) -> Tensor | None:
-        """Whether the last step was skipped, as a 0-d bool tensor; None if nothing could skip."""
-        plan = self.step_plan
-        return skip_flag_of(self._last_steppers[-1].status) if plan and plan.may_skip else None
+        """Whether the last step was skipped, as a 0-d bool tensor; None if nothing could skip.
+
+        A step inside backward skips each tensor on its own, and counts only if it skipped them all.
+        """
+        flags = [skip_flag_of(s.status) for s in self._last_steppers if s.plan and s.plan.may_skip]
+        if len(flags) > 1:
+            return torch.stack([flag.to(flags[0].device) for flag in flags]).all()
+        return flags[0] if flags else None
 
     @_Replaceable
     def skipped_steps(self) -> Tensor:
-        """How many steps were skipped since this optimizer was built, as a 0-d int64 tensor."""
+        """How many steps this run has skipped, even before a resume, as a 0-d int64 tensor."""
         return self._step_history.skipped()
 
     def nonfinite_grads(self) -> list[str]:
         """The names of the parameters whose gradient had an infinity or a NaN in the last step.
 
-        That step must have read the gradients, as it does with clipping, `skip_nonfinite`,
-        `skip_spikes` or `track_norms`.
+        A value so large that its square is infinite counts too. That step must have read the
+        gradients, as it does with clipping, `skip_nonfinite`, `skip_spikes` or `track_norms`.
         """
         readings = self._readings("nonfinite_grads", "skip_nonfinite=True or track_norms=True")
         return [name for name, reading in readings.items() if not reading.is_finite]

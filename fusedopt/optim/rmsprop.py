@@ -6,11 +6,9 @@ Graves, "Generating Sequences With Recurrent Neural Networks" (centring), arXiv:
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
@@ -33,8 +31,12 @@ class RmspropRule(Rule):
         return ("square_avg", *momentum, *(("grad_avg",) if self.centered else ()))
 
     @property
-    def holds(self) -> Mapping[str, Contents]:
+    def needs_fp32(self) -> tuple[str, ...]:
         # A centred variance is a difference, which rounding errors could take below zero.
+        return ("square_avg", "grad_avg") if self.centered else ()
+
+    @property
+    def holds(self) -> Mapping[str, Contents]:
         return {"momentum_buffer": SIGNED} | ({} if self.centered else {"square_avg": SQUARES})
 
     def update(self, x: Parameter, o: Options) -> None:
@@ -105,15 +107,6 @@ class RMSprop(FusedOptimizer):
             fused=fused,
             **common,
         )
-
-    def _check_parameters(self, group: Group, index: int) -> None:
-        super()._check_parameters(group, index)
-        if group["centered"] and self._settings().of_group(group).state_dtype == torch.bfloat16:
-            warnings.warn(
-                "with bf16 state, a centred variance can round below zero and give NaN; use "
-                'state_dtype="8bit", which keeps that state in fp32',
-                stacklevel=2,
-            )
 
     def _rule(self, group: Group) -> Rule:
         return RmspropRule(momentum=bool(group["momentum"]), centered=bool(group["centered"]))

@@ -7,6 +7,8 @@ is state, and the parameter holds y in train mode and x in eval mode.
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -89,12 +91,19 @@ _COMMON_CHECKS = dict(
     weight_lr_power=checks.non_negative,
     train_mode=checks.switch,
 )
+#: The sums that schedulefree's step reads from each group.
+_READ_SUMS = ("weight_sum", "lr_max")
 
 
 class ScheduleFree(FusedOptimizer):
     """The base of the schedule-free optimizers, which adds their train and eval modes."""
 
     _group_count = "k"
+    #: By id, every sum that a group is known to have had without the script writing it. A wrapper
+    #: may copy an old one back. The values keep the objects alive, and so their ids unique.
+    _known_sums: dict[int, Any] | None = None
+    #: A tensor of the state after the last step or load, which shows whether it has been replaced.
+    _witness: weakref.ref[Tensor] | None = None
 
     def train(self) -> None:
         """Move the weights back to where gradients are taken. Call this before training resumes.
@@ -120,8 +129,47 @@ class ScheduleFree(FusedOptimizer):
         """
         super().add_param_group(param_group)
         param_group.setdefault("train_mode", self.param_groups[0].get("train_mode", True))
-        for key in ("k", *SgdScheduleFreeRule.scalars):
-            param_group.setdefault(key, 0)
+        param_group.setdefault("k", 0)
+        # Each zero is a new object, which tells it from a zero that the script writes later.
+        sums = {key: float("0") for key in SgdScheduleFreeRule.scalars if key not in param_group}
+        param_group.update(sums)
+        self._note_sums([sums])
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a checkpoint of this class or of the schedulefree package's."""
+        super().load_state_dict(state_dict)
+        self._note_sums(self.param_groups)
+        self._witness = self._new_witness()
+
+    def _new_witness(self) -> weakref.ref[Tensor] | None:
+        sums = (state.get("weight_sum") for state in self.state.values() if isinstance(state, dict))
+        return next((weakref.ref(value) for value in sums if isinstance(value, Tensor)), None)
+
+    def _note_sums(self, groups: Sequence[Group]) -> None:
+        self._known_sums = self._known_sums or {}
+        for value in (group.get(key) for group in groups for key in _READ_SUMS):
+            self._known_sums[id(value)] = value
+
+    def _refuse_written_sums(self) -> None:
+        """Raise if the script has written a sum into a group, where only schedulefree reads it.
+
+        The write cannot be honoured, because it may be computed from the group's outdated copy.
+        """
+        # Python hands out the same weak reference for as long as it is the same tensor.
+        if self._known_sums is None or self._witness is not self._new_witness():
+            # This is a copy, or a wrapper has restored the groups together with the state.
+            self._note_sums(self.param_groups)
+        for group, key in itertools.product(self.param_groups, _READ_SUMS):
+            if key not in group or id(group[key]) in (self._known_sums or ()):
+                continue
+            own = [state[key] for p in group["params"] if key in (state := self.state.get(p, {}))]
+            if group[key] != max(map(float, own), default=0):
+                raise ValueError(
+                    f"a group's {key!r} was set to {group[key]!r}, but each parameter keeps its "
+                    f"own. Also fill optimizer.state[param][{key!r}] with that value, for each "
+                    "parameter of the group"
+                )
+            self._note_sums([{key: group[key]}])
 
     def _switch(self, train_mode: bool) -> None:
         def note_mode() -> None:
@@ -145,7 +193,9 @@ class ScheduleFree(FusedOptimizer):
             raise RuntimeError(
                 "the optimizer is in eval mode: call optimizer.train() before a step"
             )
+        self._refuse_written_sums()
         super()._step()
+        self._witness = self._new_witness()
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
@@ -173,6 +223,7 @@ class ScheduleFree(FusedOptimizer):
         eldest: State = max(states, key=lambda state: float(state["step"]), default={})
         sums = {key: float(eldest[key]) for key in SgdScheduleFreeRule.scalars if key in eldest}
         group.update(sums)
+        self._note_sums([sums])
         return super()._saved_group(index, saved | sums)
 
 

@@ -85,8 +85,8 @@ class SgdFamily(FusedOptimizer):
 class SGD(SgdFamily):
     """`torch.optim.SGD`: stochastic gradient descent, with optional momentum.
 
-    Unlike torch's class, it refuses sparse gradients. If you switch `momentum` on in mid-run, the
-    buffer starts from that step's gradient, and the parameter's step count restarts.
+    A sparse gradient is made dense for the step. If you switch `momentum` on in mid-run, the buffer
+    starts from that step's gradient, and the parameter's step count restarts.
 
     Args:
         lr: the learning rate.
@@ -100,6 +100,8 @@ class SGD(SgdFamily):
     Examples:
         >>> optimizer = fusedopt.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
     """
+
+    _takes_sparse = True
 
     def __init__(
         self,

@@ -16,8 +16,8 @@ KEYWORDS = {
     "none.",
     "state_dtype": 'torch.float32, the default, or torch.bfloat16 or "8bit", which both round '
     "stochastically. A dtype's name will do too.",
-    "stochastic_rounding": "round bf16 weights that have no masters up or down at random, so that "
-    "small steps count on average.",
+    "stochastic_rounding": "unless this is False, 16-bit weights that have no masters are rounded "
+    "up or down at random, so that small steps count on average.",
     "rounding_seed": "the seed of all stochastic rounding. Replicas of a model need the same one.",
     "skip_nonfinite": "change nothing in a step in which any gradient is infinite or NaN.",
     "skip_spikes": "also skip a step whose gradient norm is this many standard deviations, such as "

@@ -42,7 +42,8 @@ class StableAdamwRule(Rule):
         beta2 = 1 - (1 - o.beta2) / bias(o.beta2, x.step)
 
         v = moving_square(x.exp_avg_sq, x.grad, beta2)
-        surprise = yield mean(x.grad * x.grad / maximum(v, o.eps * o.eps))
+        # The square of a tiny eps is 0 in fp32, and one 0 / 0 would make the whole mean NaN.
+        surprise = yield mean(x.grad * x.grad / maximum(v, maximum(o.eps * o.eps, 2.0**-149)))
 
         lr = o.lr / maximum(sqrt(surprise), 1)
         shrink = 1 - where(o.decouple_lr, lr / o.max_lr, lr) * o.weight_decay
@@ -115,6 +116,33 @@ class StableAdamW(FusedOptimizer):
     def _rule_options(self, group: Group) -> dict[str, Any]:
         return {**super()._rule_options(group), "max_lr": group["max_lr"] or 0}
 
+    def _make_plain(self, group: Group) -> None:
+        # optimi's groups hold each beta under a key of its own.
+        if "beta1" in group or "beta2" in group:
+            first, second = group.get("betas") or self.defaults["betas"]
+            group["betas"] = (group.pop("beta1", first), group.pop("beta2", second))
+        super()._make_plain(group)
+
+    def _check_new_group(self, group: Group) -> None:
+        # New groups and optimi's checkpoints have been translated by now, and ours never need it.
+        if stray := sorted(group.keys() & {"beta1", "beta2"}):
+            raise ValueError(f"{stray[0]} stands beside betas")
+        super()._check_new_group(group)
+
+    def _saved_group(self, index: int, saved: Group) -> Group:
+        self._make_plain(saved)
+        return super()._saved_group(index, saved)
+
+    def _check_keys(self, group: Group) -> None:
+        super()._check_keys(group)
+        has_masters = bool(self._settings().of_group(group).master_weights)
+        if group.get("kahan_sum") not in (None, has_masters):
+            raise ValueError("in place of a group's kahan_sum, set its master_weights")
+        if group.get("gradient_release"):
+            raise ValueError("in place of gradient_release, use optimizer.step_in_backward()")
+        if "step" in group:
+            raise ValueError("in place of a group's step, set optimizer.state[param]['step']")
+
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
         if group["decouple_lr"] and not group["max_lr"]:
@@ -125,8 +153,7 @@ class StableAdamW(FusedOptimizer):
         return ["betas, but no decouple_lr"] * ("betas" in saved and "decouple_lr" not in saved)
 
     def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        if "beta1" in group:
-            group["betas"] = group.pop("beta1"), group.pop("beta2")
+        self._make_plain(group)
         for key in ("kahan_sum", "triton", "gradient_release", "setup"):
             group.pop(key, None)
         for state, param in zip(states, params, strict=True):

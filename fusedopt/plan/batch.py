@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedopt._torch import local
+from fusedopt._torch import copy_each, local
 from fusedopt.backends import operations as ops
 from fusedopt.backends.interface import Entry, Region, Step
 from fusedopt.backends.reference.engine import EagerRun
@@ -54,7 +56,7 @@ class Batch:
         scratch: int | None = None,
     ) -> None:
         self.name, self.entries, self.indices, self.kind = name, entries, indices, entries[0].kind
-        self._stacks, self._transformed = (
+        self.stacks, self._transformed = (
             ([], []) if scratch is None else stacks.lay_out(entries, scratch)
         )
         self.tables = (SlabTables if self.kind.slabbing else Tables)(
@@ -68,6 +70,15 @@ class Batch:
         self.norms: Region | None = None
         #: The rows whose parameter or gradient needs a staging copy.
         self.staged = [row for row, entry in enumerate(entries) if entry.staged]
+
+    def write_addresses(self, words: array[int], name: str, in_snapshot: bytes) -> None:
+        """Write a slot's addresses into the tables in `words`, given those of a whole snapshot."""
+        addresses = array("q", in_snapshot)
+        # A batch that has every parameter of the snapshot already has them in order.
+        if len(addresses) != len(self.indices):
+            addresses = array("q", map(addresses.__getitem__, self.indices))
+        for column in self.tables.slot_columns[name]:
+            words[column] = addresses
 
     def describe_staging(self) -> str:
         own = (self.entries[row] for row in self.staged)
@@ -84,7 +95,7 @@ class Batch:
                 step.carried[name, index] = copy.copy_(source)
                 nbytes = math.prod(self.entries[row].shard.shape) * dtype.to_real().itemsize
                 address = address_of(copy, device, "a staging copy", nbytes)
-                for column in self.tables.slot_columns[name]:
+                for column in self.tables.slot_columns.get(name, ()):
                     words[column.start + row * column.step] = address
 
     @torch.inference_mode()
@@ -96,8 +107,11 @@ class Batch:
     def copy_tensor_options(self, step: Step) -> None:
         buffers = step.buffers[self.kind.device]
         options = buffers.workspace[buffers.origin // 8 :][self.tables.options].view(torch.float64)
+        alike = defaultdict[object, dict[int, Tensor]](dict)
         for index, value in step.options.packed(self.kind).tensors.items():
-            options[index].copy_(value.reshape(()))
+            alike[value.device, value.dtype][index] = value.reshape(())
+        for values in alike.values():
+            copy_each([options[index] for index in values], list(values.values()))
 
     def rounds(
         self, program: Program, sums: Region, when: When, total_statistics: Region | None = None
@@ -125,14 +139,14 @@ class Batch:
                 for term in sweep.terms
                 if sharding and (holders := sharding.holders(term))
             ]
-            travelling = self._stacks if sweep.transforms and stacks.cuts_of(self.kind) else []
+            travelling = self.stacks if sweep.transforms and stacks.cuts_of(self.kind) else []
             ends_round = bool(sharding and sweep.terms) or bool(travelling) or end == len(sweeps)
             if ends_round or sweep.transforms:
                 listed += operations(range(first, end))
                 first = end
             if sweep.transforms and not travelling:
-                what = f"{self.name}: {program.name}'s transform of {len(self._stacks)} stack(s)"
-                listed.append(ops.Call(what, partial(stacks.transform, self._stacks)))
+                what = f"{self.name}: {program.name}'s transform of {len(self.stacks)} stack(s)"
+                listed.append(ops.Call(what, partial(stacks.transform, self.stacks)))
             if ends_round:
                 yield Round(listed, parts, travelling)
                 listed = []

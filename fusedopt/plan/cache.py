@@ -2,53 +2,48 @@
 
 from __future__ import annotations
 
-import bisect
-import operator
 from collections.abc import Hashable, Mapping
 
 from fusedopt.backends.interface import Entry
-from fusedopt.plan import overlap
 from fusedopt.plan.snapshot import Snapshot
+from fusedopt.state.types import States
 
 
 class KnownEntries:
-    """Parameters that passed validation and share no memory, by signature.
+    """Parameters that passed validation, by signature.
 
-    Any subset of them can be stepped without checking again. That keeps a mixture of experts fast,
-    in which a different subset has gradients on each step.
+    Any subset of them can be stepped without validating again, unless two share memory. That keeps
+    a mixture of experts fast, in which a different subset has gradients on each step.
+
+    Only a parameter's latest signature counts. A parameter that is cast to fp16 and back has its
+    old signature, but its master must be converted again.
     """
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, Entry] = {}
-        #: Disjoint ranges of memory in ascending order, each with the signatures that use it.
-        self._claims: list[tuple[overlap.Place, overlap.Place, list[Hashable]]] = []
+        #: The key of each parameter in `_entries`, by the parameter's id.
+        self._latest: dict[int, Hashable] = {}
+        #: This changes whenever an entry is forgotten, which outdates the plans that were built so
+        #: far.
+        self.version = 0
 
-    def find(self, signatures: list[Hashable]) -> list[Entry] | None:
+    def find(self, snapshot: Snapshot) -> list[Entry] | None:
+        """The entries of all parameters in `snapshot`, or None if they must be validated."""
         try:
-            return list(map(self._entries.__getitem__, signatures))
+            entries = list(map(self._entries.__getitem__, snapshot.signatures))
         except KeyError:
             return None
+        stepped = enumerate(entry.kind.storage for entry in entries)
+        return None if snapshot.collide(stepped) else entries
 
-    def add(self, entries: Mapping[int, Entry], snapshot: Snapshot, with_state: int) -> None:
-        """Add entries that were validated together, and forget older ones that share their memory.
-
-        `entries` are keyed by their index in `snapshot`. `with_state` is the number of the
-        optimizer's parameters that have state.
-        """
-        # No parameter has 32 tensors, so beyond this number, most claims belong to tensors that
-        # have since moved. Starting afresh bounds the cache's size.
-        if len(self._claims) > 32 * with_state:
-            self._entries, self._claims = {}, []
-        owned = [
-            (tensor, snapshot.signatures[index])
-            for index, entry in entries.items()
-            for tensor in snapshot.written(index, entry.kind.storage)
-        ]
-        for start, end, members in overlap.clusters([tensor for tensor, _ in owned]):
-            first = bisect.bisect_right(self._claims, start, key=operator.itemgetter(1))
-            last = bisect.bisect_left(self._claims, end, key=operator.itemgetter(0))
-            for _, _, signatures in self._claims[first:last]:
-                for signature in signatures:
-                    self._entries.pop(signature, None)
-            self._claims[first:last] = [(start, end, [owned[member][1] for member in members])]
-        self._entries.update({snapshot.signatures[index]: e for index, e in entries.items()})
+    def add(self, entries: Mapping[int, Entry], snapshot: Snapshot, states: States) -> None:
+        """`entries` are keyed by their index in `snapshot`. Their state must be in `states`."""
+        # With over twice as many entries as states, most are of parameters that have left.
+        if len(self._latest) > 2 * len(states):
+            self._entries, self._latest, self.version = {}, {}, self.version + 1
+        for index, entry in entries.items():
+            key, signature = id(snapshot.params[index]), snapshot.signatures[index]
+            if (earlier := self._latest.get(key, signature)) != signature:
+                self.version += 1
+                self._entries.pop(earlier, None)
+            self._latest[key], self._entries[signature] = signature, entry

@@ -37,7 +37,7 @@ class Kernels:
     ) -> None:
         kind, reserve = tables.kind, tables.workspace.reserve
         self._tables, self._program = tables, program
-        self._common = kind.backend, kind.device, batch, program
+        self._common = kind.backend, kind.device, batch, program, format_of(kind.storage)
         self._slabbing = kind.slabbing if program.lines else None
         self._schedule = schedule(program, self._slabbing, reduced_sweeps(program, kind.sharding))
 
@@ -63,12 +63,12 @@ class Kernels:
                 continue
             index, stage = work.stage, self._program.stages[work.stage]
             if work.phase is Phase.PROLOGUE:
-                yield ops.Prologue(*self._common, index, self._frame(ELEMENTS, index))
+                yield ops.Prologue(*self._common, self._frame(ELEMENTS, index), index)
             elif work.phase is Phase.FOLDS:
                 yield from self._folds(index, stage)
             # CUDA refuses a launch with no blocks.
             elif stage.roots and (frame := self._frame(_walked(stage), index)).chunks:
-                yield ops.Sweep(*self._common, index, frame)
+                yield ops.Sweep(*self._common, frame, index)
 
     def _frame(self, key: Extent, stage: int) -> FrameOffsets:
         frame, offset = self._frames[key], self._coefficient_offsets[stage]
@@ -78,21 +78,21 @@ class Kernels:
         if stage.sums and runs_on_slabs(stage, self._slabbing):
             assert isinstance(self._tables, SlabTables)
             key, partials = self._tables.sum_partials(stage)
-            yield ops.Fold(*self._common, index, self._frames[key]._replace(partials=partials))
+            yield ops.Fold(*self._common, self._frames[key]._replace(partials=partials), index)
         elif stage.sums:
-            yield ops.Fold(*self._common, index, self._frames[_walked(stage)])
+            yield ops.Fold(*self._common, self._frames[_walked(stage)], index)
         for term in stage.line_terms:
             is_local = self._slabbing and self._slabbing.is_local(term.per)
             if not is_local and (frame := self._frames[term.per]).chunks:
                 place = self._tables.partials_column(stage, term), term.slot
-                yield ops.FoldLines(*self._common, index, frame, *place, term.is_peak)
+                yield ops.FoldLines(*self._common, frame, index, *place, term.is_peak)
 
     def _slab_pass(self, code: Pass) -> Iterator[ops.Operation]:
         if (frame := self._frames[SLABS]).chunks:
             instructions = [self._encoded(each) for each in (*code.body, *code.tail)]
             words = array("q", itertools.chain.from_iterable(instructions))
             offset = 8 * self._tables.workspace.append(words.tobytes())
-            yield ops.SlabPass(*self._common, code, frame, instructions, offset)
+            yield ops.SlabPass(*self._common, frame, code, instructions, offset)
 
     def _encoded(self, instruction: Instruction) -> SlabInstruction:
         assert isinstance(self._tables, SlabTables)

@@ -37,10 +37,10 @@ class GroupOptions:
     settings: Settings
     #: Part of each parameter's signature. It changes with the rule, settings or rounding seed.
     token: int
-    #: What `matches` compares the group with: its number of keys, a function that fetches its
-    #: values, and those values when they were last read. It is None if a value can change in place,
-    #: as a tensor can; then every step reads the group again.
-    seen: tuple[int, Callable[[Group], Any], tuple[Any, ...]] | None = None
+    #: What `matches` compares the group with: its keys, a function that fetches its values, and
+    #: those values when they were last read. It is None if a value can change in place, as a tensor
+    #: can; then every step reads the group again.
+    seen: tuple[list[Any], Callable[[Group], Any], tuple[Any, ...]] | None = None
     #: Whether the rule gets the group's lr as it is. Then `seen` leaves lr out.
     passes_lr: bool = False
 
@@ -48,9 +48,9 @@ class GroupOptions:
         """Whether nothing in the group has changed, except perhaps to another positive float lr."""
         if self.seen is None:
             return False
-        size, fetch, objects = self.seen
+        keys, fetch, objects = self.seen
         try:
-            if len(group) != size or not all(map(operator.is_, fetch(group), objects)):
+            if list(group) != keys or not all(map(operator.is_, fetch(group), objects)):
                 return False
             lr = group["lr"]
         except KeyError:
@@ -125,7 +125,7 @@ class OptionTable:
             if _is_constant(tuple(map(group.get, names))):
                 new.passes_lr = values["lr"] is group["lr"]
                 fetch = operator.itemgetter(*(n for n in names if n != "lr" or not new.passes_lr))
-                new.seen = len(group), fetch, fetch(group)
+                new.seen = list(group), fetch, fetch(group)
         self.groups[index : index + 1] = [new]
 
     def summarise(self, shared: Mapping[str, Any]) -> None:
@@ -141,6 +141,15 @@ class OptionTable:
         every = itertools.chain(shared.values(), *(group.values.values() for group in self.groups))
         self.has_tensors = any(map(_is_on_gpu, every))
         self._stale = not _is_constant(tuple(shared.values()))
+
+    @property
+    def reads_grad_norm(self) -> bool:
+        """Whether a rule of the user's reads the norm of all gradients."""
+        return any(map(_reads_grad_norm, {group.rule for group in self.groups}))
+
+    @property
+    def clips_jointly(self) -> bool:
+        return any(group.values["max_grad_norm"] for group in self.groups)
 
     def of_group(self, index: int) -> dict[str, Any]:
         return {**self.groups[index].values, **self._shared}
@@ -166,6 +175,12 @@ def _combines_elements(rule: Rule) -> bool:
     """Whether the rule reduces over elements, so that flattening or sharding a tensor matters."""
     programs = (trace(rule.for_rank(rank)) for rank in (2, 1, 0, 3, 4, 5))
     return any(program.has_terms or program.reads_grad_norm for program in programs)
+
+
+@functools.cache
+def _reads_grad_norm(rule: Rule) -> bool:
+    """Whether any variant does, for parameters with up to five axes."""
+    return any(trace(rule.for_rank(rank)).reads_grad_norm for rank in range(6))
 
 
 def _is_on_gpu(value: Any) -> bool:

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -79,6 +79,8 @@ class StepPlan:
         self._total_statistics: Region | None = None
         #: If the plan computes a status, the index of the first word of `GradStatus.controls`.
         self.controls = 0
+        #: The `Snapshot.addresses` that the tables in `workspaces` hold.
+        self.addresses: Mapping[str, bytes] | None = None
 
         status = list(self._status_operations())
         updates = list(self._update_operations()) if mode.updates else []
@@ -96,6 +98,17 @@ class StepPlan:
             if actions is self.writes:
                 self.writes_at_once = bool(site and site[0].launches_at_once and not actions)
             actions += [site[0].bind(site[1], listed)] if site else listed
+
+    def point_at(self, addresses: Mapping[str, bytes]) -> None:
+        """Write the addresses of parameters and state into the tables, unless they are there."""
+        if addresses != self.addresses:
+            # Forget the old ones first, because Ctrl-C may interrupt the loop.
+            self.addresses = None
+            for batch in self.batches:
+                words = self.workspaces[batch.kind.device].words
+                for name in batch.tables.slot_columns.keys() - {"grad"}:
+                    batch.write_addresses(words, name, addresses[name])
+            self.addresses = addresses
 
     @functools.cached_property
     def groups(self) -> set[int]:
@@ -133,20 +146,11 @@ class StepPlan:
         turns = [
             (k, turn) for k, members in by_kind.items() for turn in stacks.in_turns(k, members)
         ]
-        # These batches need scratch memory for a `transform`. Those that exchange no shards finish
-        # one after another, so all on one device can share the same memory.
-        sizes: dict[object, int] = defaultdict(int)
-        owners = [k if stacks.cuts_of(k) else k.device for k, _ in turns]
-        for owner, (kind, (entries, _)) in zip(owners, turns, strict=True):
-            if kind.program.transforms:
-                sizes[owner] = max(sizes[owner], stacks.nbytes_of(entries))
-        starts: dict[object, int] = {}
-        for number, (owner, (kind, members)) in enumerate(zip(owners, turns, strict=True)):
+        scratch = stacks.Scratch(turns)
+        for number, (kind, members) in enumerate(turns):
             layout = self.workspaces[kind.device]
-            if kind.program.transforms and owner not in starts:
-                starts[owner] = layout.reserve(sizes[owner])
-            scratch = starts[owner] if kind.program.transforms else None
-            yield Batch(f"batch {number}", *members, layout, self.mode.groups, scratch)
+            start = scratch.start_of(number, layout.reserve)
+            yield Batch(f"batch {number}", *members, layout, self.mode.groups, start)
 
     def _input_operations(self) -> Iterator[ops.Operation]:
         """Staging copies and uploads. They run first, but are built last, when sizes are known."""
@@ -169,12 +173,15 @@ class StepPlan:
         lead = next((b for b in batches if not devices.is_host(b.kind.device)), batches[0]).kind
         self.status_device = device = lead.device
         parts: dict[Region, Source] = {}
+        members: dict[Region, list[tuple[int, int]]] = {}
         if program := self._statistics:
             for batch in batches:
                 sharding, term = batch.kind.sharding, program.sweeps[0].terms[0]
                 holders = sharding.holders(term) if sharding else ()
                 source = Source.of(holders, batch.entries[0].position, self.meshes)
                 parts[sums := self._sums(batch, program, source)] = source
+                positions = (entry.position for entry in batch.entries)
+                members.setdefault(sums, []).extend(zip(positions, batch.indices, strict=True))
                 # The sums are reduced below, together with the overflow flag.
                 (only,) = batch.rounds(program, sums, When.ALWAYS)
                 batch.statistics = sums
@@ -190,7 +197,7 @@ class StepPlan:
         self._total_statistics = total
         if (self.meshes and combines) or len(parts) > 1:
             switches = self.measures_norm, mode.skip_nonfinite, self.may_skip
-            combine = Combination(parts, total, self.meshes, *switches)
+            combine = Combination(parts, members, total, self.meshes, *switches)
             yield (ops.AllReduce if self.meshes else ops.Call)("combine the statistics", combine)
         # On several processes, `found_inf` also carries their joint overflow flag and their vote.
         has_flag = (

@@ -1,9 +1,11 @@
 """Reads, on every step, which parameters have a gradient and what their tensors look like.
 
 The user may have replaced anything since the last step: a group's list, a gradient, `p.data` or a
-state tensor. A parameter's **signature** records all that its validation depended on, so an equal
-signature means that it need not be validated again. A gradient moves on most steps, so its address
-is left out. In its place, the snapshot makes sure that the storage there is large enough.
+state tensor. A parameter's **signature** describes its tensors, and a parameter whose signature is
+unchanged need not be validated again. Addresses are left out, because a gradient moves on most
+steps, and state moves whenever a framework offloads it. The snapshot lists the addresses apart, and
+says whether any tensors may overlap. A tensor whose storage has become too small for it always gets
+another signature.
 
 csrc/host/snapshot.cpp is several times faster than this file, and is used where it can be.
 """
@@ -11,6 +13,7 @@ csrc/host/snapshot.cpp is several times faster than this file, and is used where
 from __future__ import annotations
 
 from array import array
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -20,14 +23,14 @@ from torch import Tensor, UntypedStorage
 
 from fusedopt._torch import SHARD_ATTRIBUTE, SPEC_ATTRIBUTE, is_zero_tensor, local
 from fusedopt.backends.interface import UnavailableError
-from fusedopt.backends.native import import_native
+from fusedopt.backends.native.module import import_native
 from fusedopt.distributed.dtensors import placement_of
+from fusedopt.plan import overlap
 from fusedopt.state.slots import Storage
-from fusedopt.state.types import Group, State, States
+from fusedopt.state.types import Group, States
 
-#: Describes tensors whose addresses may change on every call, as those of gradients do. It has one
-#: signature for all of them, their addresses as 64-bit integers, and their storages.
-Moving = tuple[Hashable, bytes, list[UntypedStorage]]
+#: One signature for a list of tensors, their addresses as 64-bit integers, and their storages.
+Described = tuple[Hashable, bytes, list[UntypedStorage]]
 
 
 class Snapshot(NamedTuple):
@@ -37,9 +40,11 @@ class Snapshot(NamedTuple):
     grads: list[Tensor]
     states: list[Any]
     signatures: list[Hashable]
-    #: These two hold 64-bit integers.
+    #: These three hold 64-bit integers.
     positions: bytes
     grad_addresses: bytes
+    #: Under "param", and under each key of the states. A state that lacks the key has a 0.
+    addresses: Mapping[str, bytes]
     #: The number of all parameters, with a gradient or not.
     total: int
     #: The storages of all these tensors. While the snapshot lives, no other thread can free one by
@@ -48,18 +53,25 @@ class Snapshot(NamedTuple):
     #: Whether a gradient may share memory with a parameter or its state. True calls for an exact
     #: check.
     may_alias: bool = False
-    #: By name, the addresses of any other slots that move between steps as gradients do.
-    moved: Mapping[str, bytes] = {}
+    #: Likewise, whether two of the parameters and state tensors may share memory.
+    may_overlap: bool = False
 
     def written(self, index: int, storage: Storage) -> list[Tensor]:
         """The local tensors that a step may write for one parameter."""
         state = (self.states[index][slot.name] for slot in storage.state_slots)
         return [local(tensor) for tensor in (self.params[index], *state)]
 
+    def collide(self, stepped: Iterable[tuple[int, Storage]]) -> bool:
+        """Whether any two tensors that are `written` for these parameters share memory."""
+        if not self.may_overlap:
+            return False
+        tensors = [tensor for index, storage in stepped for tensor in self.written(index, storage)]
+        return next(overlap.collisions(tensors), None) is not None
+
 
 def native_reader() -> Any:
     """A new `Reader` of csrc/host/snapshot.cpp. Raises `UnavailableError` with the reason."""
-    module, attributes = import_native("_snapshot"), (SHARD_ATTRIBUTE, SPEC_ATTRIBUTE)
+    module, attributes = import_native(), (SHARD_ATTRIBUTE, SPEC_ATTRIBUTE)
     try:
         return module.Reader(Tensor, torch.nn.Parameter, *attributes)
     except (AttributeError, ValueError) as error:
@@ -92,14 +104,26 @@ class Reader:
         params, grads = [everyone[i][0] for i in positions], [grads[i] for i in positions]
         own_states = list(map(states.get, params))
         storages: list[UntypedStorage] = []
-        fixed = [_describe_fixed(*pair, storages) for pair in zip(params, own_states, strict=True)]
-        moving: Any
-        moving, addresses, of_grads = _describe_moving(grads)
-        places = ((i, everyone[i][1]) for i in positions)
-        signatures: list[Hashable] = list(zip(places, fixed, moving, strict=True))
-        listed = params, grads, own_states, signatures, bytes(positions), addresses
-        may_alias = _intersect([*set(storages), *set(of_grads)])
-        return Snapshot(*listed, len(everyone), storages + of_grads, may_alias)
+        columns = defaultdict[str, "array[int]"](lambda: array("q", bytes(8 * len(params))))
+        of_states = []
+        for row, state in enumerate(own_states):
+            described: dict[str, Any] = dict.fromkeys(state := dict(state or {}), None)
+            for key, value in state.items():
+                if isinstance(value, Tensor):
+                    metadata, columns[key][row] = _describe(value, storages)
+                    described[key] = metadata, value is params[row]
+            of_states.append(tuple(described.items()))
+        addresses = {key: bytes(column) for key, column in columns.items()}
+        of_params, addresses["param"], held = _describe_all(params)
+        storages += held
+        of_grads, grad_addresses, held = _describe_all(grads)
+        places = ((i, everyone[i][1], id(everyone[i][0])) for i in positions)
+        signatures: list[Hashable] = list(zip(places, of_params, of_states, of_grads, strict=True))
+        listed = params, grads, own_states, signatures, bytes(positions), grad_addresses, addresses
+        may_alias = _intersect([*(distinct := set(storages)), *set(held)])
+        # If no distinct storages intersect, tensors can overlap only within one that is repeated.
+        may_overlap = (may_alias or len(distinct) < len(storages)) and _intersect(storages)
+        return Snapshot(*listed, len(everyone), storages + held, may_alias, may_overlap)
 
     def retake(
         self, old: Snapshot, groups: Sequence[Group], tokens: list[int], states: States
@@ -110,8 +134,8 @@ class Reader:
             grads[position] = grad
         return self.take(groups, tokens, states, grads)
 
-    def describe_moving(self, tensors: list[Tensor]) -> Moving:
-        return (self._native and self._native.describe_moving(tensors)) or _describe_moving(tensors)
+    def describe_all(self, tensors: list[Tensor]) -> Described:
+        return (self._native and self._native.describe_all(tensors)) or _describe_all(tensors)
 
 
 def storages_of(values: Iterable[Any]) -> list[UntypedStorage]:
@@ -122,20 +146,14 @@ def storages_of(values: Iterable[Any]) -> list[UntypedStorage]:
     return storages
 
 
-def _describe_fixed(param: Tensor, state: State | None, storages: list[UntypedStorage]) -> Hashable:
-    state = dict(state or {})
-    tensors = [param, *(value for value in state.values() if isinstance(value, Tensor))]
-    return id(param), *state, *(_describe(tensor, storages) for tensor in tensors)
-
-
-def _describe_moving(tensors: list[Tensor]) -> Moving:
+def _describe_all(tensors: list[Tensor]) -> tuple[tuple[Any, ...], bytes, list[UntypedStorage]]:
     storages: list[UntypedStorage] = []
     described = [_describe(tensor, storages) for tensor in tensors]
-    signature = tuple((metadata, address != 0) for metadata, address in described)
-    return signature, bytes(array("q", [address for _, address in described])), storages
+    addresses = array("q", [address for _, address in described])
+    return tuple(metadata for metadata, _ in described), bytes(addresses), storages
 
 
-def _describe(tensor: Tensor, storages: list[UntypedStorage]) -> tuple[Hashable, int]:
+def _describe(tensor: Tensor, storages: list[UntypedStorage]) -> tuple[Any, int]:
     """Return a tensor's metadata and address, and add its storage to `storages`."""
     try:
         shard = local(tensor)
@@ -145,7 +163,7 @@ def _describe(tensor: Tensor, storages: list[UntypedStorage]) -> tuple[Hashable,
         storages.append(storage)
         whole = None if shard is tensor else (type(tensor), tensor.shape, placement_of(tensor))
         layout = type(shard), shard.dtype, shard.device, shard.shape, shard.stride()
-        flags = is_zero_tensor(shard), shard.is_conj(), shard.is_neg()
+        flags = is_zero_tensor(shard), shard.is_conj(), shard.is_neg(), start == 0
         return (whole, layout, flags, storage.nbytes() - offset), start and start + offset
     except (RuntimeError, AttributeError):
         # A new object equals no other signature. Validation then says what is wrong.

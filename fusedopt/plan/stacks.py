@@ -1,7 +1,7 @@
 """Lays out the values for a rule's `transform`, so that those of one shape form one stack.
 
 A sweep writes the values to scratch memory in bf16, the rule's `transform` overwrites each stack,
-and the next sweep reads the result.
+and later sweeps read the result.
 """
 
 from __future__ import annotations
@@ -20,9 +20,11 @@ from fusedopt.backends.table import skip_flag_of
 from fusedopt.distributed import owners
 from fusedopt.distributed.dtensors import Cut
 from fusedopt.lang import Rule
+from fusedopt.lang.extents import ELEMENTS
+from fusedopt.plan.options import OptionTable
 
 #: Parameters are divided into batches of at most this many elements; a larger tensor is a batch by
-#: itself. The batches run one after another in the same scratch memory, so this bounds its size.
+#: itself. This bounds the size of the scratch memory that batches share; see `Scratch`.
 MOST_ELEMENTS = 2**25
 
 #: Some entries, and their places in a snapshot's lists.
@@ -65,8 +67,55 @@ def in_turns(kind: Kind, members: Members) -> Iterator[Members]:
         yield [entry for _, entry in turn], [index for index, _ in turn]
 
 
-def nbytes_of(entries: Sequence[Entry]) -> int:
-    return sum(_aligned(stack[0], len(stack)) for stack in _alike(entries))
+class Scratch:
+    """Decides which of a plan's batches keep their stacks in the same scratch memory.
+
+    Batches run one after another until each has to wait for the other processes. A batch that is
+    done with its stacks by then shares one area with all such batches on its device. Any other
+    batch gets an area of its own, because the next batch would overwrite its values.
+    """
+
+    def __init__(self, batches: Sequence[tuple[Kind, Members]]) -> None:
+        #: The area of each batch that has a transform, by the batch's number. A shared area is
+        #: known by its device, and any other by the number of its batch.
+        self._areas: dict[int, torch.device | int] = {}
+        self._sizes: dict[torch.device | int, int] = {}
+        self._starts: dict[torch.device | int, int] = {}
+        for number, (kind, (entries, _)) in enumerate(batches):
+            if kind.program.transforms:
+                area = self._areas[number] = number if _waits_with_stacks(kind) else kind.device
+                nbytes = sum(_aligned(stack[0], len(stack)) for stack in _alike(entries))
+                self._sizes[area] = max(self._sizes.get(area, 0), nbytes)
+
+    def start_of(self, number: int, reserve: Callable[[int], int]) -> int | None:
+        """The first byte of the stacks of batch `number`, or None if its rule has no transform.
+
+        `reserve` takes so many bytes of the batch's workspace, and returns where they start.
+        """
+        if (area := self._areas.get(number)) is None:
+            return None
+        if area not in self._starts:
+            self._starts[area] = reserve(self._sizes[area])
+        return self._starts[area]
+
+
+def _waits_with_stacks(kind: Kind) -> bool:
+    """Whether the stacks hold values that are still needed when `Batch.rounds` ends a round."""
+    if cuts_of(kind):
+        return True
+    if not kind.sharding:
+        return False
+    program, is_needed = kind.program, False
+    # Going backwards, `is_needed` says whether a later sweep reads what the stacks hold after this
+    # one. A sharded batch ends a round after every sweep with a reduction, and the sums of
+    # `track_norms` count as reductions.
+    for sweep in reversed(program.sweeps):
+        if is_needed and sweep.terms:
+            return True
+        stages = (program.stages[index] for index in sweep.stages)
+        reads = any(s.extent == ELEMENTS and s.reads & program.bf16_scratch for s in stages)
+        is_needed = reads or (is_needed and not sweep.transforms)
+    return False
 
 
 def lay_out(entries: Sequence[Entry], start: int) -> tuple[list[Stack], list[Region]]:
@@ -80,6 +129,21 @@ def lay_out(entries: Sequence[Entry], start: int) -> tuple[list[Stack], list[Reg
             places[entry.position] = Region(device, offset, torch.bfloat16, shape)
         start += _aligned(alike[0], len(alike))
     return stacks, [places[entry.position] for entry in entries]
+
+
+def try_allocation(stacks: Sequence[Stack], options: OptionTable) -> None:
+    """Allocate and free what the transforms will need, so that a lack of memory shows early.
+
+    They run after the first sweeps have written state. On a GPU, torch keeps the freed block.
+    """
+    device, rule = stacks[0].region.device, stacks[0].first.kind.program.rule
+    sizes = (
+        rule.transform_bytes(
+            (region.shape[0], *first.shard.whole_shape), device, options.groups[first.group].values
+        )
+        for region, first in stacks
+    )
+    torch.empty(max(sizes), dtype=torch.uint8, device=device)
 
 
 def transform(stacks: Sequence[Stack], step: Step) -> None:

@@ -9,10 +9,14 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, distributed
 
+from fusedopt._torch import local
 from fusedopt.backends.interface import Region, Step
 from fusedopt.distributed import collectives
 from fusedopt.distributed.dtensors import Peers
 from fusedopt.distributed.meshes import Meshes
+
+#: A fingerprint covers at most this many elements of a gradient, evenly spread.
+_SAMPLE = 1024
 
 
 class Source(NamedTuple):
@@ -40,6 +44,8 @@ class Combination:
     """
 
     parts: dict[Region, Source]
+    #: For each part, the position of each of its tensors and that tensor's index in a step.
+    members: dict[Region, list[tuple[int, int]]]
     total: Region
     meshes: Meshes | None
     measures_norm: bool
@@ -66,26 +72,43 @@ class Combination:
             rows = slice(1 if self.parts[sums].scope else 0, None)
             total[rows].add_(views[sums][rows].to(total.device))
         if self.measures_norm and self.meshes and (self.meshes.plain or self.meshes.on_sub_meshes):
-            total[0].add_(self._squares_of_others(views, self.meshes))
+            total[0].add_(self._squares_of_others(step, views, self.meshes))
 
-    def _squares_of_others(self, views: dict[Region, Tensor], meshes: Meshes) -> Tensor:
+    def _squares_of_others(self, step: Step, views: dict[Region, Tensor], meshes: Meshes) -> Tensor:
         """For each position, the squared norm of plain tensors and of tensors on sub-meshes.
 
-        A plain tensor counts as a replica, once and with the largest value. Sub-meshes may hold
-        different tensors at one position, such as experts, or copies of one tensor. Nothing else
-        tells the two cases apart, so sums that are exactly equal are taken for copies, and count
-        once.
+        Processes may hold different tensors at one position, such as experts, or copies of one
+        tensor, and only the values tell the two cases apart. Gradients count once if they have
+        equal sums of squares and equal fingerprints.
         """
-        ranks = distributed.get_world_size() if meshes.on_sub_meshes else 0
-        rows = torch.zeros(
-            1 + ranks, self.total.shape[1], dtype=torch.float64, device=self.total.device
-        )
-        for sums, (_, scope) in self.parts.items():
-            if scope:
-                row = rows[0 if scope == "plain" else 1 + distributed.get_rank()]
-                # The all-reduce of peaks needs the sign bit clear, and a NaN may have it set.
-                row.add_(views[sums][0].to(row.device)).abs_()
+        shape = 2, distributed.get_world_size(), self.total.shape[1]
+        rows = torch.zeros(shape, dtype=torch.float64, device=self.total.device)
+        squares, prints = rows[:, distributed.get_rank()]
+        others = {sums: source for sums, source in self.parts.items() if source.scope}
+        own_prints = {sums: self._fingerprints(step, sums) for sums in others}
+        collectives.all_reduce((own_prints[s], others[s].holders, False) for s in others)
+        for sums in others:
+            # The all-reduce of peaks needs the sign bit clear, and a NaN may have it set.
+            squares.add_(views[sums][0].to(rows.device)).abs_()
+            prints.add_(own_prints[sums].to(rows.device))
         collectives.all_reduce([(rows, meshes.everyone, True)])
-        ordered = rows[1:].sort(dim=0).values
-        distinct = torch.where(ordered[1:] == ordered[:-1], 0, ordered[1:])
-        return rows[0] + ordered[:1].sum(0) + distinct.sum(0)
+        # Sorting by both keys brings the copies of a tensor together.
+        for key in (1, 0):
+            rows = rows.gather(1, rows[key].argsort(dim=0, stable=True).expand(shape))
+        is_copy = (rows[:, 1:] == rows[:, :-1]).all(0)
+        return rows[0, 0] + torch.where(is_copy, 0, rows[0, 1:]).sum(0)
+
+    def _fingerprints(self, step: Step, sums: Region) -> Tensor:
+        """For each position, a whole number that depends on the bits of a gradient's sample."""
+        samples = torch.zeros(sums.shape[1], _SAMPLE, dtype=torch.float32, device=sums.device)
+        # After a failed vote, a process repeats the collectives with no gradients.
+        for position, index in self.members[sums] if step.grads else ():
+            grad = local(step.grads[index]).detach()
+            flat = (
+                torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
+            ).flatten()
+            sample = flat[:: flat.numel() // _SAMPLE + 1]
+            samples[position, : len(sample)] = sample
+        weights = torch.arange(1, 2 * _SAMPLE, 2, device=sums.device)
+        # Below this prime, the fingerprints of all shards add up exactly in float64.
+        return ((samples.view(torch.int32) * weights).sum(1) % (2**31 - 1)).double()

@@ -6,7 +6,8 @@ import itertools
 import math
 import struct
 from array import array
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,6 @@ from fusedopt.backends.table import CHUNK, LINES_WORDS, Column
 from fusedopt.backends.tiles import Matrices, spacing
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Stage, Term
-from fusedopt.lang.rule import TRANSFORMED
 from fusedopt.state import blocks
 
 #: The keys of the tables of tiles and of slabs in `Tables.by_key`. The key of any other table is
@@ -62,6 +62,14 @@ class ScratchOffsets(list[int]):
     """A column of offsets into the workspace, which each step turns into addresses."""
 
 
+class SlotAddresses(list[int]):
+    """A column for the addresses of one slot, which stays zero until a step fills it in."""
+
+    def __init__(self, name: str, rows: int) -> None:
+        super().__init__([0] * rows)
+        self.name = name
+
+
 class Tables:
     """The tables and the scratch memory of some entries of one kind, placed in a workspace."""
 
@@ -77,23 +85,23 @@ class Tables:
         self.by_key: dict[Extent, Table] = {}
         self._transformed = ScratchOffsets(region.offset for region in transformed)
         self._regions: dict[object, ScratchOffsets] = {}
-        #: The words that each step fills in: the options, the addresses of the slots that move,
-        #: and the addresses of scratch memory.
+        #: The words that a step fills in: the options, the addresses of each slot, and the
+        #: addresses of scratch memory.
         self.options = slice(0)
-        self.slot_columns: dict[str, list[slice]] = {"param": [], "grad": []}
+        self.slot_columns: dict[str, list[slice]] = defaultdict(list)
         self.scratch_columns: list[slice] = []
         # The reference needs no tables, but it does keep the results of lines in scratch memory.
         if self.kind.backend.uses_tables:
             program = self.kind.program
             table = self._add_table(ELEMENTS, b"".join([entry.row for entry in entries]))
-            if "step" not in entries[0].addresses:
+            self._slot_names = _slots_by_column(self.kind, entries[0].has_count)
+            for index, name in self._slot_names.items():
+                self.slot_columns[name].append(table.column(index))
+            if not entries[0].has_count:
                 # Kernels always read a step count. With no state, they get the zero at offset 0.
                 self.scratch_columns.append(table.column(Column.STEP))
-            self.slot_columns["step"] = [table.column(Column.STEP)]
-            for index, name in enumerate((*program.slots[ELEMENTS][2:], *program.rule.scalars)):
-                self.slot_columns[str(name)] = [table.column(Column.STATE + index)]
             if transformed:
-                (column,) = self.slot_columns[TRANSFORMED]
+                column = table.column(Column.STATE + len(program.rule.state))
                 workspace.words[column] = array("q", self._transformed)
                 self.scratch_columns.append(column)
             if program.lines:
@@ -101,8 +109,11 @@ class Tables:
             start = workspace.append(bytes(8 * groups * len(program.options)))
             self.options = slice(start, len(workspace.words))
 
-    def column(self, key: Extent, index: int) -> Sequence[int]:
-        return self.workspace.words[self.by_key[key].column(index)]
+    def _column(self, index: int) -> Sequence[int]:
+        """A column of the table of elements, to be repeated in another table."""
+        if index in self._slot_names:
+            return SlotAddresses(self._slot_names[index], len(self.entries))
+        return self.workspace.words[self.by_key[ELEMENTS].column(index)]
 
     def partials_column(self, stage: Stage, term: Term) -> int:
         """The column at which the table of a term's lines describes its partial results."""
@@ -136,9 +147,6 @@ class Tables:
         totals = array("q", itertools.accumulate(words[column], initial=0))
         words[column], longest = totals[:-1], min(CHUNK, max(words[table.column(Column.NUMEL)]))
         self.by_key[key] = table._replace(chunks=totals[-1], longest_chunk=longest)
-        if key in (ELEMENTS, TILES, SLABS) and table.width > Column.GRAD:
-            self.slot_columns["param"].append(table.column(Column.PARAM))
-            self.slot_columns["grad"].append(table.column(Column.GRAD))
         return table
 
     def _add_columns(self, key: Extent, columns: list[Sequence[int]]) -> None:
@@ -147,11 +155,13 @@ class Tables:
         for index, column in enumerate(columns):
             if isinstance(column, ScratchOffsets):
                 self.scratch_columns.append(table.column(index))
+            elif isinstance(column, SlotAddresses):
+                self.slot_columns[column.name].append(table.column(index))
 
     def _line_header(self, lines: Extent) -> list[Sequence[int]]:
         numels = [lines.numel(entry.shard.shape) for entry in self.entries]
         columns: list[Sequence[int]] = [numels, [-(-numel // CHUNK) for numel in numels]]
-        return columns + [self.column(ELEMENTS, i) for i in range(Column.OPTIONS, Column.PARAM)]
+        return columns + [self._column(i) for i in range(Column.OPTIONS, Column.PARAM)]
 
     def _line_columns(self, lines: Extent) -> list[Sequence[int]]:
         program, columns = self.kind.program, self._line_header(lines)
@@ -164,7 +174,7 @@ class Tables:
     def _element_columns(self, counts: Sequence[int]) -> list[Sequence[int]]:
         """The table of elements up to its last slot, with `counts` in place of its chunks."""
         end = Column.PARAM + len(self.kind.program.slots[ELEMENTS])
-        columns = [self.column(ELEMENTS, index) for index in range(end)]
+        columns = [self._column(index) for index in range(end)]
         columns[Column.FIRST_CHUNK] = counts
         if self._transformed:
             columns[-1] = self._transformed
@@ -183,8 +193,8 @@ class Tables:
             for term in stage.line_terms:
                 partials = self._partials(term.per, self._partials_number(stage, term))
                 columns += self._lines_record(partials, term.per)
-        exponents = (_exponent_addresses(entry.kind, entry.addresses) for entry in self.entries)
-        return [*columns, *zip(*exponents, strict=True)]
+        width = self.by_key[ELEMENTS].width
+        return [*columns, *map(self._column, range(width - len(_exponent_keys(self.kind)), width))]
 
     def _partials_number(self, stage: Stage, term: Term) -> int:
         """Which array of partial results `term` uses. All stages reuse the same few arrays."""
@@ -197,7 +207,7 @@ class Tables:
     def _values(self, lines: Extent, slot: int) -> Sequence[int]:
         """Where each entry keeps a slot of `lines`: in its state, or in scratch memory."""
         if (key := self.kind.program.slots[lines][slot]) is not None:
-            return [entry.addresses[key] for entry in self.entries]
+            return SlotAddresses(key, len(self.entries))
         return self._region((lines, slot), [lines.numel(e.shard.shape) for e in self.entries])
 
     def _partials(self, lines: Extent, number: int) -> Sequence[int]:
@@ -214,34 +224,31 @@ class Tables:
         return self._regions[key]
 
 
-def element_row(entry: Entry, addresses: Mapping[str, int]) -> bytes:
-    """A row of the table of elements. Each step fills in the slots that have no address here."""
-    program, (shape, whole, offsets) = entry.kind.program, entry.shard
-    # Stochastic rounding needs each element's index in the whole tensor. Beside axis 0, validation
-    # allows only one axis to be cut, so a shard is runs of elements with equal gaps between them.
-    first, run, gap = 0, 1, 0
-    for axis, (size, offset) in enumerate(zip(whole, offsets, strict=True)):
-        first = first * size + offset
-        if axis > 0 and shape[axis] != size:
-            run = math.prod(shape[axis:])
-            gap = math.prod(whole[axis:]) - run
-    numbering = struct.pack("4I", *(n % 2**32 for n in (entry.rounding_seed, first, run, gap)))
-    words, master_key = [0] * Column.STATE, entry.kind.storage.master_key
+def element_row(entry: Entry) -> bytes:
+    """A row of the table of elements, with 0 for each address."""
+    program, (shape, whole, _) = entry.kind.program, entry.shard
+    numbers = entry.rounding_seed, *entry.shard.numbering()
+    numbering = struct.pack("4I", *(number % 2**32 for number in numbers))
+    words = [0] * (Column.PARAM + len(program.slots[ELEMENTS]) + len(program.rule.scalars))
     words[Column.NUMEL], words[Column.FIRST_CHUNK] = math.prod(shape), -(-math.prod(shape) // CHUNK)
     words[Column.OPTIONS] = entry.group * len(program.options)
     words[Column.POSITION] = entry.position
     words[Column.NUMBERING : Column.NUMBERING + 2] = struct.unpack("2q", numbering)
-    words[Column.STEP], words[Column.PARAM] = addresses.get("step", 0), addresses.get("param", 0)
-    words[Column.MASTER] = addresses[master_key] if master_key else 0
-    words += [addresses[entry.kind.storage.key_of(name)] for name in program.rule.state]
-    words += [0] * program.transforms
-    words += [addresses[name] for name in program.rule.scalars]
     words += [extent.length(whole) for extent in program.lengths]
-    return array("q", words + _exponent_addresses(entry.kind, addresses)).tobytes()
+    return array("q", words + [0] * len(_exponent_keys(entry.kind))).tobytes()
 
 
-def _exponent_addresses(kind: Kind, addresses: Mapping[str, int]) -> list[int]:
-    """The last words of a row with 8-bit state: each state's address of exponents, or else 0."""
+def _slots_by_column(kind: Kind, has_count: bool) -> dict[int, str]:
+    """For each column of the table of elements that holds the address of a slot, its name."""
+    program, storage = kind.program, kind.storage
+    names = ["step" if has_count else None, storage.master_key, "param", "grad"]
+    names += [*map(storage.key_of, program.rule.state), *[None] * program.transforms]
+    names += [*program.rule.scalars, *[None] * len(program.lengths), *_exponent_keys(kind)]
+    return {index: name for index, name in enumerate(names, Column.STEP) if name}
+
+
+def _exponent_keys(kind: Kind) -> list[str | None]:
+    """The slots in the last columns of a row with 8-bit state: each state's exponents, or None."""
     eight_bit = kind.storage.eight_bit
     names = map(str, kind.program.slots[ELEMENTS][2:]) if eight_bit else ()
-    return [addresses[blocks.keys_of(name)[1]] if name in eight_bit else 0 for name in names]
+    return [blocks.keys_of(name)[1] if name in eight_bit else None for name in names]

@@ -27,12 +27,12 @@ from fusedopt.plan.schedule import choose_slabbing
 from fusedopt.plan.snapshot import Snapshot, storages_of
 from fusedopt.state import layout
 from fusedopt.state.codecs import ENCODINGS
-from fusedopt.state.spec import StateSpec
+from fusedopt.state.spec import StateSpec, looks_recast
 from fusedopt.state.types import Group, State, States, parameter_name
 
 
 class Candidate(NamedTuple):
-    """A parameter whose tensors are valid. Its entry lacks addresses until it has its state."""
+    """A parameter whose tensors are valid. Its entry lacks a row until it has its state."""
 
     name: str
     spec: StateSpec
@@ -46,7 +46,7 @@ Kinds = dict[object, Kind]
 class Validated(NamedTuple):
     #: The validated parameters, by their index in the snapshot.
     entries: dict[int, Entry]
-    #: A copy of each parameter's state, with the tensors that the entries point to.
+    #: A copy of each parameter's state, with the tensors that the step will use.
     states: States
     #: Functions that put the new tensors into the optimizer's own state. Until they are called,
     #: that state is unchanged.
@@ -80,19 +80,17 @@ class Validator:
 
         All parameters are examined before any state is allocated.
         """
-        candidates, copies = {}, {}
+        candidates, copies, numel = {}, {}, sum(map(Tensor.numel, snapshot.params))
         for index, (group, position, name) in enumerate(_places(snapshot, groups)):
             # A tied weight may be listed twice, and is stepped once.
             if (param := snapshot.params[index]) not in copies:
                 grad, place = snapshot.grads[index], (group, position)
-                candidates[index] = one = examine(param, grad, name, place, options, self._kinds)
+                one = examine(param, grad, name, place, options, self._kinds, numel)
+                candidates[index] = one
                 copies[param] = one.spec.checked_copy(snapshot.states[index] or {}, name)
         changes, rewrites = self._provide_state(list(candidates.values()), groups, states, copies)
         storages = storages_of(value for state in copies.values() for value in state.values())
-        entries = {
-            index: with_addresses(one, {**copies[one.spec.param], "param": one.spec.param})
-            for index, one in candidates.items()
-        }
+        entries = {i: with_row(one, copies[one.spec.param]) for i, one in candidates.items()}
         return Validated(entries, copies, changes, rewrites, storages)
 
     def _provide_state(
@@ -103,7 +101,10 @@ class Validator:
         shared, ids_of_dicts, rewrites = _shared_state(candidates, copies), set(), False
         for number, (name, spec, entry) in enumerate(candidates):
             param, state, live = spec.param, copies[spec.param], states.get(spec.param)
-            recast = self._dtypes.setdefault(id(param), param.dtype) != param.dtype
+            if id(param) in self._dtypes or devices.is_capturing(entry.kind.device):
+                recast = self._dtypes.setdefault(id(param), param.dtype) != param.dtype
+            elif not (recast := looks_recast(state, param)):
+                self._dtypes[id(param)] = param.dtype
             # After `state[b] = state[a]`, b needs a dict of its own.
             live = None if id(live) in ids_of_dicts else live
             ids_of_dicts.add(id(live))
@@ -220,18 +221,18 @@ def examine(
     place: tuple[int, int],
     options: OptionTable,
     kinds: Kinds,
+    numel: int,
 ) -> Candidate:
     """Check one parameter and its gradient, and choose its kind.
 
-    `place` has the index of the parameter's group, and the parameter's position.
+    `place` has the index of the parameter's group, and the parameter's position. `numel` counts the
+    elements of all parameters in the step.
     """
     check_parameter(param, grad, name)
     group = options.groups[place[0]]
     program = trace(group.rule.for_rank(param.ndim), bool(group.settings.track_norms))
     _check_lines(param, program, name)
     spec = StateSpec.of(param, grad.dtype, program.rule, group.settings)
-    if spec.storage.stochastic:
-        dtensors.check_numbering(param, name)
     shard, sharding = dtensors.Shard.of(param), dtensors.sharding_of(param, program)
     spec.check_shards(name)
     # 8-bit state needs tiles, because a slab may start in the middle of a block. So does a rule
@@ -241,7 +242,7 @@ def examine(
     key = (group.rule, program, spec.storage, sharding, slabbing)
     if (kind := kinds.get(key)) is None:
         device = local(param).device
-        backend = selection.select(options.settings.backend, device, program, spec.storage)
+        backend = selection.select(options.settings.backend, device, (program, spec.storage, numel))
         kind = kinds[key] = Kind(device, backend, *key)
     staged = {}
     for slot, tensor in (("param", local(param)), ("grad", local(grad))):
@@ -249,25 +250,21 @@ def examine(
         if tensor.dtype != dtype or not layout.has_layout(tensor, spec.strides):
             staged[slot] = spec.strides
         elif kind.backend.uses_tables:
-            # This call only checks the tensor. Later snapshots supply the gradient's address, and
-            # this check holds for as long as the signature stays the same.
+            # This call only checks the tensor. Each step's snapshot supplies the address.
             address_of(tensor, kind.device, f"{slot!r} of {name}", tensor.nbytes)
     seed = group.values["rounding_seed"]
-    return Candidate(name, spec, Entry(kind, shard, *place, seed, staged, {}, b""))
+    return Candidate(name, spec, Entry(kind, shard, *place, seed, staged))
 
 
-def with_addresses(candidate: Candidate, tensors: Mapping[str, Tensor]) -> Entry:
-    """Complete an entry, given the tensors of those slots that stay in place between steps."""
+def with_row(candidate: Candidate, state: Mapping[str, Tensor]) -> Entry:
+    """Complete an entry, once its `state` has passed the gate for addresses."""
     name, spec, entry = candidate
     if not entry.kind.backend.uses_tables:
         return entry
-    shape, addresses = entry.shard.shape, {}
-    for key, slot in spec.storage.slots.items():
-        if key in tensors and key != "grad" and key not in entry.staged:
-            nbytes = slot.extent.numel(shape) * slot.codec.dtype.to_real().itemsize
-            tensor, title = local(tensors[key]), f"{key!r} of {name}"
-            addresses[key] = address_of(tensor, slot.device, title, nbytes)
-    return entry._replace(addresses=addresses, row=tables.element_row(entry, addresses))
+    for slot in spec.storage.state_slots if state else ():
+        nbytes = slot.extent.numel(entry.shard.shape) * slot.codec.dtype.to_real().itemsize
+        address_of(local(state[slot.name]), slot.device, f"{slot.name!r} of {name}", nbytes)
+    return entry._replace(has_count=bool(state), row=tables.element_row(entry))
 
 
 def check_parameter(param: Tensor, grad: Tensor, name: str) -> None:
@@ -285,7 +282,7 @@ def check_parameter(param: Tensor, grad: Tensor, name: str) -> None:
 
 def _check_lines(param: Tensor, program: Program, name: str) -> None:
     if param.is_complex() and (program.lines or program.transforms):
-        raise TypeError(f"{name} is complex, and {program.rule.name!r} takes real tensors only")
+        raise RuntimeError(f"{name} is complex, and {program.rule.name!r} takes real tensors only")
     if program.transforms and param.ndim < 2:
         raise ValueError(
             f"{name} has the shape {list(param.shape)}, and {program.rule.name.title()} takes "

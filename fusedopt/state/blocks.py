@@ -33,7 +33,7 @@ OCTAVES_BELOW = {SIGNED: 3, SQUARES: 15, MAGNITUDES: 7}
 #: that magnitude would exceed the largest code, the sum carries into the next octave, so no value
 #: is ever clamped from above.
 HEADROOM = {SIGNED: 0x13FFFF, SQUARES: 0x7FFFF, MAGNITUDES: 0x3FFFF}
-#: The exponent of a block that has a value which no code can hold. All its elements read as NaN.
+#: The exponent of a block with a finite value that no code can hold. All its elements read as NaN.
 NOT_FINITE = 255
 
 #: The random number that rounds a block of SQUARES or MAGNITUDES advances by these strides from
@@ -81,6 +81,8 @@ def names_in(keys: Iterable[Any], declared: Iterable[str]) -> set[Any]:
 def encode(values: Tensor, contents: Contents, noise: Tensor | int) -> tuple[Tensor, Tensor]:
     """Encode a flat fp32 tensor as codes and exponents. `noise` has 32 random bits per element."""
     dropped, count = DROPPED_BITS[contents], len(values)
+    # An infinity or a NaN must not ruin the rest of its block.
+    values = values.nan_to_num(0.0, 0.0, 0.0)
     # Adding zero turns -0 into +0. In an unsigned encoding, any other negative value makes its
     # block NaN.
     magnitudes = _in_blocks(values.abs() if contents is SIGNED else values + 0.0)

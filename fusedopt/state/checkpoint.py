@@ -1,19 +1,17 @@
-"""Writes a checkpoint's groups, and installs its state. docs/checkpoints.md has the format."""
+"""Writes a checkpoint's groups. docs/checkpoint-format.md has the format."""
 
 from __future__ import annotations
 
 import numbers
 import re
-from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container
+from typing import Any
 
 from torch import Tensor
 
-from fusedopt._torch import local
 from fusedopt.lang import Rule
 from fusedopt.state import plain
-from fusedopt.state.spec import StateSpec
-from fusedopt.state.types import Group, State, States
+from fusedopt.state.types import Group, States
 
 FORMAT_VERSION = 1
 
@@ -22,6 +20,13 @@ VERSION_KEY = "fusedopt_format"
 RULE_KEY = "fusedopt_rule"
 #: With `skip_spikes`, the first group has the recent gradient norms under this key.
 WINDOW_KEY = "fusedopt_recent_norms"
+#: If steps can be skipped, the first group has their number under this key.
+SKIPS_KEY = "fusedopt_skipped_steps"
+HISTORY_KEYS = (WINDOW_KEY, SKIPS_KEY)
+#: A group has these options only where they are used, so a checkpoint may well lack them.
+ONLY_IF_USED = ("max_tensor_grad_norm", "transposed")
+#: Every library whose algorithm has one of these options also saves it.
+ALWAYS_SAVED = {"betas", "momentum", "momentum_decay", "rho", "final_lr", "wd_ratio", "eps"}
 
 
 def label(group: Group, rule: Rule, options: Container[str], lead: int = 0) -> Group:
@@ -50,8 +55,8 @@ def checked_count(value: Any, name: str) -> int:
     """A step count as an int. Waits for the device if `value` is in its memory."""
     number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
-    if not (is_number and number >= 0 and number % 1 == 0):
-        raise ValueError(f"{name} is {value!r}, but must be a whole number of at least 0")
+    if not (is_number and 0 <= number < 2**53 and number % 1 == 0):
+        raise ValueError(f"{name} is {value!r}, but must be a whole number from 0 to 2**53")
     return int(number)
 
 
@@ -67,58 +72,3 @@ def lead_of(count: int, group: Group, states: States) -> int:
     # Parameters whose state has no count take their group's, so the group is not ahead of them.
     follows = largest is None and (not group["params"] or any(map(states.get, group["params"])))
     return 0 if follows else count - (largest or 0)
-
-
-class SavedState(NamedTuple):
-    """One parameter's state, checked but not yet copied."""
-
-    name: str
-    spec: StateSpec
-    state: State
-
-
-def already_held(entries: Sequence[SavedState], states: States) -> list[State]:
-    """For each entry, the optimizer's tensors that are also the checkpoint's, and need no copy.
-
-    torch.distributed.checkpoint loads into the tensors of `state_dict()`, and hands them back.
-    """
-    return [
-        {key: own for key, own in states.get(spec.param, {}).items() if _is(saved.get(key), own)}
-        for _, spec, saved in entries
-    ]
-
-
-def _is(saved: Any, own: Any) -> bool:
-    if not (isinstance(saved, Tensor) and isinstance(own, Tensor)):
-        return False
-    a, b = local(saved), local(own)
-    alike = (a.dtype, a.device, a.is_conj(), a.is_neg()) == (b.dtype, b.device, False, False)
-    return saved is own or (alike and a.is_set_to(b))
-
-
-def check_fits_in_place(entries: Sequence[SavedState], states: States) -> None:
-    """Raise unless the checkpoint has the same state keys as the optimizer.
-
-    A CUDA graph holds the state's addresses, so its tensors can be overwritten but not replaced.
-    """
-    saved_keys = {entry.spec.param: entry.state.keys() for entry in entries}
-    own = {p: state.keys() for p, state in states.items() if isinstance(p, Tensor) and state}
-    if saved_keys != own:
-        raise RuntimeError(
-            "a CUDA graph has captured this optimizer's state, and the checkpoint holds other "
-            "tensors; load it into a new optimizer and capture again"
-        )
-
-
-def install(
-    entries: Sequence[SavedState],
-    held: Sequence[State],
-    states: States,
-    captured: Mapping[Tensor, State] | None,
-) -> None:
-    for (_, spec, saved), own in zip(entries, held, strict=True):
-        state = spec.copy_of(saved, own)
-        if captured is not None:
-            kept = captured[spec.param].items()
-            state |= {key: old.copy_(state[key]) for key, old in kept if isinstance(old, Tensor)}
-        states[spec.param] = state

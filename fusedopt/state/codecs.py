@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -18,14 +20,15 @@ class Encoding(IntEnum):
     BF16 = 1
     FP16 = 2
     BF16_STOCHASTIC = 3
+    FP16_STOCHASTIC = 4
     #: Only the reference computes in float64.
-    FP64 = 4
+    FP64 = 5
     #: The 8-bit encodings, one for each kind of `Contents`.
-    SIGNED = 5
-    SQUARES = 6
-    MAGNITUDES = 7
+    SIGNED = 6
+    SQUARES = 7
+    MAGNITUDES = 8
     #: This describes a parameter's state as a whole: each slot has an 8-bit encoding, or is fp32.
-    EIGHT_BIT = 8
+    EIGHT_BIT = 9
 
 
 #: The dtypes that a parameter or a gradient may have. Complex numbers are pairs of reals.
@@ -51,12 +54,41 @@ class Codec(NamedTuple):
     def encoding(self) -> Encoding:
         if self.contents:
             return Encoding[self.contents.name]
-        return Encoding.BF16_STOCHASTIC if self.stochastic else ENCODINGS[self.dtype]
+        return Encoding[ENCODINGS[self.dtype].name + "_STOCHASTIC" * self.stochastic]
 
     def __str__(self) -> str:
         if self.contents:
             return f"8-bit {self.contents.value}"
         return "stochastic " * self.stochastic + str(self.dtype).removeprefix("torch.")
+
+
+#: Converting a master takes about 28 bytes of temporaries for each element, so a larger tensor is
+#: converted piece by piece.
+_PIECE = 2**20
+
+_Conversion = Callable[[Tensor, Tensor], Tensor]
+
+
+def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Cut tensors of one shape alike, into views of at most `_PIECE` elements."""
+    shape = tensors[0].shape
+    if shape.numel() <= _PIECE:
+        yield tensors
+        return
+    axis = next(axis for axis, length in enumerate(shape) if length > 1)
+    for halves in zip(*(tensor.chunk(2, axis) for tensor in tensors), strict=True):
+        yield from _pieces(*halves)
+
+
+def _piece_by_piece(convert: _Conversion) -> _Conversion:
+    @functools.wraps(convert)
+    def in_pieces(weight: Tensor, master: Tensor) -> Tensor:
+        value = torch.empty_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
+        for piece, *inputs in _pieces(value, weight.detach(), master.detach()):
+            piece.copy_(convert(*inputs))
+        return value
+
+    return in_pieces
 
 
 def _bits(value: Tensor) -> Tensor:
@@ -69,12 +101,30 @@ def round_to_bf16(value: Tensor, bias: Tensor | int) -> Tensor:
     return torch.where(value.isnan(), torch.nan, high)
 
 
+def round_at_random(value: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round fp32 values to bf16 or fp16, given 16 random bits for each."""
+    if dtype == torch.bfloat16:
+        return round_to_bf16(value, noise)
+    # fp16 drops the low 13 bits of a normal value. Its subnormals are as far apart as the values of
+    # its lowest normal octave, so they are lifted there and back.
+    least_normal = torch.finfo(dtype).smallest_normal
+    lift = (value.abs() < least_normal).float() * least_normal
+    lifted = (_bits(value.abs() + lift) + (noise >> 3)) & ~0x1FFF
+    size = lifted.to(torch.int32).view(torch.float32) - lift
+    return torch.where(value.isnan(), value, size.copysign(value)).to(dtype)
+
+
 def split(value: Tensor) -> tuple[Tensor, Tensor]:
     """A bf16 weight, with ties rounded away from zero, and the int16 that restores `value`."""
-    low_bits = torch.where(value.isnan(), 0, _bits(value)).to(torch.int16)
-    return round_to_bf16(value, 0x8000), low_bits
+    weight = torch.empty_like(value, dtype=torch.bfloat16)
+    low_bits = torch.empty_like(value, dtype=torch.int16)
+    for piece, own_weight, own_low_bits in _pieces(value, weight, low_bits):
+        own_weight.copy_(round_to_bf16(piece, 0x8000))
+        own_low_bits.copy_(torch.where(piece.isnan(), 0, _bits(piece)))
+    return weight, low_bits
 
 
+@_piece_by_piece
 def master_value(weight: Tensor, master: Tensor) -> Tensor:
     """The fp32 value that `weight` stands for, given its fp32 copy or its low bits.
 
@@ -92,6 +142,7 @@ def master_value(weight: Tensor, master: Tensor) -> Tensor:
     return torch.where((widened == nearest) | equally_near, master, widened)
 
 
+@_piece_by_piece
 def recast_master_value(weight: Tensor, master: Tensor) -> Tensor:
     """`master_value` for a weight that was cast to another dtype after its master was stored.
 

@@ -10,8 +10,9 @@ import copy
 import functools
 import math
 import re
+from array import array
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,28 +25,26 @@ from fusedopt.lang.rule import built_in_rules
 from fusedopt.lang.tracer import trace
 from fusedopt.state.blocks import keys_of
 from fusedopt.state.checkpoint import (
+    ALWAYS_SAVED,
     FORMAT_VERSION,
+    HISTORY_KEYS,
+    ONLY_IF_USED,
     RULE_KEY,
+    SKIPS_KEY,
     VERSION_KEY,
     WINDOW_KEY,
-    SavedState,
     checked_count,
     split_label,
 )
+from fusedopt.state.sharded import without_absent
 from fusedopt.state.slots import MASTER_KEYS
 from fusedopt.state.spec import StateSpec
+from fusedopt.state.transfer import SavedState
 from fusedopt.state.types import STORAGE_SETTINGS, Group, Settings, State, parameter_name, summary
 
 #: The settings that a group can hold, of which the first three are torch's. A checkpoint has them
 #: because it has all of a group's keys, but loading it leaves the optimizer's own in place.
 _SETTINGS = ("fused", "capturable", "differentiable", *STORAGE_SETTINGS)
-#: Every library whose algorithm has one of these options also saves it.
-_ALWAYS_SAVED = {"betas", "momentum", "momentum_decay", "rho", "final_lr", "wd_ratio", "eps"}
-#: Loading warns if the checkpoint switches off one of these options, because a user who switched it
-#: on for the resumed run expects it to stay on.
-_NOT_TO_LOSE = ("max_grad_norm", "max_tensor_grad_norm", "maximize")
-#: A group has these options only where they are used, so a checkpoint may well lack them.
-_ONLY_IF_USED = ("max_tensor_grad_norm",)
 
 
 class Expectations(NamedTuple):
@@ -55,7 +54,11 @@ class Expectations(NamedTuple):
     #: The names of the options that the class knows.
     options: Collection[str]
     #: The fixed values of the rule's options for which the class has no argument.
-    fixed_options: Mapping[str, float]
+    fixed_options: Mapping[str, Any]
+    #: The options that make the class what it is, although a group may change them.
+    defining_options: Collection[str]
+    #: For each group, the options that the script has asked for.
+    requested: Sequence[Group]
     #: Lists the options of another library's group that belong to another algorithm.
     foreign_options: Callable[[Group], list[str]]
     #: Options that the class's upstream may not have saved.
@@ -87,6 +90,7 @@ class Loaded:
     others: dict[Any, Any] = field(default_factory=dict)
     #: The norms that `skip_spikes` compares with, oldest first.
     window: list[float] = field(default_factory=list)
+    skipped_steps: int = 0
     #: The warnings to give. Each text has {} in place of a name, and maps to the names of the
     #: parameters or groups that it concerns.
     doubts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
@@ -96,22 +100,22 @@ class Loaded:
 
 
 def read(saved: Mapping[str, Any], groups: Sequence[Group], expected: Expectations) -> Loaded:
-    if absent := sorted({"state", "param_groups"} - saved.keys()):
-        raise ValueError(f"the checkpoint lacks {absent}: it is not an optimizer's state dict")
-    if len(saved["param_groups"]) != len(groups):
+    """`saved` must have passed `check_containers`."""
+    saved_groups = list(map(without_absent, saved["param_groups"]))
+    if len(saved_groups) != len(groups):
         raise ValueError(
-            f"the optimizer has {len(groups)} groups, "
-            f"but the checkpoint has {len(saved['param_groups'])}"
+            f"the optimizer has {len(groups)} groups, but the checkpoint has {len(saved_groups)}"
         )
     by_key = {_key(key): state for key, state in saved["state"].items()}
     if len(by_key) != len(saved["state"]):
         raise ValueError("the checkpoint has two states for one index, such as 0 and '0'")
     loaded, claimed = Loaded(), set[Any]()
     every_name = {_unwrapped(name) for group in groups for name in group.get("param_names", ())}
+    saved_names = {_unwrapped(name) for group in saved_groups for name in _names_in(group)}
     any_state = any(isinstance(state, Mapping) and state for state in by_key.values())
-    for index, (own, group) in enumerate(zip(groups, saved["param_groups"], strict=True)):
+    for index, (own, group) in enumerate(zip(groups, saved_groups, strict=True)):
         reader = _GroupReader(index, own, group, any_state, expected, loaded)
-        keys = reader.keys_in_own_order(every_name)
+        keys = reader.keys_in_own_order(shares_names=not every_name.isdisjoint(saved_names))
         claimed.update(keys)
         reader.read([by_key.get(key) or {} for key in keys])
     for key, value in ((key, value) for key, value in by_key.items() if key not in claimed):
@@ -122,13 +126,44 @@ def read(saved: Mapping[str, Any], groups: Sequence[Group], expected: Expectatio
             raise ValueError(f"the checkpoint has state under {key!r}, which no group lists")
         if type(key) is not int:
             loaded.others[key] = copy.deepcopy(value)
-    if groups and expected.settings.skip_spikes:
-        loaded.window = _window(saved["param_groups"][0].get(WINDOW_KEY, []))
+    first = saved_groups[0] if groups else {}
+    if expected.settings.skip_spikes:
+        loaded.window = _window(first.get(WINDOW_KEY, []))
+    loaded.skipped_steps = checked_count(first.get(SKIPS_KEY, 0), f"the saved {SKIPS_KEY!r}")
     return loaded
 
 
+def check_containers(saved: Mapping[str, Any]) -> None:
+    if absent := sorted({"state", "param_groups"} - saved.keys()):
+        raise ValueError(f"the checkpoint lacks {absent}: it is not an optimizer's state dict")
+    if not isinstance(saved["state"], Mapping):
+        raise ValueError(f"the checkpoint's 'state' is no dict, but {saved['state']!r}")
+    if not isinstance(groups := saved["param_groups"], list | tuple):
+        raise ValueError(f"the checkpoint's 'param_groups' is no list, but {groups!r}")
+    for index, group in enumerate(groups):
+        if not isinstance(group, Mapping):
+            raise ValueError(f"group {index} of the checkpoint is no dict, but {group!r}")
+        if "params" not in group:
+            raise ValueError(f"group {index} of the checkpoint lacks 'params'")
+        for key, kinds in (("params", Hashable), ("param_names", str)):
+            items = without_absent(group).get(key, ())
+            if not (isinstance(items, Sequence) and all(isinstance(i, kinds) for i in items)):
+                raise ValueError(f"{key!r} of group {index} of the checkpoint is {items!r}")
+
+
+def _names_in(group: Group) -> Sequence[str]:
+    """torch.distributed.checkpoint puts names in place of the indices, in the present order."""
+    return list(group["params"] if _has_names_as_keys(group) else group.get("param_names", ()))
+
+
+def _has_names_as_keys(group: Group) -> bool:
+    return all(isinstance(_key(key), str) for key in group["params"])
+
+
 def _window(norms: Any) -> list[float]:
-    is_list = isinstance(norms, list | tuple) and all(type(n) in (float, int) for n in norms)
+    is_list = isinstance(norms, list | tuple | array) and all(
+        type(n) in (float, int) for n in norms
+    )
     if not (is_list and all(0 <= norm < math.inf for norm in norms)):
         raise ValueError(f"the checkpoint's {WINDOW_KEY!r} is no list of norms, but {norms!r}")
     return list(norms)
@@ -158,8 +193,6 @@ class _GroupReader:
         self._index, self._own, self._expected, self._loaded = index, own, expected, loaded
         self._group = dict(saved)
         self._is_ours = RULE_KEY in saved
-        if "params" not in saved:
-            raise ValueError(f"group {index} of the checkpoint lacks 'params'")
         self._check_origin()
         if len(saved["params"]) != len(own["params"]):
             raise ValueError(
@@ -167,14 +200,11 @@ class _GroupReader:
                 f"but {len(saved['params'])} in the checkpoint"
             )
 
-    def keys_in_own_order(self, every_name: Collection[str]) -> list[Any]:
-        """The key of each parameter's state: by name where the names allow it, else by position."""
+    def keys_in_own_order(self, shares_names: bool) -> list[Any]:
+        """The key of each parameter's state: by name if any names are shared, else by position."""
         keys = list(map(_key, self._group["params"]))
-        own = self._own.get("param_names")
-        # torch.distributed.checkpoint puts names in place of the indices, in the present order.
-        named_by_keys = all(isinstance(key, str) for key in keys)
-        names = keys if named_by_keys else self._group.get("param_names")
-        if own and named_by_keys:
+        own, names = self._own.get("param_names"), _names_in(self._group)
+        if own and _has_names_as_keys(self._group):
             self._group.pop("param_names", None)
         if not (own and names):
             return keys
@@ -185,10 +215,11 @@ class _GroupReader:
             self._group.pop("param_names", None)
             return list(map(dict(zip(names, keys, strict=True)).__getitem__, own))
         for name, other in zip(own, names, strict=False):
-            if other != name and other in every_name:
+            if other != name and shares_names:
                 raise ValueError(
                     f"group {self._index} has parameter {name!r} where the checkpoint's "
-                    f"param_names have {other!r}; build the groups as the saved run did"
+                    f"param_names have {other!r}; build the groups as the saved run did. If it "
+                    "was only renamed, rename it in the checkpoint too"
                 )
         return keys
 
@@ -200,9 +231,9 @@ class _GroupReader:
                 raise ValueError(f"the saved state of {name} is no dict, but {state!r}")
         states = [
             {key: v for key, v in state.items() if v is not None or key not in _rule_keys()}
-            for state in saved_states
+            for state in map(without_absent, saved_states)
         ]
-        for key in ("params", WINDOW_KEY, *_SETTINGS):
+        for key in ("params", *HISTORY_KEYS, *_SETTINGS):
             self._group.pop(key, None)
         self._group = copy.deepcopy(self._group)
         if not self._is_ours:
@@ -250,8 +281,8 @@ class _GroupReader:
             if not self._any_state:
                 # The checkpoint has no state keys to identify its algorithm, so its options must do
                 # that.
-                foreign += sorted(_ALWAYS_SAVED.intersection(group) - self._own.keys())
-            needed = _ALWAYS_SAVED.intersection(expected.options, self._own)
+                foreign += sorted(ALWAYS_SAVED.intersection(group) - self._own.keys())
+            needed = ALWAYS_SAVED.intersection(expected.options, self._own)
             absent = sorted(needed.difference(group, expected.unsaved_options))
             origins += [f"an optimizer with the option {key}" for key in foreign]
             origins += [f"an optimizer without the option {key}" for key in absent]
@@ -265,43 +296,46 @@ class _GroupReader:
         title = f"group {self._index}"
         kept = (*expected.options, *_SETTINGS, "param_names", "params")
         group = {key: own[key] for key in kept if key in own} | saved
+        self._restore_what_the_script_chose(group)
         try:
             expected.clean(group)
         except (TypeError, ValueError) as error:
             raise type(error)(f"in {title} of the checkpoint, {error}") from None
         # Classes that share a rule offer different options, so an option is only missing from a
         # checkpoint that this very class may have saved.
-        usual = [key for key in expected.options if key not in _ONLY_IF_USED]
+        usual = [key for key in expected.options if key not in ONLY_IF_USED]
         same_class = self._is_ours and all(key in own for key in usual if key in saved)
         for key in (key for key in usual if key in own and key not in saved):
             if same_class:
                 lack = f"{{}} of the checkpoint lacks {key!r}, which keeps its present value"
                 self._doubt(title, lack)
-        for key, fixed in expected.fixed_options.items():
-            if key not in own and saved.get(key, fixed) != fixed:
-                self._doubt(
-                    title,
-                    f"{{}} of the checkpoint sets {key}={saved[key]!r}, which this class has no "
-                    "argument for. The run goes on with that value",
-                )
-        for key in (key for key in _NOT_TO_LOSE if _is_on(own.get(key)) and not _is_on(group[key])):
-            self._doubt(
-                title,
-                f"the checkpoint changes {key} from {own[key]!r} to {group[key]!r} in {{}}; to "
-                f'keep your value, set group["{key}"] after loading',
-            )
         return group
+
+    def _restore_what_the_script_chose(self, group: Group) -> None:
+        """No checkpoint overrules the class's algorithm, or the clipping that was asked for."""
+        own, expected = self._own, self._expected
+        chosen = {key: own.get(key, fixed) for key, fixed in expected.fixed_options.items()}
+        chosen |= expected.requested[self._index]
+        for key, value in chosen.items():
+            saved = group.pop(key, value)
+            if saved != value and (_is_on(saved) or _is_on(value)):
+                self._doubt(
+                    f"group {self._index}",
+                    f"{{}} of the checkpoint has {key}={saved!r}, but the run goes on with this "
+                    f"optimizer's {value!r}",
+                )
+        group |= {key: own[key] for key in (*chosen, *expected.defining_options) if key in own}
 
     def _entry(self, name: str, param: Tensor, state: State, rule: Rule) -> SavedState:
         variants, rule = _variants(rule, param.ndim), rule.for_rank(param.ndim)
         widest = max(variants, key=lambda variant: len(variant.stored))
         settings = self._expected.settings.of_group(self._own)
         checked = StateSpec.of(param, param.dtype, widest, settings)
-        # 8-bit state is loaded in the format of the present variant, and not the widest. Variants
-        # differ in which state has eight bits, and a needless conversion would round the values.
-        is_narrow = settings.state_dtype == "8bit"
-        spec = StateSpec.of(param, param.dtype, rule, settings) if is_narrow else checked
-        _rename_remainders(state, settings)
+        # Variants may differ in which state is narrow. The present variant's formats then count,
+        # because a needless conversion would round the values or take more memory.
+        may_differ = settings.state_dtype == "8bit" or widest.needs_fp32 != rule.needs_fp32
+        spec = StateSpec.of(param, param.dtype, rule, settings) if may_differ else checked
+        _settle_low_bits(state, settings, name)
         entry, present = SavedState(name, spec, state), checked.names_in(state)
         own_keys = {"step", *MASTER_KEYS.values(), *widest.stored, *self._expected.other_state}
         strangers = set() if self._is_ours else present - own_keys
@@ -446,9 +480,19 @@ def _rule_keys() -> frozenset[str]:
     return frozenset(MASTER_KEYS.values()).union(*keys)
 
 
-def _rename_remainders(state: State, settings: Settings) -> None:
-    """TransformerEngine keeps a split master's low bits under the name of a whole master."""
+def _settle_low_bits(state: State, settings: Settings, name: str) -> None:
+    """Give the low bits of a split master their dtype, and the key that this optimizer uses."""
     whole, split = MASTER_KEYS.values()
+    for key in (key for key in (whole, split) if isinstance(state.get(key), Tensor)):
+        # A full state dict has them in int32.
+        if state[key].dtype == torch.int32:
+            state[key] = state[key].to(torch.int16)
+        # torch's optimizers cast them to the weight's dtype as they load, which ruins them.
+        if key == split and state[key].dtype == torch.bfloat16:
+            del state[key]
+        elif key == split and state[key].dtype != torch.int16:
+            raise ValueError(f"the saved {key!r} of {name} is {state[key].dtype}, and not int16")
+    # TransformerEngine keeps the low bits under the name of a whole master.
     old, new = (split, whole) if settings.remainders else (whole, split)
     if isinstance(state.get(old), Tensor) and state[old].dtype == torch.int16 and new not in state:
         state[new] = state.pop(old)

@@ -78,7 +78,8 @@ def storage_for(
     if dtype != wide.dtype and settings.master_weights:
         splits = settings.master_weights == "split" or settings.remainders
         master = Master.SPLIT if splits and dtype == torch.bfloat16 else Master.COPY
-    weight = Codec(dtype, dtype == torch.bfloat16 and settings.stochastic_rounding and not master)
+    at_random = settings.stochastic_rounding is None or bool(settings.stochastic_rounding)
+    weight = Codec(dtype, at_random and dtype != wide.dtype and not master)
     # A rule computes in one precision, so a gradient is converted if only one side is float64.
     converts = Encoding.FP64 in (ENCODINGS[dtype], ENCODINGS[grad_dtype])
     narrow = settings.state_dtype == torch.bfloat16 and wide.dtype == torch.float32
@@ -97,10 +98,8 @@ def storage_for(
             slots.append((codes, ELEMENTS, Codec(torch.uint8, True, rule.narrowable[name])))
             slots.append((exponents, blocks, Codec(torch.uint8)))
             continue
-        # A copy of the weights stays in full precision. The rule pulls the weights towards the
-        # copy, and so would pull them towards its rounding errors.
-        copies_weights = name in rule.starts_as_param
-        slots.append((name, extent, wide if copies_weights else by_extent.get(extent, wide)))
+        codec = wide if name in rule.always_fp32 else by_extent.get(extent, wide)
+        slots.append((name, extent, codec))
     master_key = MASTER_KEYS[Master.COPY if settings.remainders else master] if master else None
     if master_key:
         codec = wide if master is Master.COPY else Codec(torch.int16)

@@ -52,6 +52,21 @@ def _outlived_its_dtype(master: Tensor, weight: Tensor) -> bool:
     return weight.element_size() != 2
 
 
+def looks_recast(state: State, param: Tensor) -> bool:
+    """Whether the weights were cast after their master was stored. Waits for the device.
+
+    A checkpoint does not record that. But a cast affects the whole tensor, so a sample shows it.
+    """
+    weight, master = local(param).detach(), _held_master(state, param)
+    if master is None or master.dtype == torch.int16 or _outlived_its_dtype(master, weight):
+        return False
+    every = weight.numel() // 4096 | 1
+    sample = weight.flatten()[::every], master.flatten()[::every]
+    return not torch.equal(
+        codecs.master_value(*sample).nan_to_num(), codecs.recast_master_value(*sample).nan_to_num()
+    )
+
+
 def full_precision(state: State, param: Tensor, recast: bool = False) -> Tensor:
     """A new tensor with the value that `param` and its master stand for.
 
@@ -151,7 +166,7 @@ class StateSpec(NamedTuple):
     def is_met(self, state: State) -> bool:
         """Whether kernels can use `state` as it is."""
         forms = {*master_keys(state, self.param), *(state.keys() & self._keys_of_all_forms())}
-        fitting = (self._fits(state.get(slot.name), slot) for slot in self.storage.state_slots)
+        fitting = (self.fits(state.get(slot.name), slot) for slot in self.storage.state_slots)
         return forms <= self.storage.slots.keys() and all(fitting)
 
     @_in_ordinary_memory
@@ -191,7 +206,7 @@ class StateSpec(NamedTuple):
             slot.name: self._create(source(slot.name), slot)
             for slot in self.storage.state_slots
             if slot.name in shared
-            or not self._fits(state.get(slot.name), slot)
+            or not self.fits(state.get(slot.name), slot)
             or (recast and slot.name in MASTER_KEYS.values())
         }
         for key in master_keys(state, self.param) - self.storage.slots.keys():
@@ -221,8 +236,10 @@ class StateSpec(NamedTuple):
                 local(self.param).copy_(weight)
 
     @_in_ordinary_memory
-    def copy_of(self, saved: State, own: State) -> State:
-        """Copy a checkpoint's state. The tensors in `own` are reused if they have the right format.
+    def copy_of(
+        self, saved: State, reuse: Callable[[str, Any, Slot | None], Tensor | None]
+    ) -> State:
+        """Copy a checkpoint's state, except where `reuse(key, value, slot)` offers a tensor.
 
         A master keeps its saved format until the next step, because converting it needs the
         weight, and the user may load the weights after the optimizer.
@@ -234,8 +251,8 @@ class StateSpec(NamedTuple):
             slots[key] = Slot(key, ELEMENTS, codecs.Codec(saved[key].dtype), device)
 
         def copied(key: str, value: Any) -> Any:
-            if key in own and (key not in slots or self._fits(own[key], slots[key])):
-                return own[key]
+            if (found := reuse(key, value, slots.get(key))) is not None:
+                return found
             if key in slots:
                 return self._create(value, slots[key])
             is_tensor = isinstance(value, Tensor)
@@ -275,7 +292,7 @@ class StateSpec(NamedTuple):
         shape = slot.extent.state_shape(local(self.param).shape)
         return shape, self.strides if slot.extent == ELEMENTS else layout.row_major(shape)
 
-    def _fits(self, value: Any, slot: Slot) -> bool:
+    def fits(self, value: Any, slot: Slot) -> bool:
         shape, strides = self._local_layout(slot)
         return (
             isinstance(value, Tensor)

@@ -27,7 +27,8 @@ class Settings(NamedTuple):
     backend: str = "auto"
     master_weights: MasterWeights = False
     state_dtype: StateDtype = torch.float32
-    stochastic_rounding: bool = False
+    #: None rounds at random as True does, but asks for nothing where there are masters.
+    stochastic_rounding: bool | None = False
     skip_nonfinite: bool = False
     capturable: bool = False
     track_norms: bool = False

@@ -7,6 +7,7 @@ by comparing the count with what the last step left. docs/optimizers.md has the 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt._torch import local, version
+from fusedopt._torch import add_to_each, local, version
 from fusedopt.backends import devices
 from fusedopt.state.checkpoint import checked_count, largest_count
 from fusedopt.state.types import Group, States
@@ -95,7 +96,7 @@ class GroupCounts:
 
     def advance(self, groups: Sequence[Group], skipped: Tensor | None, as_tensor: bool) -> None:
         """Count one step, unless the 0-d flag `skipped` is set. This never waits for a GPU."""
-        taken = _Increment(skipped)
+        taken, in_tensors = _Increment(skipped), []
         for index, group in enumerate(groups):
             if not (group["params"] or self._is_shared):
                 continue
@@ -105,7 +106,14 @@ class GroupCounts:
             if as_tensor:
                 count = self._tensor_with(count, record)
                 self._captured |= devices.is_capturing(count.device)
-            self._set(record, taken.added_to(count))
+            if isinstance(count, Tensor):
+                in_tensors.append((record, count))
+            else:
+                self._set(record, taken.added_to(count))
+        if in_tensors:
+            taken.add_to([count for _, count in in_tensors])
+            for record, count in in_tensors:
+                self._set(record, count)
 
     def last_known(self, index: int, groups: Sequence[Group]) -> int:
         """The count that a group had before any write since the last step. Waits for the device."""
@@ -129,6 +137,15 @@ class GroupCounts:
                 record.count = old[index].count if index < len(old) else None
                 self._set(record, self._tensor_with(int(count), record) if as_tensor else count)
             record.is_written = is_written
+
+    def take_over(
+        self, groups: Sequence[Group], last_known: Sequence[int], as_tensor: bool
+    ) -> None:
+        """Track the groups of a copied optimizer, whose next step must treat a write alike."""
+        self.restore(groups, last_known, as_tensor)
+        for record, known in zip(self._records, last_known, strict=True):
+            if record.is_written and known != _LOST:
+                record.count, record.is_written = known, False
 
     def _record_of(self, index: int, groups: Sequence[Group]) -> _Record:
         group, records = groups[index], self._records
@@ -161,7 +178,7 @@ class GroupCounts:
 
 
 class _Increment:
-    """Adds one step, or none if it was skipped, to an int, a tensor or a `DeferredCount`."""
+    """Adds one step, or none if it was skipped, to tensors, an int or a `DeferredCount`."""
 
     def __init__(self, skipped: Tensor | None) -> None:
         self._skipped, self._steps = None, 1
@@ -172,10 +189,15 @@ class _Increment:
         #: Groups mostly have the same history, and then share one sum of the skipped steps.
         self._sums: dict[Tensor | None, Tensor] = {}
 
+    def add_to(self, counts: list[Tensor]) -> None:
+        flag, alike = self._skipped, defaultdict(list)
+        for count in counts:
+            alike[count.device, count.dtype].append(count)
+        for kind, own in alike.items():
+            add_to_each(own, self._steps if flag is None else (~flag).to(*kind).reshape(1))
+
     def added_to(self, count: Any) -> Any:
         flag = self._skipped
-        if isinstance(count, Tensor):
-            return count.add_(self._steps if flag is None else ~flag.to(count.device))
         steps, skips = count.parts() if isinstance(count, DeferredCount) else (count, None)
         if flag is not None:
             if skips not in self._sums:

@@ -29,7 +29,7 @@ class DeferredCount:
         return self._parts[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return torch.tensor(int(self)).numpy().astype(dtype or "int64")
+        return torch.tensor(int(self), device="cpu").numpy().astype(dtype or "int64")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)

@@ -75,14 +75,20 @@ class StepHistory:
         """The norms that `skip_spikes` compares with, oldest first. Waits for the device."""
         return [] if self._numbers is None else recent_norms(self._numbers)
 
-    def set_window(self, norms: Sequence[float]) -> None:
-        """Replace the recent norms. This writes in place, as a CUDA graph may hold the address."""
-        if norms or self._numbers is not None:
+    def restore(self, skipped: int, norms: Sequence[float]) -> None:
+        """This writes in place, as a CUDA graph may hold the address."""
+        if skipped or norms or self._numbers is not None:
             numbers = self.on(torch.device("cpu")) if self._numbers is None else self._numbers
             norms = norms[-SPIKE_WINDOW:]
-            # The count lies just before the window.
-            values = torch.tensor([len(norms), *norms], dtype=torch.float64, device="cpu")
-            numbers[History.NORMS_SEEN : History.WINDOW + len(norms)] = values
+            # These are the fields of `History`, in their order.
+            values = [skipped, 0, len(norms), *norms]
+            numbers[: len(values)] = torch.tensor(values, dtype=torch.float64, device="cpu")
+
+    def count(self, skipped: Tensor) -> None:
+        """Count a step for which no kernel has kept the history."""
+        numbers = self.on(skipped.device)
+        numbers[History.SKIPPED] += skipped
+        numbers[History.IN_A_ROW] = (numbers[History.IN_A_ROW] + 1) * skipped
 
     def watch(self, step: Step, groups: Sequence[Group]) -> None:
         """Warn once of each long run of skipped steps. Call this after every step that may skip.

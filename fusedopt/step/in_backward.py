@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
-from fusedopt._torch import after_backward, disable_dynamo, has_scaled
+from fusedopt._torch import after_backward, came_from_backward, disable_dynamo, has_scaled, local
 from fusedopt.backends import devices
 from fusedopt.distributed.dtensors import is_dtensor
-from fusedopt.lang import Rule
-from fusedopt.lang.tracer import trace
+from fusedopt.distributed.flattening import has_several_ranks
 from fusedopt.plan.options import OptionTable
 from fusedopt.state.types import Group, States, parameter_names
 from fusedopt.step.guard import Guard
@@ -42,19 +42,28 @@ class BucketSteppers:
 
     def __init__(self, template: Stepper, guard: Guard) -> None:
         self._template, self._guard, self._steppers = template, guard, list[Stepper]()
-        #: The process's gradient scalers, or None until the first bucket has searched for them.
-        self._scalers: weakref.WeakSet[Any] | None = None
+        #: The process's gradient scalers, and the `_census` that followed the search for them.
+        self._scalers = weakref.WeakSet[Any]()
+        self._last_census: object = None
+        #: The parameters of the last step, if that was inside backward.
+        self.stepped: Sequence[Tensor] = ()
 
     def _refuse_scalers_and_ddp(self, groups: Sequence[Group]) -> None:
         """Neither contacts the optimizer before the backward pass, so this searches the heap.
 
-        The search takes too long to repeat on every step, and a script rarely adds either later.
+        The search takes too long for every step, so it is repeated only if the census has changed.
         """
-        if self._scalers is None:
+        if self._census() != self._last_census:
             _refuse_ddp(groups)
             self._scalers = weakref.WeakSet(_instances_of(torch.amp.GradScaler))
+            self._last_census = self._census()
         if any(map(has_scaled, self._scalers)):
             raise needs_all_gradients("a GradScaler", f"If it serves another model, {_OVERRIDE}")
+
+    def _census(self) -> object:
+        """Changes when a scaler or a DDP is made, since each instance refers to its class."""
+        kinds = _with_subclasses(torch.amp.GradScaler, torch.nn.parallel.DistributedDataParallel)
+        return len(self._scalers), list(map(sys.getrefcount, kinds))
 
     def new_step(
         self, groups: Sequence[Group], states: States, options: OptionTable, is_final: bool
@@ -67,16 +76,40 @@ class BucketSteppers:
         if not is_final:
             _refuse_replicas(groups)
 
-        @disable_dynamo
+        skips = bool(options.settings.skip_nonfinite)
+        go_on = functools.partial(self._guard.leave_unfinished, WORK)
+
         def step_bucket(number: int, grads: list[Tensor | None]) -> Stepper:
             if number == 0 and not is_final:
                 self._refuse_scalers_and_ddp(groups)
             if number == len(self._steppers):
                 self._steppers.append(self._template.sibling())
-            self._steppers[number].step(groups, states, options, grads, skip_nonfinite=False)
+            self._steppers[number].step(groups, states, options, grads, skips, finish=go_on)
+            self.stepped = step.stepped
             return self._steppers[number]
 
-        return BackwardStep(groups, self._guard, step_bucket)
+        def confirm_end() -> None:
+            if options.needs_norms or skips:
+                self._template.sibling().confirm_end(groups)
+
+        _every_bucket_steppers.add(self)
+        step = BackwardStep(groups, self._guard, step_bucket, confirm_end, one_by_one=skips)
+        return step
+
+
+_every_bucket_steppers = weakref.WeakSet[BucketSteppers]()
+
+
+def refuse_late_clipping(params: Sequence[Tensor]) -> None:
+    """Raise if a step inside backward has already used and freed the gradients of `params`."""
+    for owner in _every_bucket_steppers:
+        stepped = set(map(id, owner.stepped))
+        own = [param for param in params if id(param) in stepped]
+        if own and all(param.grad is None for param in own):
+            raise RuntimeError(
+                "step_in_backward has already used and freed these gradients, so they cannot be "
+                "clipped or measured. Pass max_tensor_grad_norm, and read optimizer.grad_norm"
+            )
 
 
 class BackwardStep:
@@ -86,6 +119,7 @@ class BackwardStep:
     a time. Between buckets, the guard says that the step is unfinished.
 
     `step_bucket` gets the bucket's number, and a gradient or None for every parameter.
+    `confirm_end` follows the last bucket. With `one_by_one`, each tensor is a bucket of its own.
     """
 
     def __init__(
@@ -93,8 +127,11 @@ class BackwardStep:
         groups: Sequence[Group],
         guard: Guard,
         step_bucket: Callable[[int, list[Tensor | None]], Stepper],
+        confirm_end: Callable[[], None],
+        one_by_one: bool,
     ) -> None:
         self._groups, self._guard, self._step_bucket = groups, guard, step_bucket
+        self._confirm_end, self._one_by_one = confirm_end, one_by_one
         self._params: list[Tensor] = [param for group in groups for param in group["params"]]
         #: A tied weight may be listed twice, and is stepped at its first position.
         self._positions = {id(p): i for i, p in reversed(list(enumerate(self._params)))}
@@ -103,18 +140,29 @@ class BackwardStep:
         self._waiting: dict[Hashable, _Bucket] = {}
         self._is_ending_queued = False
         self._arrived: set[int] = set()
-        #: The stepper of each bucket that has been stepped.
+        self._has_met_twice = False
+        #: The stepper of each bucket that has been stepped, and the parameters of those buckets.
         self.steppers: list[Stepper] = []
+        self.stepped: list[Tensor] = []
 
     @contextlib.contextmanager
-    def hooked(self) -> Iterator[None]:
-        """Step gradients as they arrive within the block. At its end, step all that remain."""
-        with contextlib.ExitStack() as hooks:
-            for position in self._positions.values():
-                if (param := self._params[position]).requires_grad:
-                    hook = functools.partial(self._receive, position)
-                    hooks.callback(param.register_post_accumulate_grad_hook(hook).remove)
-            yield
+    def hooked(self, finish: Callable[[], None]) -> Iterator[None]:
+        """Step gradients as they arrive within the block. Then step the rest, and call `finish`."""
+        try:
+            with contextlib.ExitStack() as hooks:
+                for position in self._positions.values():
+                    if (param := self._params[position]).requires_grad:
+                        hook = functools.partial(self._receive, position)
+                        hooks.callback(param.register_post_accumulate_grad_hook(hook).remove)
+                yield
+        except BaseException as error:
+            # An error that comes after a whole backward pass does not spoil the step.
+            if self.steppers and not (self._has_met_twice or came_from_backward(error)):
+                self._end(finish)
+            raise
+        self._end(finish)
+
+    def _end(self, finish: Callable[[], None]) -> None:
         with self._guard.lock:
             self._step_waiting()
             # Earlier micro-batches may have left gradients on parameters that this pass missed.
@@ -123,10 +171,17 @@ class BackwardStep:
             if again := self._arrived.intersection(left):
                 raise self._twice(min(again))
             self._step(left)
+            self._confirm_end()
+            if self.steppers:
+                with self._guard.writing(WORK):
+                    finish()
 
+    # Compiled autograd would otherwise trace the hook.
+    @disable_dynamo
     def _receive(self, position: int, param: Tensor) -> None:
         if (grad := param.grad) is None:
             return
+        _wait_if_offloaded(grad)
         with self._guard.lock:
             if position in self._arrived:
                 raise self._twice(position)
@@ -139,7 +194,7 @@ class BackwardStep:
             bucket.positions.append(position)
             # For a DTensor this is the whole size, so all ranks end their buckets alike.
             bucket.nbytes += grad.numel() * grad.element_size()
-            if bucket.nbytes >= BUCKET_BYTES:
+            if bucket.nbytes >= BUCKET_BYTES or self._one_by_one:
                 self._step(self._waiting.pop(stream).positions)
 
     def _step_waiting(self) -> None:
@@ -151,18 +206,23 @@ class BackwardStep:
             self._step([position for bucket in waiting.values() for position in bucket.positions])
 
     def _step(self, positions: Sequence[int]) -> None:
-        if not positions:
-            return
+        for bucket in [[each] for each in positions] if self._one_by_one else [positions]:
+            if bucket:
+                self._step_together(bucket)
+
+    def _step_together(self, positions: Sequence[int]) -> None:
         grads: list[Tensor | None] = [None] * len(self._params)
         for position in positions:
             grads[position] = self._params[position].grad
-        # No signal may come between the bucket's update and the note that the step is unfinished.
-        with self._guard.part_of(WORK):
-            self.steppers.append(self._step_bucket(len(self.steppers), grads))
+        self.steppers.append(self._step_bucket(len(self.steppers), grads))
+        self.stepped += map(self._params.__getitem__, positions)
         for position in positions:
+            if (grad := grads[position]) is not None:
+                devices.keep_until_read(local(grad))
             self._params[position].grad = None
 
     def _twice(self, position: int) -> RuntimeError:
+        self._has_met_twice = True
         return RuntimeError(
             f"{parameter_names(self._groups)[position]} got a gradient twice in step_in_backward, "
             "so a step would use only part of it. That happens under reentrant checkpointing (pass "
@@ -170,20 +230,22 @@ class BackwardStep:
         )
 
 
+def _wait_if_offloaded(grad: Any) -> None:
+    """Wait for a gradient that FSDP2's CPU offload is copying from the GPU.
+
+    Before torch 2.13, FSDP2 calls the hooks once it has queued that copy on the current stream.
+    """
+    if is_dtensor(grad) and devices.is_host(local(grad).device):
+        devices.finish(devices.stream_of(torch.device(grad.device_mesh.device_type)))
+
+
 def _refuse_what_needs_all_gradients(options: OptionTable) -> None:
-    if any(group.values["max_grad_norm"] for group in options.groups):
+    if options.clips_jointly:
         raise needs_all_gradients("max_grad_norm", "Set it to None; FusedLAMB sets it by default")
-    for name in ("skip_spikes", "skip_nonfinite"):
-        if getattr(options.settings, name):
-            raise needs_all_gradients(name, "Switch it off")
-    if any(map(_reads_grad_norm, {group.rule for group in options.groups})):
+    if options.settings.skip_spikes:
+        raise needs_all_gradients("skip_spikes", "Switch it off")
+    if options.reads_grad_norm:
         raise needs_all_gradients("a rule that reads x.grad_norm", "Take an ordinary step")
-
-
-@functools.cache
-def _reads_grad_norm(rule: Rule) -> bool:
-    """Whether any variant does, for parameters with up to five axes."""
-    return any(trace(rule.for_rank(rank)).reads_grad_norm for rank in range(6))
 
 
 def needs_all_gradients(cause: str, remedy: str) -> RuntimeError:
@@ -199,10 +261,10 @@ def _refuse_replicas(groups: Sequence[Group]) -> None:
 
     Nothing on a parameter shows whether they will.
     """
-    if distributed.is_available() and distributed.is_initialized():
+    if has_several_ranks():
         params = (param for group in groups for param in group["params"])
         plain = (i for i, p in enumerate(params) if p.requires_grad and not is_dtensor(p))
-        if distributed.get_world_size() > 1 and (position := next(plain, None)) is not None:
+        if (position := next(plain, None)) is not None:
             raise RuntimeError(
                 f"{parameter_names(groups)[position]} is no DTensor, and under "
                 "DistributedDataParallel or ZeRO, step_in_backward would use its gradient before "
@@ -218,12 +280,17 @@ def _refuse_ddp(groups: Sequence[Group]) -> None:
         raise RuntimeError("step_in_backward cannot go with DistributedDataParallel. Use FSDP2")
 
 
-def _instances_of(base: type) -> list[Any]:
-    """The live instances of `base` and of its subclasses."""
-    kinds = [base]
+def _with_subclasses(*bases: type) -> list[type]:
+    kinds = list(bases)
     # The loop also visits what it appends, and so reaches the subclasses of subclasses.
     for kind in kinds:
         kinds += kind.__subclasses__()
+    return kinds
+
+
+def _instances_of(base: type) -> list[Any]:
+    """The live instances of `base` and of its subclasses."""
+    kinds = _with_subclasses(base)
 
     def search() -> list[Any]:
         return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]

@@ -19,7 +19,7 @@ from fusedopt.backends.table import address_of
 from fusedopt.distributed.meshes import Meshes
 from fusedopt.lang.gradients import GradStatistics
 from fusedopt.lang.tracer import trace
-from fusedopt.plan import validation
+from fusedopt.plan import stacks, validation
 from fusedopt.plan.batch import Batch
 from fusedopt.plan.cache import KnownEntries
 from fusedopt.plan.options import OptionTable
@@ -49,7 +49,9 @@ class Stepper:
         guard: Guard,
         counts: GroupCounts | None = None,
         history: StepHistory | None = None,
+        takes_sparse: bool = False,
     ) -> None:
+        self._takes_sparse = takes_sparse
         self.captures = Captures(option_names)
         self._guard, self._history = guard, history
         self._reader, self._known = Reader(), KnownEntries()
@@ -62,12 +64,17 @@ class Stepper:
         self.status: Any = None
         self.measurements: Measurements | None = None
         self._signatures: list[Any] = []
+        self._version = self._known.version
         self._votes: agreement.Votes = ()
         self._kept, self._agreement = KeptBuffers(), agreement.Agreement()
 
     def sibling(self) -> Stepper:
-        """A stepper that keeps a plan of its own, and shares all that this one has validated."""
+        """A stepper that keeps a plan of its own, and shares all that this one has validated.
+
+        It takes only a part of a step, and so keeps no history.
+        """
         other = copy.copy(self)
+        other._history = None
         other.captures = self.captures.sibling()
         other._forget_last_step()
         return other
@@ -97,6 +104,8 @@ class Stepper:
         try:
             grads = _evaluate(gradients, groups) if callable(gradients) else gradients
             snapshot = self._reader.take(groups, options.tokens, states, grads)
+            if self._takes_sparse and self._signatures != snapshot.signatures:
+                snapshot = self._with_dense_gradients(snapshot, groups, states, options)
             statistics = _STATISTICS if options.measures_norm or skip_nonfinite else None
             mode = Mode(
                 snapshot.total,
@@ -108,7 +117,7 @@ class Stepper:
                 needs_peers,
                 skips_spikes,
             )
-            if plan is None or plan.mode != mode or self._signatures != snapshot.signatures:
+            if plan is None or plan.mode != mode or not self._fits(plan, snapshot):
                 plan, snapshot, found = self._new_plan(snapshot, groups, states, options, mode)
                 votes = agreement.votes_on(plan, plan.meshes, groups)
             if snapshot.may_alias:
@@ -148,6 +157,25 @@ class Stepper:
         if plan.may_skip and self._history:
             self._history.watch(step, groups)
 
+    def _fits(self, plan: StepPlan, snapshot: Snapshot) -> bool:
+        """Whether the last step's plan can serve these tensors, wherever they are now."""
+        if self._signatures != snapshot.signatures or self._version != self._known.version:
+            return False
+        # Tensors that have moved may now share memory, in which their updates would race.
+        if not snapshot.may_overlap or snapshot.addresses == plan.addresses:
+            return True
+        return not snapshot.collide((i, b.kind.storage) for b in plan.batches for i in b.indices)
+
+    def _with_dense_gradients(
+        self, snapshot: Snapshot, groups: Sequence[Group], states: States, options: OptionTable
+    ) -> Snapshot:
+        if all(grad.layout == torch.strided for grad in snapshot.grads):
+            return snapshot
+        pairs = zip(snapshot.params, snapshot.grads, strict=True)
+        dense = {id(param): grad.detach().to_dense() for param, grad in pairs}
+        grads = _evaluate(lambda param: dense.get(id(param)), groups)
+        return self._reader.take(groups, options.tokens, states, grads)
+
     def _run_guarded(
         self, plan: StepPlan, step: Step, found: validation.Validated | None, *last: Change | None
     ) -> None:
@@ -171,11 +199,18 @@ class Stepper:
             self._agreement.check_last_vote()
             self._agreement.veto(self._votes)
 
+    def confirm_end(self, groups: Sequence[Group]) -> None:
+        """After the last bucket of a step inside backward, make sure that no rank has another."""
+        if meshes := _meshes_of(groups):
+            votes = agreement.votes_on(None, meshes, groups)
+            self._agreement.confirm(votes, lambda: " This rank's backward pass has ended.")
+
     def _remember(
         self, plan: StepPlan, snapshot: Snapshot, votes: agreement.Votes, step: Step
     ) -> None:
         self._kept.keep(step.buffers)
         self.plan, self._signatures, self._votes = plan, snapshot.signatures, votes
+        self._version = self._known.version
         self.status = step.buffers[plan.status_device].status if plan.status_device else None
         is_measured = plan.measures_norm
         self.measurements = Measurements(plan, step.buffers, self.captures) if is_measured else None
@@ -190,13 +225,13 @@ class Stepper:
     ) -> tuple[StepPlan, Snapshot, validation.Validated | None]:
         """Return a new plan, the snapshot to run it on, and the result of validation if any ran."""
         meshes = _meshes_of(groups) if mode.needs_peers else None
-        if (entries := self._known.find(snapshot.signatures)) is not None:
+        if (entries := self._known.find(snapshot)) is not None:
             return StepPlan(entries, range(len(entries)), mode, meshes), snapshot, None
         found = self._validator.validate(snapshot, groups, states, options)
         # New or converted state changes the signatures.
         after = self._reader.retake(snapshot, groups, options.tokens, found.states)
         validation.check_unchanged(snapshot, found, after)
-        self._known.add(found.entries, after, len(states))
+        found.changes.append(partial(self._known.add, found.entries, after, states))
         plan = StepPlan(list(found.entries.values()), list(found.entries), mode, meshes)
         return plan, after, found
 
@@ -243,11 +278,14 @@ def prepare(
             local(found_inf), dtype=torch.float32, device=plan.status_device
         )
         address_of(found_inf, plan.status_device, "the scaler's found_inf", 4)
+    plan.point_at(snapshot.addresses)
     buffers = _allocate(plan, captures, kept)
     step = Step(snapshot.params, snapshot.grads, snapshot.states, options, found_inf, buffers, {})
     for batch in plan.batches:
         if batch.kind.backend.uses_tables:
             _fill_tables(batch, snapshot, step)
+        if batch.stacks:
+            stacks.try_allocation(batch.stacks, options)
     return step
 
 
@@ -309,12 +347,6 @@ def _fill_tables(batch: Batch, snapshot: Snapshot, step: Step) -> None:
     tables, buffers = batch.tables, step.buffers[batch.kind.device]
     words = buffers.words
     words[tables.options] = array("q", step.options.packed(batch.kind).numbers.tobytes())
-    for name, current in (("grad", snapshot.grad_addresses), *snapshot.moved.items()):
-        addresses = array("q", current)
-        # A batch that has every parameter of the snapshot already has them in order.
-        if len(addresses) != len(batch.indices):
-            addresses = array("q", map(addresses.__getitem__, batch.indices))
-        for column in tables.slot_columns[name]:
-            words[column] = addresses
+    batch.write_addresses(words, "grad", snapshot.grad_addresses)
     for column in tables.scratch_columns:
         words[column] = array("q", [buffers.address + offset for offset in words[column]])

@@ -21,7 +21,7 @@ from fusedopt.plan import overlap
 from fusedopt.plan.options import NO_CLIPPING, OptionTable
 from fusedopt.plan.plan import Mode, StepPlan
 from fusedopt.plan.snapshot import Reader, Snapshot
-from fusedopt.plan.validation import Kinds, examine, with_addresses
+from fusedopt.plan.validation import Kinds, examine, with_row
 from fusedopt.state import layout
 from fusedopt.state.types import Settings, State
 from fusedopt.step.graphs import Captures
@@ -37,7 +37,7 @@ class Statistics(NamedTuple):
     #: Each tensor's sum of squares and number of zeros, in float64.
     squares: Tensor
     zeros: Tensor | None
-    #: The norm of all the tensors together, and whether any is not finite. Both are 0-d.
+    #: The norm of all the tensors together, and whether any square is not finite. Both are 0-d.
     norm: Tensor
     nonfinite: Tensor
 
@@ -52,7 +52,8 @@ def statistics(
 
     The list must not be empty. With `zeros`, the zeros of each tensor are counted too.
     """
-    sums, status = _run(GradStatistics(zeros), {"grad": tensors}, {"grad_scale": scale}, backend)
+    rule = GradStatistics(zeros)
+    sums, status = _run(rule, {"grad": tensors}, {"grad_scale": scale}, Settings(backend))
     norm, nonfinite = grad_norm_of(status), skip_flag_of(status)
     return Statistics(sums[0], sums[2] if zeros else None, norm, nonfinite)
 
@@ -70,7 +71,8 @@ def scale(
     """
     if len(sources) != len(targets):
         raise ValueError(f"there are {len(sources)} sources, but {len(targets)} targets")
-    sums, _ = _run(Scale(), {"grad": sources, "param": targets}, {"factor": factor}, backend, skip)
+    lists = {"grad": sources, "param": targets}
+    sums, _ = _run(Scale(), lists, {"factor": factor}, Settings(backend), skip)
     # The rule sums x - x, which is NaN exactly if some x is not finite.
     return sums.isnan().any()
 
@@ -79,7 +81,7 @@ def check_scale(
     sources: Sequence[Tensor], targets: Sequence[Tensor], backend: str, skip: Tensor | None
 ) -> None:
     """Raise whatever `scale` would raise for these tensors, and write nothing."""
-    _prepare(Scale(), {"grad": sources, "param": targets}, {"factor": 1.0}, backend, skip)
+    _prepare(Scale(), {"grad": sources, "param": targets}, {"factor": 1.0}, Settings(backend), skip)
 
 
 @torch.no_grad()
@@ -92,6 +94,7 @@ def update(
     step: int | Tensor = 1,
     skip: Tensor | None = None,
     backend: str = "auto",
+    stochastic_rounding: bool = False,
 ) -> None:
     """Take step number `step` of `rule`, unless `skip` is set. `state` has a list for each name."""
     lists = {"grad": grads, "param": params, **state}
@@ -100,7 +103,8 @@ def update(
             raise ValueError(f"there are {len(params)} params, but {len(tensors)} of {name!r}")
         _check_types(tensors)
     for name in state:
-        lists[name] = list(map(_as_state, state[name], params))
+        pairs = zip(state[name], params, strict=True)
+        lists[name] = [_as_state(tensor, param, stochastic_rounding) for tensor, param in pairs]
     # The rule adds 1 to each tensor's count itself, so the counts start at `step - 1`. Its other
     # per-tensor state gets temporaries, which are thrown away.
     for name in ("step", *rule.scalars):
@@ -108,21 +112,22 @@ def update(
         if name == "step":
             numbers += (step.reshape(()) if isinstance(step, Tensor) else step) - 1
         lists[name] = numbers.unbind()
-    _run(rule, lists, options, backend, skip)
+    _run(rule, lists, options, Settings(backend, stochastic_rounding=stochastic_rounding), skip)
     for name in state:
         for given, used in zip(state[name], lists[name], strict=True):
             if used is not given:
                 given.copy_(used)
 
 
-def _as_state(tensor: Tensor, param: Tensor) -> Tensor:
+def _as_state(tensor: Tensor, param: Tensor, stochastic_rounding: bool) -> Tensor:
     """`tensor`, or a copy if kernels need another dtype or layout, as they do for fp16 moments."""
     dtype = torch.promote_types(param.dtype, torch.float32)
     is_ready = tensor.dtype == dtype and tensor.is_contiguous() and param.is_contiguous()
     if is_ready or tensor.shape != param.shape or not tensor.is_floating_point():
         return tensor
     layout.check_memory(tensor, "a state tensor")
-    strides = layout.dense_like(param)
+    by_index = stochastic_rounding and param.dtype != dtype
+    strides = layout.row_major(param.shape) if by_index else layout.dense_like(param)
     if tensor.dtype == dtype and layout.has_layout(tensor, strides):
         return tensor
     return torch.empty_strided(param.shape, strides, dtype=dtype, device=tensor.device).copy_(
@@ -151,7 +156,7 @@ def _run(
     rule: Rule,
     lists: Mapping[str, Sequence[Tensor]],
     values: Mapping[str, Any],
-    backend: str,
+    settings: Settings,
     skip: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     """Run `rule`, and return its sums and the gradient status.
@@ -159,7 +164,7 @@ def _run(
     `lists` has the tensors of each slot, with "grad" first. If it has no "param", the rule only
     reads the gradients.
     """
-    plan, step = _prepare(rule, lists, values, backend, skip)
+    plan, step = _prepare(rule, lists, values, settings, skip)
     read(plan, step)
     write(plan, step)
     (sums,) = plan.sums.values()
@@ -171,11 +176,11 @@ def _prepare(
     rule: Rule,
     lists: Mapping[str, Sequence[Tensor]],
     values: Mapping[str, Any],
-    backend: str,
+    settings: Settings,
     skip: Tensor | None,
 ) -> tuple[StepPlan, Step]:
     refuse_tracing()
-    options, cache, grads = OptionTable(Settings(backend)), _cache(), [*lists["grad"]]
+    options, cache, grads = OptionTable(settings), _cache(), [*lists["grad"]]
     options.set_group(0, rule, {**_NEUTRAL_OPTIONS, **values})
     options.summarise({})
     count, params = len(grads), [*lists.get("param", grads)]
@@ -183,8 +188,8 @@ def _prepare(
     states: list[State] = [{}] * count
     if names := [name for name in lists if name not in ("grad", "param")]:
         states = [{name: lists[name][index] for name in names} for index in range(count)]
-    signature, addresses, storages = cache.reader.describe_moving(tensors)
-    key = rule, backend, options.has_tensors, skip is None, signature
+    signature, addresses, storages = cache.reader.describe_all(tensors)
+    key = rule, settings, options.has_tensors, skip is None, signature
     if (plan := cache.plans.get(key)) is None:
         plan = cache.plans[key] = _plan(rule, lists, states, options, skip is not None)
         if len(cache.plans) > _KEPT_PLANS:
@@ -196,8 +201,9 @@ def _prepare(
     size = len(addresses) // len(lists)
     by_slot = {name: addresses[i * size : (i + 1) * size] for i, name in enumerate(lists)}
     of_grads = by_slot.pop("grad")
+    by_slot.setdefault("param", of_grads)
     # The empty fields are the signatures and the positions, which `prepare` does not read.
-    snapshot = Snapshot(params, grads, states, [], b"", of_grads, count, storages, False, by_slot)
+    snapshot = Snapshot(params, grads, states, [], b"", of_grads, by_slot, count, storages)
     return plan, prepare(plan, snapshot, options, skip, Captures())
 
 
@@ -212,14 +218,15 @@ def _plan(
     entries, grads, params = [], lists["grad"], lists.get("param", lists["grad"])
     _check_types(grads)
     _check_types(params)
+    numel = sum(map(Tensor.numel, grads))
     for position, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
         name = f"tensor {position}"
         if grad.device != grads[0].device:
             raise RuntimeError(f"{name} is on {grad.device}, but tensor 0 on {grads[0].device}")
-        candidate = examine(param, grad, name, (0, position), options, kinds)
+        candidate = examine(param, grad, name, (0, position), options, kinds, numel)
         if state and not candidate.spec.is_met(candidate.spec.checked_copy(state, name)):
             raise RuntimeError(f"the state of {name} has another device or dtype than it needs")
-        entries.append(with_addresses(candidate, state))
+        entries.append(with_row(candidate, state))
     mode = Mode(len(grads), 1, reads_found_inf=may_skip, tensor_options=options.has_tensors)
     if "param" not in lists:
         mode = mode._replace(statistics=trace(rule), skip_nonfinite=True, updates=False)

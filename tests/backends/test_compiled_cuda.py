@@ -1,38 +1,45 @@
-"""What nvcc made of csrc/cuda: the very module that is installed."""
+"""What the two compilers make of csrc/cuda. nvcc's libraries are the very ones that are shipped."""
 
-import importlib.util
 import re
-import shutil
 import subprocess
 
 import pytest
 
-from fusedopt.lang import Contents
+from fusedopt.backends.native import choice, finder, nvrtc
+from fusedopt.backends.native.library import COMMON_KERNELS, SHIPPED, cuda_target
+from fusedopt.backends.native.module import import_native
+from fusedopt.backends.table import Format
+from fusedopt.cli import programs
+from fusedopt.codegen.cpp import kernel_name
 from fusedopt.lang.extents import ELEMENTS
-from fusedopt.optim import COMPILED_RULES, compiled_programs
+from fusedopt.state.codecs import Encoding
+from fusedopt.state.slots import Master
 from tests.support import machine_code
-from tests.support.environment import ROOT, require
+from tests.support.environment import require
+from tests.support.nvcc import Nvcc
 
-ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]
-PROGRAMS = [
-    p for rule in COMPILED_RULES for p, in_full in compiled_programs(rule).items() if in_full
-]
-STAGES = [stage for program in PROGRAMS for stage in program.stages[program.shared_stages :]]
-
-
-@pytest.fixture(scope="module")
-def module():
-    spec = importlib.util.find_spec("fusedopt._cuda")
-    require(spec, "fusedopt was built without nvcc")
-    return spec.origin
+ARCHITECTURES = [75, 80, 90, 100, 120]
+ADAMW = programs.by_default()["AdamW"]
+STOCHASTIC = Format(Encoding.BF16_STOCHASTIC, Encoding.BF16, Encoding.BF16_STOCHASTIC, Master.NONE)
+EIGHT_BIT = STOCHASTIC._replace(state=Encoding.EIGHT_BIT)
 
 
-@pytest.fixture(scope="module")
-def ptx(module):
-    return machine_code.cuobjdump("-ptx", module)
+def shipped(library, member):
+    path = SHIPPED / library.file_name(cuda_target())
+    require(path.exists(), "no CUDA kernels were shipped: build with FUSEDOPT_CUDA=ON")
+    return nvrtc.member(path.read_bytes(), member)
 
 
-def test_ptx_is_exact(ptx):
+def core_libraries():
+    return programs.libraries(programs.core(), "cuda")
+
+
+def kernels_in(library):
+    return 5 if library == COMMON_KERNELS else len(re.findall(r"\bfusedopt_\w+", library.program))
+
+
+def test_ptx_is_exact():
+    ptx = b"\n".join(shipped(library, "ptx") for library in core_libraries()).decode()
     expected = {"mul.rn.f32", "add.rn.f32", "div.rn.f32", "sqrt.rn.f32", "sqrt.rn.f64"}
     assert expected <= machine_code.float_instructions(ptx)
     assert not machine_code.inexact_instructions(ptx)
@@ -46,59 +53,62 @@ def test_ptx_is_exact(ptx):
         (["--fmad=false", "--ftz=true"], "mul.rn.ftz.f32"),
     ],
 )
-def test_the_check_sees_inexact_flags(tmp_path, flags, culprit):
-    require(shutil.which("nvcc"), "nvcc is not in PATH")
-    source = tmp_path / "control.cu"
-    source.write_text(
-        '#include "cuda/multi_tensor_apply.cuh"\n#include "generated/adam.h"\n'
-        "auto kernel = fusedopt::sweep_kernel<fusedopt::AdamStage0>;\n"
-    )
-    command = ["nvcc", "-std=c++17", f"-I{ROOT / 'csrc'}", "-ptx", *flags, source, "-o", "-"]
-    assert culprit in machine_code.inexact_instructions(subprocess.check_output(command, text=True))
+def test_the_check_sees_inexact_flags(flags, culprit):
+    compiler = Nvcc(flags=["-std=c++17", *flags])
+    library = choice.Libraries(ADAMW, choice.FP32, "cuda").specialised
+    ptx = compiler.ptx(library.source(compiler.target)).decode()
+    assert culprit in machine_code.inexact_instructions(ptx)
 
 
-def test_sweeps_move_sixteen_bytes_at_a_time(ptx):
+@pytest.mark.parametrize("program", programs.core(), ids=lambda program: program.name)
+def test_sweeps_move_sixteen_bytes_at_a_time(program):
     """A slot has two accesses for its fp32 form; and if it holds elements, one for 16 bits."""
-    kernels = machine_code.functions(ptx, r"\.entry")
-    # Lb0E is how the template argument of the kernels without 8-bit state is mangled.
-    sweeps = [
-        text for name, text in kernels.items() if re.search("(sweep|tile)_kernel.*Lb0E", name)
-    ]
-    for direction, slots in (("ld", "reads"), ("st", "writes")):
-        found = sorted(machine_code.wide_accesses(text, direction) for text in sweeps)
-        least = sorted(
-            (2 + (stage.extent == ELEMENTS)) * (used := getattr(stage, slots)).bit_count()
-            # Scratch memory for a transform has no fp32 form.
-            - 2 * bool(stage.extent == ELEMENTS and used & program.bf16_scratch)
-            for program in PROGRAMS
-            for stage in program.stages[program.shared_stages :]
-        )
-        assert all(count >= wanted for count, wanted in zip(found, least, strict=True))
-
-
-def _eight_bit_kernels():
-    """One for each stage that touches 8-bit state, or stores the weight beside it."""
-    masks = ((p, sum(map(p.slots_holding, Contents))) for p in PROGRAMS if p.rule.narrowable)
-    stages = (
-        (s, mask) for p, mask in masks for s in p.stages[p.shared_stages :] if s.extent == ELEMENTS
-    )
-    return sum(bool(s.reads & mask or s.writes & (mask | 1)) for s, mask in stages)
+    library = choice.Libraries(program, choice.FP32, "cuda").general
+    kernels = machine_code.functions(shipped(library, "ptx").decode(), r"\.entry")
+    for index, stage in enumerate(program.stages):
+        sweep = kernels[kernel_name(program, "sweep", index)]
+        for direction, slots in (("ld", stage.reads), ("st", stage.writes)):
+            least = (2 + (stage.extent == ELEMENTS)) * slots.bit_count()
+            assert machine_code.wide_accesses(sweep, direction) >= least
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_machine_code(module, architecture):
-    built = re.findall(r"sm_\d+", machine_code.cuobjdump("-lelf", module))
-    require(architecture in built, f"the module was not built for {architecture}")
-    # See kPacksOfCodes in csrc/cuda/tuning.cuh.
-    known = {"may_spill": "(Yogi|Nadam|Adabelief)Stage0ELb1E"} if architecture == "sm_120" else {}
-    kernels = machine_code.assert_clean_machine_code(module, "-arch", architecture, **known)
-    slab_kernels = sum(bool(program.lines) for program in PROGRAMS)
-    assert kernels == 2 * len(STAGES) + _eight_bit_kernels() + slab_kernels + 5
+def test_nothing_that_is_shipped_spills(architecture):
+    for library in core_libraries():
+        found = machine_code.assert_clean_machine_code(shipped(library, "code"), architecture)
+        require(found, f"the libraries were not built for sm_{architecture}")
+        assert found == kernels_in(library)
 
 
-@pytest.mark.parametrize("name", ["_cpu", "_cuda"])
-def test_links_neither_torch_nor_cuda(module, name):
-    path = importlib.util.find_spec(f"fusedopt.{name}").origin
-    listing = subprocess.check_output(["readelf", "-W", "--dynamic", "--dyn-syms", path], text=True)
+def from_nvrtc(library, architecture, member):
+    compiler = nvrtc.Nvrtc(architecture)
+    return nvrtc.member(finder.compiled(library, compiler, pytest.fail), member)
+
+
+@pytest.mark.ptx
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("own", [STOCHASTIC, EIGHT_BIT], ids=["stochastic", "8bit"])
+def test_nvrtcs_adamw_is_exact_and_does_not_spill(own, architecture):
+    library = choice.Libraries(ADAMW, own, "cuda").specialised
+    assert not machine_code.inexact_instructions(from_nvrtc(library, architecture, "ptx").decode())
+    assert machine_code.assert_clean_machine_code(from_nvrtc(library, architecture, "code")) == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.ptx
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("program", programs.by_default().items(), ids=lambda item: item[0])
+def test_no_optimizer_spills(program, architecture):
+    for own in (choice.FP32, STOCHASTIC, EIGHT_BIT):
+        libraries = choice.Libraries(program[1], choice.as_seen_by(program[1], own), "cuda")
+        for library in (libraries.general, libraries.specialised):
+            assert machine_code.assert_clean_machine_code(from_nvrtc(library, architecture, "code"))
+
+
+def test_the_module_links_neither_torch_nor_cuda():
+    command = ["readelf", "-W", "--dynamic", "--dyn-syms", import_native().__file__]
+    listing = subprocess.check_output(command, text=True)
     assert "libstdc++" in listing
-    assert not re.findall(r"lib(?:torch|c10|cuda)\S*|\bcuda[A-Z]\w+", listing)
+    assert not re.findall(r"lib(?:torch|c10|cuda)\S*|\bcu(?:da)?[A-Z]\w+", listing)

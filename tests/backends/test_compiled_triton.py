@@ -17,11 +17,14 @@ def compile_for(target, directory, *flags):
     command = [sys.executable, "-m", "tests.support.triton_aot", target, directory, *flags]
     subprocess.run(command, check=True, cwd=ROOT, env=environment_without_interpreter())
     kernels = {path.name.split("-")[0] for path in directory.iterdir()}
+    # Triton 3.8 may reorder the additions that it turns into this instruction.
+    assert not [p.name for p in directory.glob("*.llir") if "vector.reduce.fadd" in p.read_text()]
     assert kernels >= {"prologue", "sweep"} | (
         set() if flags else {"fold", "grad_status", "tile_sweep", "fold_lines", "slab_pass"}
     )
 
 
+@pytest.mark.ptx
 @pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.exhaustive), 90, 100])
 def test_nvidia(tmp_path, architecture):
     compile_for(f"sm_{architecture}", tmp_path)
@@ -43,7 +46,7 @@ def test_nvidia(tmp_path, architecture):
     if reason := known_inexactness(triton.__version__, "cuda", architecture):
         pytest.skip(f"the PTX is exact, but the machine code is known not to be: {reason}")
     for path in tmp_path.glob("*.cubin"):
-        assert machine_code.assert_clean_machine_code(path) == 1
+        assert machine_code.assert_clean_machine_code(path.read_bytes()) == 1
 
 
 def test_amd(tmp_path):

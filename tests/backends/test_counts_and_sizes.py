@@ -7,7 +7,7 @@ from tests.support import shim
 from tests.support.bits import assert_same_bits, assert_same_contents
 from tests.support.cases import BF16, TYPICAL
 from tests.support.runs import Run, assert_moved, normal, typical
-from tests.support.targets import BACKENDS, REFERENCE
+from tests.support.targets import CPU, GPUS, REFERENCE
 
 
 def test_each_parameter_counts_its_own_steps(backend, name):
@@ -67,9 +67,9 @@ def test_tables_around_what_one_launch_uploads(shimmed):
     """AdamW's rows are 12 words, and 10 more words go with them. A launch carries 4,088."""
     launches = []
     for count in (338, 339, 340, 341, 679, 680, 681):
-        before = shim.load().controls.launches
+        before = shim.controls().launches
         step_ones(shimmed, "AdamW", count)
-        launches.append(shim.load().controls.launches - before)
+        launches.append(shim.controls().launches - before)
     assert len(set(launches)) == 3, "these counts no longer straddle the capacity"
 
 
@@ -100,11 +100,11 @@ def test_index_arithmetic_far_into_a_tensor(engine, monkeypatch, skipped, storag
     assert_same_contents(far.train([1]).optimizer, near.optimizer)
 
 
-@pytest.fixture(params=["cpu", "gpu-cuda", "gpu-triton"])
+@pytest.fixture(params=[CPU, *GPUS], ids=lambda target: target.id)
 def roomy(request, monkeypatch):
     if not request.config.getoption("--huge"):
         pytest.skip("needs 17 GiB: pass --huge")
-    return next(t for t in BACKENDS if t.id == request.param).activate(monkeypatch)
+    return request.param.activate(monkeypatch)
 
 
 def test_a_tensor_of_more_than_two_to_the_31_elements(roomy):

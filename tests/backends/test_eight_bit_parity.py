@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 
+import fusedopt
 from fusedopt.backends.table import CHUNK, LANES, TILE_COLUMNS, TILE_ROWS
+from fusedopt.lang import SQUARES
 from fusedopt.state import blocks
 from tests.support.bits import assert_same_contents, contents
 from tests.support.cases import EIGHT_BIT, EIGHT_BIT_STORAGE, TILED, TYPICAL
@@ -89,6 +91,24 @@ def test_blocks_of_special_values(engine, name):
     assert all(
         has_codes(assert_parity(engine, name, [torch.ones_like(grad)], gradients, **options))
     )
+
+
+class Unsigned(fusedopt.Rule):
+    state = ("kept",)
+    holds = {"kept": SQUARES}
+
+    def update(self, x, o):
+        x.param -= x.kept
+        x.kept = x.grad
+
+
+def test_unsigned_state_takes_minus_zero_but_no_negative_value(engine):
+    grad = torch.ones(32, 32)
+    grad[1, 5], grad[2], grad[19, 7] = -0.0, -0.0, -1.0
+    options = dict(storage="fp32-8bit", rule=Unsigned(), lr=1.0)
+    run = assert_parity(engine, "RuleOptimizer", [torch.ones_like(grad)], [[grad]], **options)
+    kept = run.optimizer.state_value(run.params[0], "kept")
+    assert kept.isnan().any(dim=1).nonzero().tolist() == [[19]]
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Adamax"])

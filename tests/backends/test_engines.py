@@ -77,9 +77,9 @@ def test_cuda_launches_do_not_follow_the_tensors(shimmed, shapes, name, options,
 
 
 def launches_of(action):
-    before = shim.load().controls.launches
+    before = shim.controls().launches
     action()
-    return shim.load().controls.launches - before
+    return shim.controls().launches - before
 
 
 @pytest.mark.parametrize(("tensors", "uploads_of_new_gradients"), [(512, 1), (700, 3)])
@@ -100,11 +100,27 @@ def test_cuda_uploads_only_what_changed(shimmed, tensors, uploads_of_new_gradien
     assert_same_contents(run.optimizer, expected.train([2]).optimizer)
 
 
-def test_a_workspace_is_not_kept_for_another_stream(shimmed, monkeypatch):
-    """The last step may still be reading it, since nothing orders two streams."""
-    run = typical(shimmed, "AdamW").train([1])
-    monkeypatch.setattr("fusedopt.backends.devices.current_stream", lambda device: 77)
-    assert [launches_of(run.optimizer.step) for _ in range(2)] == [3, 2]
+def test_the_context_is_set_only_when_its_device_differs(shimmed):
+    """Setting it would take the thread out of a green context."""
+    controls, run = shim.controls(), typical(shimmed, "Lamb").train([1])
+    device, before = controls.current_device, controls.context_changes
+    run.train([2])
+    assert controls.context_changes == before
+    controls.current_device = device + 1
+    run.train([3])
+    assert (controls.current_device, controls.context_changes) == (device, before + 1)
+
+
+def test_a_launch_that_fails_leaves_the_optimizer_damaged(shimmed):
+    controls, run = shim.controls(), typical(shimmed, "Lamb").train([1])
+    controls.error = 701
+    try:
+        with pytest.raises(RuntimeError, match="CUDA"):
+            run.train([2])
+    finally:
+        controls.error = 0
+    with pytest.raises(RuntimeError, match="damaged"):
+        run.optimizer.state_dict()
 
 
 @pytest.mark.parametrize(("name", "options", "expected"), LAUNCHES)

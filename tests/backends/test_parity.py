@@ -189,7 +189,8 @@ def test_rounding_at_every_boundary(engine, storage):
     grad = torch.cat([exact.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)])
     zeros = (torch.zeros_like(grad, dtype=dtype), torch.zeros_like(exact, dtype=torch.float32))
     params = [engine.parameter(-zero) for zero in zeros]
-    optimizer = engine.optimizer("LARS", params, lr=1.0, maximize=True, master_weights=False)
+    to_nearest = dict(master_weights=False, stochastic_rounding=False)
+    optimizer = engine.optimizer("LARS", params, lr=1.0, maximize=True, **to_nearest)
     set_grad(params[0], grad.to(engine.device))
     set_grad(params[1], exact.to(engine.device, dtype))
     optimizer.step()

@@ -5,12 +5,10 @@ import re
 import subprocess
 import sys
 
-from tests.support import shim
 from tests.support.environment import ROOT, require
 
 
 def run_sanitized(*arguments):
-    shim.build(sanitized=True)
     libraries = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -35,16 +33,17 @@ def test_parity_table():
 
 OVERRUN = """
 import torch
+from fusedopt.backends.native.library import COMMON_KERNELS
 from tests.support import shim
-module, destination = shim.load().module, torch.empty(8, dtype=torch.int64)
-source = torch.empty(9, dtype=torch.int64)
-launches = module.Launches(module.engine)
+backend, destination = shim.backend(torch.device("cpu")), torch.empty(8, dtype=torch.int64)
+backend._engine.use_common_kernels(backend._obtain([COMMON_KERNELS], COMMON_KERNELS).handle)
+source, launches = torch.empty(9, dtype=torch.int64), backend._launches(backend._engine)
 launches.upload(9)
-launches.run(destination.data_ptr(), source.data_ptr(), 0, 0, 0, module.Target(0, 0))
+launches.run(destination.data_ptr(), source.data_ptr(), 0, 0, 0, 0)
 """
 
 
 def test_the_sanitizer_sees_a_kernel_overrun_a_tensor():
     result = run_sanitized("-c", OVERRUN)
     assert "heap-buffer-overflow" in result.stderr
-    assert "upload_kernel" in result.stderr or "_cuda" in result.stderr
+    assert "fusedopt_upload" in result.stderr or "kernels.so" in result.stderr

@@ -10,8 +10,11 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.backends import native, selection, table
+from fusedopt.backends import selection, table
 from fusedopt.backends.interface import UnavailableError
+from fusedopt.backends.native import library
+from fusedopt.backends.native.cpu import load_cpu
+from fusedopt.backends.native.module import import_native
 from fusedopt.lang import Rule
 from tests.support import shim
 from tests.support.environment import ROOT
@@ -22,7 +25,7 @@ GPU = torch.device("cuda", 0)
 @pytest.fixture(autouse=True)
 def _forget_choices():
     selection.availability.cache_clear()
-    selection._warn_of_reference.cache_clear()
+    selection._warn_once.cache_clear()
     yield
     selection.availability.cache_clear()
 
@@ -40,12 +43,16 @@ def stepped(optimizer_class=fusedopt.AdamW, dtype=torch.float32, **keywords):
     optimizer = optimizer_class([param], **keywords)
     optimizer.step()
     assert (param < 1).all()
-    return optimizer.backends_used
+    return optimizer
+
+
+def used(*arguments, **keywords):
+    return stepped(*arguments, **keywords).backends_used
 
 
 def test_each_class_runs_where_it_says():
-    assert stepped() == {"cpu"}
-    assert stepped(fusedopt.reference.AdamW) == stepped(backend="reference") == {"reference"}
+    assert used() == {"cpu"}
+    assert used(fusedopt.reference.AdamW) == used(backend="reference") == {"reference"}
     with pytest.raises(ValueError, match="backend"):
         stepped(fusedopt.reference.AdamW, backend="cpu")
 
@@ -72,13 +79,13 @@ def test_amd_does_not_take_the_cuda_kernels(monkeypatch):
 def test_the_reference_warns_once_with_the_reason(monkeypatch):
     break_backend(monkeypatch, "cpu")
     with pytest.warns(UserWarning, match="cpu is broken") as warned:
-        assert stepped() == stepped() == {"reference"}
+        assert used() == used() == {"reference"}
     assert len(warned) == 1
 
 
 def test_float64_takes_the_reference_unless_a_kernel_was_named():
     with pytest.warns(UserWarning, match="float64"):
-        assert stepped(dtype=torch.float64) == {"reference"}
+        assert used(dtype=torch.float64) == {"reference"}
     with pytest.raises(RuntimeError, match="float64"):
         stepped(dtype=torch.float64, backend="cpu")
 
@@ -88,7 +95,7 @@ def test_a_named_backend_that_cannot_run_raises():
         stepped(backend="cuda")
 
 
-def test_a_module_built_from_another_rule_is_not_run():
+def test_a_rule_never_runs_the_kernels_of_its_namesake():
     class EditedLars(Rule):
         name = "lars"
 
@@ -99,45 +106,36 @@ def test_a_module_built_from_another_rule_is_not_run():
         def _rule(self, group):
             return EditedLars()
 
-    with pytest.raises(RuntimeError, match="only the built-in rules") as refusal:
-        stepped(Edited, backend="cpu")
-    assert "make generate" not in str(refusal.value)
-
-
-def test_a_built_in_rule_that_has_changed_asks_for_a_new_build(monkeypatch):
-    stages = selection.select("cpu", torch.device("cpu"))._stages
-    for stage_id in [stage_id for stage_id in stages if stage_id.startswith("lars")]:
-        monkeypatch.delitem(stages, stage_id)
-    with pytest.raises(RuntimeError, match="install fusedopt again"):
-        stepped(fusedopt.LARS, backend="cpu")
+    (param,) = stepped(Edited, backend="cpu", lr=0.25).param_groups[0]["params"]
+    assert (param == 0.75).all()
 
 
 @pytest.mark.parametrize(
     ("control", "value", "message"),
     [
-        ("error", 35, "driver is missing, or too old"),
+        ("error", 100, "CUDA error 100"),
         ("driver_lag", 1000, r"older than CUDA 12\.1"),
-        ("error", 209, "TORCH_CUDA_ARCH_LIST"),
+        ("load_error", 209, "CUDA error 209"),
     ],
 )
-def test_a_module_that_cannot_run_says_why_and_gives_way(
+@pytest.mark.filterwarnings("ignore:fusedopt is using its cpu back end")
+def test_a_driver_that_cannot_run_the_kernels_says_why_and_gives_way(
     shimmed, monkeypatch, control, value, message
 ):
-    monkeypatch.setattr(shim.load().controls, control, value)
+    monkeypatch.setattr(shim.controls(), control, value)
     with pytest.raises(RuntimeError, match=message):
         stepped(backend="shim")
     monkeypatch.setitem(selection.PREFERENCES, "cpu", ("shim", "cpu"))
-    assert stepped() == {"cpu"}
+    assert used() == {"cpu"}
 
 
 @pytest.mark.parametrize(
     ("damage", "cure"), [(Path.unlink, "C++ compiler"), (Path.touch, "build fusedopt again")]
 )
-def test_without_its_native_modules_it_steps_and_says_why(tmp_path, damage, cure):
+def test_without_its_native_module_it_steps_and_says_why(tmp_path, damage, cure):
     shutil.copytree(ROOT / "fusedopt", tmp_path / "fusedopt", ignore=shutil.ignore_patterns("*.so"))
-    for name in ("_cpu", "_snapshot"):
-        (module := tmp_path / "fusedopt" / f"{name}.so").touch()
-        damage(module)
+    (module := tmp_path / "fusedopt/_native.so").touch()
+    damage(module)
     script = (
         # An editable installation would lend its own modules.
         "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in str(f)]; "
@@ -153,17 +151,19 @@ def test_without_its_native_modules_it_steps_and_says_why(tmp_path, damage, cure
     assert "0.5000" in result.stdout
 
 
-@pytest.mark.parametrize("module", ["_cpu", "_snapshot"])
-def test_a_module_built_for_another_layout_does_not_load(monkeypatch, module):
-    assert native.import_native(module).layout_digest == table.DIGEST
-    monkeypatch.setattr(table, "DIGEST", "another")
+@pytest.mark.parametrize(
+    "change", [(table, "DIGEST", "another"), (library, "interface_digest", lambda: "another")]
+)
+def test_a_module_built_for_another_layout_does_not_load(monkeypatch, change):
+    assert import_native().layout_digest == table.DIGEST
+    monkeypatch.setattr(*change)
     with pytest.raises(UnavailableError, match=r"another layout.*build fusedopt again"):
-        native.import_native(module)
+        import_native()
 
 
 def test_the_instruction_set_can_be_chosen(monkeypatch):
     monkeypatch.setenv("FUSEDOPT_CPU_ISA", "portable")
-    assert native.load_cpu(torch.device("cpu")).describe().startswith("portable")
+    assert load_cpu(torch.device("cpu")).describe().startswith("portable")
     monkeypatch.setenv("FUSEDOPT_CPU_ISA", "avx1024")
     with pytest.raises(UnavailableError, match="avx1024"):
-        native.load_cpu(torch.device("cpu"))
+        load_cpu(torch.device("cpu"))

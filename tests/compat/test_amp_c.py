@@ -82,14 +82,12 @@ def test_capturable_adam_unscales_skips_and_writes_weights_from_the_masters(back
     assert_all_same(grads, on(backend, 1, FP16))
 
 
-def test_capturable_adam_replays_in_a_graph(streamed, monkeypatch):
-    if streamed.device == "cpu":
-        graphs.treat_cpu_as_gpu(monkeypatch)
-    params, count = on(streamed, 0), flag_on(streamed, 1)
-    lists = [on(streamed, 1), params, zeros(streamed), zeros(streamed)]
-    step = capturable_step(streamed, flag_on(streamed), lists, count)
+def test_capturable_adam_replays_in_a_graph(gpu):
+    params, count = on(gpu, 0), flag_on(gpu, 1)
+    lists = [on(gpu, 1), params, zeros(gpu), zeros(gpu)]
+    step = capturable_step(gpu, flag_on(gpu), lists, count)
     step()
-    replay = graphs.capture(streamed, step)
+    replay = graphs.capture(step)
     expected = Run(REFERENCE, "FusedAdam", normal(SHAPES, 0), **ADAM)
     for _ in range(2):
         count += 1

@@ -86,7 +86,9 @@ def run_of(kind, dtype, **options):
 @pytest.mark.parametrize("kind", [LikeFairseq, LikeNemo])
 @pytest.mark.parametrize("saved_at", [1, 3])
 def test_it_trains_and_resumes_as_the_base_class_does(kind, dtype, saved_at):
-    options = dict(capturable=True, master_weights=True) if kind is LikeNemo else {}
+    # fairseq's step rounds the weights itself, to nearest.
+    options = dict(stochastic_rounding=False)
+    options |= dict(capturable=True, master_weights=True) if kind is LikeNemo else {}
     expected = run_of(fusedopt.FusedAdam, dtype, **options).train(range(8))
     first = run_of(kind, dtype, **options).train(range(saved_at))
     second = resume(run_of(kind, dtype, **options), saved(first))

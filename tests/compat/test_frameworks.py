@@ -1,6 +1,7 @@
 """megatron-core, accelerate, Lightning, torch's schedulers and torch.compile."""
 
 import copy
+import functools
 import importlib.util
 import math
 import os
@@ -13,7 +14,7 @@ import torch
 import fusedopt
 from tests.support.bits import assert_same_bits
 from tests.support.cases import FP16, TYPICAL
-from tests.support.environment import ROOT, imported, require
+from tests.support.environment import ROOT, imported, python, require
 from tests.support.models import batch, loss_on, network, train, weights
 from tests.support.targets import CPU
 
@@ -60,15 +61,58 @@ def test_accelerate_resumes_exactly(accelerator, name, tmp_path):
     assert loss_on(model, 99) < loss_on(network(), 99) / 2
 
 
-def test_accelerate_sees_a_skipped_step(accelerator):
+@pytest.mark.parametrize(
+    "build",
+    [fusedopt.FusedAdam, functools.partial(fusedopt.FusedAdam, fused=True), torch.optim.Adam],
+    ids=["plain", "fused protocol", "torch"],
+)
+def test_accelerate_sees_a_step_that_its_scaler_skips(accelerator, build):
     model, scaler = network(), torch.amp.GradScaler("cpu")
-    inner = fusedopt.FusedAdam(model.parameters())
+    inner = build(model.parameters())
     optimizer = imported("accelerate").optimizer.AcceleratedOptimizer(inner, scaler=scaler)
     for factor in (1, math.inf, 1):
         optimizer.zero_grad()
         scaler.scale(loss_on(model, 0) * factor).backward()
         optimizer.step()
         assert optimizer.step_was_skipped == (factor != 1)
+
+
+def test_accelerates_schedule_waits_for_a_step_that_the_optimizer_skips(accelerator):
+    model = network()
+    inner = fusedopt.AdamW(model.parameters(), skip_nonfinite=True)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(inner, 0.5)
+    model, optimizer, prepared = accelerator.prepare(model, inner, schedule)
+    seen = []
+    for factor in (1, math.inf, 1):
+        for _ in range(accelerator.gradient_accumulation_steps):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_on(model, 0) * factor)
+                optimizer.step()
+                prepared.step()
+                optimizer.zero_grad()
+        seen.append((accelerator.optimizer_step_was_skipped, schedule.last_epoch))
+    assert seen == [(False, 1), (True, 1), (False, 2)]
+
+
+SKIPS_UNDER_ACCELERATE = """
+import sys, torch
+{before}
+import fusedopt
+assert ("accelerate" in sys.modules) == bool("{before}")
+param = torch.ones(1)
+param.grad = param / 0
+optimizer = fusedopt.SGD([param], skip_nonfinite=True)
+import accelerate
+accelerator = accelerate.Accelerator(cpu=True)
+accelerator.prepare(optimizer).step()
+print(accelerator.optimizer_step_was_skipped)
+"""
+
+
+@pytest.mark.parametrize("before", ["import accelerate", ""], ids=["first", "last"])
+def test_accelerate_may_be_imported_at_any_time(before):
+    require(importlib.util.find_spec("accelerate"), "accelerate is not installed")
+    assert python("-c", SKIPS_UNDER_ACCELERATE.format(before=before)).split()[-1] == "True"
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:lightning")

@@ -27,6 +27,7 @@ from tests.support.ranks import on_ranks
 INNER = {"fused": fusedopt.FusedAdam, "torch": torch.optim.AdamW}
 OPTIONS = dict(lr=0.01, weight_decay=0.1, eps=1e-4)
 CLIP = 0.5
+TINY = 2.0**-30
 
 
 def scaler():
@@ -205,11 +206,104 @@ def test_fp16_optimizer_with_a_static_scale_and_a_closure():
     assert (param.tolist(), wrapper.loss_scale) == ([-2.5, -3], 2**15)
 
 
-def test_clipping_the_scaled_gradients_from_outside_is_refused():
+def listed(wrapper):
+    return [param for group in wrapper.param_groups for param in group["params"]]
+
+
+def two_dtypes(inner):
+    """Unscaled, the gradients are 3 and 4 times `TINY`, and would be zero in fp16."""
+    params = [torch.zeros(1, dtype=dtype, requires_grad=True) for dtype in (FP16, torch.float32)]
+    wrapper = FP16_Optimizer(sgd(inner, params), static_loss_scale=1 / TINY)
+    return params, wrapper, lambda: (3 * params[0].float() + 4 * params[1]).sum() * TINY
+
+
+@pytest.mark.parametrize("inner", INNER)
+@pytest.mark.parametrize("clip", [torch.nn.utils.clip_grad_norm_, fusedopt.clip_grad_norm_])
+@pytest.mark.parametrize("listed_once", [False, True])
+def test_clipping_over_the_groups_sees_unscaled_gradients(inner, clip, listed_once):
+    params, wrapper, loss = two_dtypes(inner)
+    early, factor = listed(wrapper), 1e-7 / (5 * TINY + 1e-6)
+    for steps in (1, 2):
+        wrapper.zero_grad()
+        wrapper.backward(loss())
+        assert clip(early if listed_once else listed(wrapper), 1e-7) == 5 * TINY
+        assert [param.grad.item() for param in params] == [3, 4]
+        wrapper.step()
+        moved = [wrapper.fp32_from_fp16_groups[0][0].item() / TINY, params[1].item() / TINY]
+        assert moved == pytest.approx([-3 * factor * steps, -4 * factor * steps])
+
+
+@pytest.mark.parametrize("inner", INNER)
+def test_edits_through_the_groups_combine_with_accumulation_and_the_wrappers_clipping(inner):
+    params, wrapper, loss = two_dtypes(inner)
+    for _ in range(2):
+        wrapper.backward(loss())
+        listed(wrapper)[0].grad = None
+    # Megatron's own functions write through `.data`, which no version counter sees.
+    listed(wrapper)[1].grad.data.mul_(1 / TINY)
+    assert wrapper.clip_master_grads(2.0) == 8
+    assert listed(wrapper)[1].grad.item() == pytest.approx(2)
+    wrapper.step()
+    assert [param.item() for param in params] == pytest.approx([0, -2])
+
+
+def test_the_usual_path_steps_on_the_models_own_gradients():
+    params, wrapper, loss = two_dtypes("fused")
+    wrapper.backward(loss())
+    wrapper.clip_master_grads(1.0)
+    for group in wrapper.param_groups:
+        group["lr"] = 2.0 * len(group["params"])
+    inner = wrapper.optimizer
+    with mock.patch.object(inner, "using_gradients", wraps=inner.using_gradients) as using:
+        wrapper.step()
+    gradient_of, scale = using.call_args.args
+    assert [gradient_of(param) is param.grad for param in params] == [True, True]
+    assert (using.call_count, scale, params[1].item()) == (1, 1 / TINY, -16 * TINY)
+
+
+@pytest.mark.parametrize("inner", INNER)
+def test_the_groups_parameters_find_their_state_and_can_be_assigned_back(inner):
+    run = Training("2020", inner)
+    while not run.step(1):
+        pass
+    wrapper, own = run.wrapper, listed(run.wrapper.optimizer)
+    assert all("exp_avg" in wrapper.state[param] for param in listed(wrapper))
+    wrapper.param_groups = [{**group, "lr": 0.5} for group in wrapper.param_groups]
+    assert list(map(id, listed(wrapper.optimizer))) == list(map(id, own))
+    assert wrapper.optimizer.param_groups[0]["lr"] == 0.5
+    with pytest.raises(TypeError, match=r"wrapper\.optimizer"):
+        wrapper.param_groups.append({"params": []})
+
+
+def test_an_edit_through_the_groups_is_never_lost_silently():
+    params, wrapper, loss = two_dtypes("fused")
+    wrapper.backward(loss(), update_master_grads=False)
+    listed(wrapper)[1].grad.zero_()
+    for call in (wrapper.update_master_grads, wrapper.step, lambda: wrapper.backward(loss())):
+        with pytest.raises(RuntimeError, match="between update_master_grads and step"):
+            call()
+    assert not params[1].any()
+
+
+def edited_on_one_rank():
+    param = torch.zeros(1, dtype=FP16, requires_grad=True)
+    param.model_parallel, world = True, distributed.group.WORLD
+    wrapper = FP16_Optimizer(sgd("fused", [param]), 128, model_parallel_group=world)
+    wrapper.backward(3 * param.sum())
+    if distributed.get_rank():
+        listed(wrapper)[0].grad.add_(1)
+    return wrapper.clip_master_grads(100.0), listed(wrapper)[0].model_parallel
+
+
+def test_one_rank_alone_may_use_the_gradients_in_the_groups():
+    assert on_ranks(2, edited_on_one_rank) == [(5, True)] * 2
+
+
+def test_clipping_the_models_scaled_gradients_is_refused():
     param = torch.zeros(2, dtype=FP16, requires_grad=True)
     wrapper = FP16_Optimizer(sgd("fused", [param]), static_loss_scale=128)
     wrapper.backward(param.sum())
-    torch.nn.utils.clip_grad_norm_(wrapper.param_groups[0]["params"], 1.0)
+    torch.nn.utils.clip_grad_norm_([param], 1.0)
     with pytest.raises(RuntimeError, match="clip_master_grads"):
         wrapper.step()
     assert not param.any()

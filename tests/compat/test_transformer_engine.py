@@ -150,6 +150,38 @@ def test_state_moves_through_the_unscaled_values(storage):
     assert_same_masters(train(new, [3]), train(old, [3]))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_the_weight_follows_a_master_that_is_set(dtype, steps_before):
+    param, master = torch.ones(300, dtype=dtype, requires_grad=True), normal([(300,)], 5)[0]
+    param.grad = torch.ones_like(param)
+    optimizer = te.FusedAdam([param], lr=0.0, master_weights=True)
+    for _ in range(steps_before):
+        optimizer.step()
+    optimizer.set_scaled_state(param, "master_param", master)
+    assert_same_bits(param, master.to(dtype))
+    optimizer.step()
+    assert_same_bits(optimizer.master_param(param), master)
+
+
+@each_storage
+@pytest.mark.parametrize("model_first", [False, True])
+def test_megatron_may_load_the_model_before_or_after_the_masters(storage, model_first):
+    old, new = train(precision_aware(storage), [1, 2]), precision_aware(storage)
+    if model_first:
+        take_weights(new, old)
+    # Megatron first loads uninitialised tensors, which must not reach the weights.
+    placeholder = copy.deepcopy(old.state_dict())
+    for state in placeholder["state"].values():
+        state["master_param"].fill_(77)
+    new.load_state_dict(placeholder)
+    for own, other in zip(params_of(new), params_of(old), strict=True):
+        new.set_scaled_state(own, "master_param", old.get_unscaled_state(other, "master_param"))
+    if not model_first:
+        take_weights(new, old)
+    assert_same_masters(train(new, [3]), train(old, [3]))
+
+
 def test_every_parameter_and_every_group_goes_by_one_count():
     params = new_params()
     optimizer = te.FusedAdam([{"params": params}, {"params": []}])
@@ -232,17 +264,15 @@ def test_megatrons_cpu_offload_causes_no_new_plan(kind, either_snapshot):
     assert optimizer.param_groups[0]["step"] == optimizer.state[param]["step"] == 4
 
 
-def test_megatrons_clipping_never_waits_for_the_gpu(streamed, monkeypatch):
+def test_megatrons_clipping_never_waits_for_the_gpu(gpu):
     """megatron-core 0.16 reads the norm itself. These are the calls of its later sources."""
-    if streamed.device == "cpu":
-        graphs.treat_cpu_as_gpu(monkeypatch)
-    grads = [torch.tensor([3.0, 4.0], device=streamed.device)]
-    flag = torch.zeros(1, dtype=torch.int32, device=streamed.device)
+    grads = [torch.tensor([3.0, 4.0], device=gpu.device)]
+    flag = torch.zeros(1, dtype=torch.int32, device=gpu.device)
     l2norm, scale = (
-        functools.partial(op, backend=streamed.backend)
+        functools.partial(op, backend=gpu.backend)
         for op in (te.multi_tensor_l2norm, te.multi_tensor_scale_tensor)
     )
-    with graphs.no_waiting(streamed):
+    with graphs.no_waiting():
         norm, _ = te.multi_tensor_applier(l2norm, flag, [grads], False)
         te.multi_tensor_applier(scale, flag, [grads, grads], (2.5 / norm).clamp_max_(1.0))
     assert grads[0].tolist() == [1.5, 2.0]

@@ -1,6 +1,5 @@
 """Ranks take the same step, or all of them say why they cannot. None hangs or drifts away."""
 
-import contextlib
 import functools
 import math
 from unittest import mock
@@ -12,11 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from tests.distributed.test_dtensors import Model, mesh
-from tests.support import graphs, shim
+from tests.support import graphs
 from tests.support.bits import assert_same_contents
 from tests.support.ranks import on_ranks, shards_of
 from tests.support.runs import Run, normal
-from tests.support.targets import CPU, REFERENCE, SHIM
+from tests.support.targets import CPU, GPU_CUDA, GPUS, REFERENCE
 
 COMMUNICATING = [
     ("Lamb", {}),
@@ -52,23 +51,14 @@ MISHAPS = [
 ]
 
 
-@contextlib.contextmanager
-def running_on(target):
-    """Over the shim, the CPU stands in for a GPU, whose results the host must not wait for."""
-    with pytest.MonkeyPatch.context() as patch:
-        if target.activate(patch) == SHIM:
-            graphs.treat_cpu_as_gpu(patch)
-        yield
-
-
 def step_with_a_mishap(target, earlier_steps, name, options, mishap, own_error, others_error):
     model, twin = (Model(name, target=target, **options).train(earlier_steps) for _ in range(2))
     before, group = shards_of(model.set_grads(3).optimizer), model.optimizer.param_groups[0]
     rate, is_culprit = group["lr"], distributed.get_rank() == 1
     if is_culprit:
         mishap(model)
-    elif earlier_steps and (target == SHIM or target.device == "cuda"):
-        with graphs.no_waiting(target):
+    elif earlier_steps and target.on_gpu:
+        with graphs.no_waiting():
             model.optimizer.step()
         assert_same_contents(shards_of(model.optimizer), before)
     with pytest.raises(Exception, match=own_error if is_culprit else others_error):
@@ -78,37 +68,33 @@ def step_with_a_mishap(target, earlier_steps, name, options, mishap, own_error, 
     assert_same_contents(*(shards_of(each.train([4, 5]).optimizer) for each in (model, twin)))
 
 
-def every_mishap(target, earlier_steps, optimizers=COMMUNICATING):
-    with running_on(target):
-        for name, options in optimizers:
-            # Until one step has read the options, a rank cannot know whether the others wait.
-            for mishap in MISHAPS if earlier_steps else MISHAPS[:-1]:
-                step_with_a_mishap(target, earlier_steps, name, options, *mishap)
+def every_mishap(target, earlier_steps, optimizers):
+    for name, options in optimizers:
+        # Until one step has read the options, a rank cannot know whether the others wait.
+        for mishap in MISHAPS if earlier_steps else MISHAPS[:-1]:
+            step_with_a_mishap(target, earlier_steps, name, options, *mishap)
 
 
 @pytest.mark.parametrize("earlier_steps", [[], [1, 2]], ids=["first", "later"])
 @pytest.mark.parametrize(
     ("size", "target"),
-    [(2, CPU), (2, REFERENCE), (2, SHIM), (4, CPU), (4, SHIM)],
+    [(2, CPU), (2, REFERENCE), *((2, gpu) for gpu in GPUS), (4, CPU), (4, GPU_CUDA)],
     ids=lambda value: getattr(value, "id", None),
 )
 def test_a_mishap_on_one_rank_is_an_error_on_all(size, target, earlier_steps, exhaustive):
-    if target == SHIM:
-        shim.build()
     every = exhaustive or (size == 2 and target != REFERENCE and earlier_steps)
     on_ranks(size, every_mishap, target, earlier_steps, COMMUNICATING[: None if every else 1])
 
 
 def unused_on_every_rank(target):
-    with running_on(target):
-        model = Model("Lamb", target=target).train([1, 2])
-        for seed in (3, 4):
-            lacks_one_gradient(model.set_grads(seed))
-            model.optimizer.step()
-        return [float(state["step"]) for state in model.train([5, 6]).optimizer.state.values()][:3]
+    model = Model("Lamb", target=target).train([1, 2])
+    for seed in (3, 4):
+        lacks_one_gradient(model.set_grads(seed))
+        model.optimizer.step()
+    return [float(state["step"]) for state in model.train([5, 6]).optimizer.state.values()][:3]
 
 
-@pytest.mark.parametrize("target", [CPU, SHIM], ids=lambda target: target.id)
+@pytest.mark.parametrize("target", [CPU, GPU_CUDA], ids=lambda target: target.id)
 def test_a_gradient_may_be_missing_on_every_rank(target):
     assert on_ranks(2, unused_on_every_rank, target) == [[6, 4, 6]] * 2
 
@@ -130,12 +116,13 @@ def test_onebit_adam_never_averages_unrelated_tensors(steps):
 
 
 @functools.cache
-def expert_meshes():
-    return init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
+def expert_meshes(device):
+    grid = init_device_mesh(device, (2, 2), mesh_dim_names=("a", "b"))
+    return init_device_mesh(device, (4,)), grid
 
 
 def clipped_with_experts(target, experts_differ, has_spanning_mesh):
-    world, grid = expert_meshes()
+    world, grid = expert_meshes(target.device)
     row, _ = grid.get_coordinate()
     weight = distribute_tensor(torch.zeros(8), world, [Replicate()], src_data_rank=None)
     expert = DTensor.from_local(torch.zeros(2), grid["b"], [Shard(0)])
@@ -144,15 +131,14 @@ def clipped_with_experts(target, experts_differ, has_spanning_mesh):
     params = [torch.nn.Parameter(value) for value in (weight, expert)]
     params[0].grad = torch.full_like(weight, 2.0)
     params[1].grad = torch.full_like(expert, 20.0 * (row if experts_differ else 1))
-    with running_on(target):
-        optimizer = target.optimizer("SGD", params, lr=1.0, max_grad_norm=1.0)
-        optimizer.step()
+    optimizer = target.optimizer("SGD", params, lr=1.0, max_grad_norm=1.0)
+    optimizer.step()
     return optimizer.grad_norm.item(), params[0].to_local().tolist()
 
 
 @pytest.mark.parametrize("has_spanning_mesh", [True, False], ids=["world", "two sub-meshes"])
 @pytest.mark.parametrize("experts_differ", [True, False], ids=["experts", "copies"])
-@pytest.mark.parametrize("target", [CPU, REFERENCE, SHIM], ids=lambda target: target.id)
+@pytest.mark.parametrize("target", [CPU, REFERENCE, GPU_CUDA], ids=lambda target: target.id)
 def test_one_norm_on_every_rank_with_a_sub_mesh(target, experts_differ, has_spanning_mesh):
     results = on_ranks(4, clipped_with_experts, target, experts_differ, has_spanning_mesh)
     assert results == results[:1] * 4
@@ -160,7 +146,7 @@ def test_one_norm_on_every_rank_with_a_sub_mesh(target, experts_differ, has_span
 
 
 def clipped_outside_a_mesh():
-    world, pair = expert_meshes()[0], DeviceMesh("cpu", [0, 1])
+    world, pair = expert_meshes("cpu")[0], DeviceMesh("cpu", [0, 1])
     params = [
         torch.nn.Parameter(distribute_tensor(torch.zeros(4), own, [Shard(0)], src_data_rank=None))
         for own in (world, pair)

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import warnings
 
 import pytest
 import torch
@@ -89,20 +88,16 @@ def test_zero_builds_ours_from_its_config_and_resumes(stage, offload, tmp_path):
         assert torch.equal(resumed, unbroken)
 
 
-def handed_over(stage, name):
+def handed_over(stage):
     ours.install()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = steps(engine_for(stage, name=name), range(6))
-    return result, any("have been flattened" in str(warning.message) for warning in caught)
+    with pytest.raises(ValueError, match="the parameters of Lamb have been flattened"):
+        steps(engine_for(stage, name="Lamb"), range(1))
+    return steps(engine_for(stage, name="AdamW"), range(6))
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_a_layer_wise_optimizer_is_told_that_its_layers_are_gone(stage):
-    result, warned = on_two_ranks(handed_over, stage, "AdamW")[0]
-    torch.testing.assert_close(result, alone(), rtol=0, atol=2e-6)
-    assert not warned
-    assert on_two_ranks(handed_over, stage, "Lamb")[0][1]
+def test_only_an_elementwise_optimizer_takes_flat_pieces(stage):
+    torch.testing.assert_close(on_two_ranks(handed_over, stage)[0], alone(), rtol=0, atol=2e-6)
 
 
 def installed_late():

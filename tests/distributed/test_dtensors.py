@@ -12,9 +12,7 @@ from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from fusedopt.backends import devices
 from fusedopt.plan import snapshot
-from tests.support import shim
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.cases import KERNELS, STORAGE, SUMMING, TILED, TYPICAL
 from tests.support.ranks import on_ranks, whole
@@ -86,8 +84,7 @@ class Model:
 
 def trained(name, storage, options, targets=(CPU,), steps=3):
     target = targets[distributed.get_rank() % len(targets)]
-    with mock.patch.object(devices, "current_stream", return_value=shim.STREAM):
-        model = Model(name, storage, target, **options).train(range(1, steps + 1))
+    model = Model(name, storage, target, **options).train(range(1, steps + 1))
     for param in model.params:
         for key, value in model.optimizer.state[param].items():
             assert isinstance(value, DTensor) == (isinstance(param, DTensor) and value.ndim > 0)

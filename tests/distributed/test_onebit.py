@@ -1,4 +1,3 @@
-import copy
 import math
 from unittest import mock
 
@@ -59,29 +58,30 @@ def own_seeds(*steps):
     return [100 * distributed.get_rank() + step for step in steps]
 
 
-def unused_before_the_freeze():
+def unused_until_after_the_freeze():
+    """The first ten rows never have a gradient, and the next ten get their first in step 5."""
     run = new_run(lr=0.01)
     for step, seed in enumerate(own_seeds(*range(1, 9))):
         grads = normal(SHAPES, seed)
-        grads[0][:20] *= step >= 4
+        grads[0][: 10 if step >= 4 else 20] = 0
         run.step(grads)
     return run.optimizer.master_param(run.params[0]) - normal(SHAPES, 0)[0].bfloat16()
 
 
-def test_elements_with_no_variance_stay_put():
-    for change in on_ranks(2, unused_before_the_freeze):
-        assert not change[:20].any()
-        assert change[20:].abs().min() > 0
+def test_an_element_stays_put_until_its_first_gradient_and_then_learns():
+    first, second = on_ranks(2, unused_until_after_the_freeze)
+    assert torch.equal(first, second)
+    assert not first[:10].any()
+    assert 0 < first[10:].abs().min() <= first[10:].abs().max() < 1
 
 
 def resuming():
     unbroken = new_run().train(own_seeds(1, 2, 3, 4))
-    checkpoint = saved(unbroken)
+    checkpoint, others = saved(unbroken), saved(unbroken)
     resumed = resume(new_run(), checkpoint)
     assert resumed.optimizer.state[resumed.params[0]]["server_error"].any()
     assert_same_contents(*(run.train(own_seeds(5)).optimizer for run in (resumed, unbroken)))
 
-    others = copy.deepcopy(checkpoint)
     others["optimizer"]["state"][0]["error_owner"][0] ^= 1
     with pytest.warns(UserWarning, match="not those of this rank"):
         resume(resumed, others)
@@ -142,7 +142,9 @@ def test_one_bit_an_element_travels_in_two_collectives():
     elements, scales, vote = 5 * 64 * 64, 5 * 4, 40
     piece = elements // 2 // 8 + scales
     assert warm == dict(all_reduce=[vote, 4 * elements], all_to_all_single=[], all_gather=[])
-    assert frozen == dict(all_reduce=[vote], all_to_all_single=[2 * piece], all_gather=[piece])
+    # A word for each tensor says whether an idle element has its first gradient.
+    votes = [vote, 5 * 4]
+    assert frozen == dict(all_reduce=votes, all_to_all_single=[2 * piece], all_gather=[piece])
 
 
 def learning():

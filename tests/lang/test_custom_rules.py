@@ -13,13 +13,13 @@ from tests.support.bits import assert_same_bits, assert_same_contents
 from tests.support.cases import MAIN_STORAGE
 from tests.support.environment import ROOT
 from tests.support.runs import Run, assert_moved, assert_parity, normal, resume, saved
-from tests.support.targets import GPUS, INTERPRETER, REFERENCE
+from tests.support.targets import BACKENDS, CPU, INTERPRETER, REFERENCE, SHIM
 
 SHAPES = [(3, 300), (2, 2, 5)]
 
 
-@pytest.fixture(params=[INTERPRETER, GPUS[1]], ids=lambda target: target.id)
-def triton(request, monkeypatch):
+@pytest.fixture(params=BACKENDS[1:], ids=lambda target: target.id)
+def compiled(request, monkeypatch):
     return request.param.activate(monkeypatch)
 
 
@@ -35,8 +35,8 @@ def check(target, **settings):
 
 
 @pytest.mark.parametrize("storage", MAIN_STORAGE)
-def test_lion_runs_on_triton(triton, lion, storage):
-    check(triton, storage=storage, max_grad_norm=1.0, skip_nonfinite=True, **lion)
+def test_lion_has_kernels(compiled, lion, storage):
+    check(compiled, storage=storage, max_grad_norm=1.0, skip_nonfinite=True, **lion)
 
 
 def test_lion_is_lion(lion):
@@ -61,12 +61,11 @@ def test_it_resumes_and_can_be_copied(lion):
     assert_same_contents(copied.optimizer, unbroken.optimizer)
 
 
-@pytest.mark.filterwarnings("ignore:fusedopt is using its slow reference")
-def test_the_cpu_runs_it_as_the_reference(lion):
+def test_by_default_the_cpu_runs_it_natively(lion):
     param = torch.ones(3)
     param.grad, optimizer = torch.ones(3), fusedopt.RuleOptimizer([param], **lion)
     optimizer.step()
-    assert optimizer.backends_used == {"reference"}
+    assert optimizer.backends_used == {"cpu"}
 
 
 class Everything(fusedopt.Rule):
@@ -89,8 +88,8 @@ class Everything(fusedopt.Rule):
         x.param *= 1 - o.lr / (count + top)
 
 
-def test_every_kind_of_reduction(triton):
-    check(triton, rule=Everything(), lr=0.5)
+def test_every_kind_of_reduction(compiled):
+    check(compiled, rule=Everything(), lr=0.5)
 
 
 def test_a_tensor_with_too_few_axes_is_refused():
@@ -160,7 +159,9 @@ class Power(fusedopt.Rule):
         x.result = power(o.base, o.exponent)
 
 
-@pytest.mark.parametrize("target", [REFERENCE, INTERPRETER], ids=lambda target: target.id)
+@pytest.mark.parametrize(
+    "target", [REFERENCE, CPU, SHIM, INTERPRETER], ids=lambda target: target.id
+)
 def test_power_has_thirteen_digits(target, monkeypatch):
     bases, exponents = (0, 1e-30, 0.3, 0.96, 1, 1.49, 2, 7e5, 2**53), (0, 0.004, 0.5, 2, 3.3, -0.8)
     cases = [(base, exponent) for base in bases for exponent in exponents if base or exponent >= 0]
@@ -206,9 +207,29 @@ class Overwriting(fusedopt.lang.Rule):
 
 
 @pytest.mark.parametrize(("rule", "in_slabs"), [(Recomputing(), True), (Overwriting(), False)])
-def test_small_and_thin_matrices(triton, rule, in_slabs):
+def test_small_and_thin_matrices(compiled, rule, in_slabs):
     shapes = [(130, 3, 3), (1030, 1), (1, 1030)] if in_slabs else [(2, 3, 3)]
     values, gradients = normal(shapes, 0), [normal(shapes, 1)]
-    run = assert_parity(triton, "RuleOptimizer", values, gradients, rule=rule, lr=0.1)
+    run = assert_parity(compiled, "RuleOptimizer", values, gradients, rule=rule, lr=0.1)
     assert_moved(run, values)
     assert bool(run.optimizer.step_plan.batches[0].kind.slabbing) == in_slabs
+
+
+def test_a_rule_that_refuses_some_of_its_variants_resumes():
+    @dataclass(frozen=True)
+    class Picky(fusedopt.Rule):
+        momentum: bool = False
+        nesterov: bool = False
+        state = ("total",)
+
+        def __post_init__(self):
+            if self.nesterov and not self.momentum:
+                raise ValueError("nesterov needs momentum")
+
+        def update(self, x, o):
+            x.total += x.grad
+            x.param -= o.lr * x.total
+
+    assert len(Picky().variants()) == 3
+    old, new = (Run(REFERENCE, "RuleOptimizer", normal([3], 0), rule=Picky(), lr=0.1) for _ in "ab")
+    assert_same_contents(resume(new, saved(old.train([1]))).optimizer, old.optimizer)

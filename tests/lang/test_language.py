@@ -8,8 +8,6 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.backends import table
-from fusedopt.codegen.cpp import headers
 from fusedopt.lang import (
     Rule,
     RuleError,
@@ -26,11 +24,12 @@ from fusedopt.lang import (
     where,
 )
 from fusedopt.lang.extents import ELEMENTS
+from fusedopt.lang.rule import built_in_rules
 from fusedopt.lang.tracer import trace
-from fusedopt.optim import COMPILED_RULES, compiled_programs
 from tests.support.bits import assert_same_bits
 from tests.support.environment import ROOT
 from tests.support.targets import INTERPRETER, REFERENCE
+from tools import generate
 
 
 def rule_of(update):
@@ -40,8 +39,7 @@ def rule_of(update):
 
 def test_generated_sources_are_current():
     committed = {path.name: path.read_text() for path in (ROOT / "csrc/generated").iterdir()}
-    programs = {rule: compiled_programs(rule) for rule in COMPILED_RULES}
-    assert committed == {**headers(programs), "layout.h": table.cpp_header()}, "run `make generate`"
+    assert committed == generate.files(), "run `make generate`"
 
 
 #: Bytes an fp32 element, of each rule's plainest variant for a matrix.
@@ -61,7 +59,7 @@ def test_the_bytes_that_each_rule_moves():
         return 4 * sum(s.reads.bit_count() + s.writes.bit_count() for s in stages)
 
     expected = {name: count for count, names in TRAFFIC.items() for name in names.split()}
-    assert {rule.name: moved(rule) for rule in COMPILED_RULES} == expected
+    assert {rule.name: moved(rule) for rule in built_in_rules()} == expected
 
 
 def across_a_yield(x, o):

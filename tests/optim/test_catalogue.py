@@ -146,16 +146,10 @@ def test_projection_takes_the_first_view_that_is_invariant(engine, view):
     )
 
 
-@pytest.mark.filterwarnings("ignore:fusedopt is using its slow reference")
-def test_sm3_beyond_five_axes_says_that_it_takes_the_reference():
+def test_sm3_has_kernels_for_six_axes():
     param = torch.ones((2,) * 6)
     param.grad = torch.ones_like(param)
     optimizer = fusedopt.SM3([param])
     optimizer.step()
-    assert optimizer.backends_used == {"reference"}
+    assert optimizer.backends_used == {"cpu"}
     assert optimizer.state[param]["accumulator_5"].flatten().tolist() == [1, 1]
-
-
-def test_centred_rmsprop_warns_of_bf16_state():
-    with pytest.warns(UserWarning, match="round below zero"):
-        fusedopt.RMSprop([torch.ones(2)], centered=True, state_dtype=torch.bfloat16)

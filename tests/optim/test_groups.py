@@ -62,13 +62,13 @@ def test_options_of_other_types_are_stored_plain(name, wrap, when):
         ("master_weight", "master_weights"),
     ],
 )
-def test_a_near_miss_of_an_option_warns(key, meant):
-    message = f"{key!r}, which has no effect; did you mean {meant!r}"
-    with pytest.warns(UserWarning, match=message):
+def test_a_near_miss_of_an_option_is_refused(key, meant):
+    message = f"{key!r}, which would have no effect; did you mean {meant!r}"
+    with pytest.raises(ValueError, match=message):
         typical(CPU, "AdamW", groups=lambda params: [{"params": params, key: 0.1}])
     run = typical(CPU, "AdamW").train([1])
     run.optimizer.param_groups[0][key] = 0.1
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         run.train([2])
 
 
@@ -79,11 +79,8 @@ lookahead_step weight_decay_mult layer_id group_name use_muon base_lr""".split()
 
 
 def test_other_keys_are_kept_in_silence(name):
-    keys = {
-        key: 0.5
-        for key in USUAL_KEYS
-        if key != {"AdaBound": "base_lr", "Muon": "use_muon"}.get(name)
-    }
+    meaningful = {"AdaBound": ["base_lr"], "Muon": ["use_muon", "max_momentum"]}.get(name, [])
+    keys = {key: 0.5 for key in USUAL_KEYS if key not in meaningful}
     run = typical(CPU, name, groups=lambda params: [{"params": params, **keys}]).train([1])
     assert_same_contents(run.optimizer, typical(CPU, name).train([1]).optimizer)
     group = resume(typical(CPU, name), saved(run)).optimizer.param_groups[0]

@@ -19,7 +19,7 @@ from tests.support import graphs
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, assert_moved, assert_same_outcome, normal, resume, saved
-from tests.support.targets import CPU, SHIM, Target
+from tests.support.targets import CPU, Target
 
 #: Wide and tall matrices of repeated shapes, experts, a convolution, and an empty matrix.
 SHAPES = [(16, 48), (33, 7), (16, 48), (3, 8, 32), (8, 3, 2, 2), (33, 7), (0, 4), (64, 64)]
@@ -158,11 +158,9 @@ def test_autocast_changes_nothing():
     assert_same_contents(run.optimizer, muon().train([1]).optimizer)
 
 
-def test_a_graph_replays_the_products(streamed, monkeypatch):
-    if streamed is SHIM:
-        graphs.treat_cpu_as_gpu(monkeypatch)
-    graphed, eager = (muon(streamed, capturable=True).train([1]) for _ in range(2))
-    replay = graphs.capture(streamed, graphed.optimizer.step)
+def test_a_graph_replays_the_products(gpu):
+    graphed, eager = (muon(gpu, capturable=True).train([1]) for _ in range(2))
+    replay = graphs.capture(graphed.optimizer.step)
     for _ in range(2):
         replay()
         assert_same_contents(graphed.optimizer, eager.train([1]).optimizer)
@@ -192,11 +190,10 @@ def test_refusals(group, message):
         fusedopt.Muon([{"params": [torch.ones(3, 3)], **group}])
 
 
-@pytest.mark.filterwarnings("ignore:the parameters of Muon have been flattened")
 def test_a_parameter_that_was_flattened_later_is_refused():
     run = muon(CPU, [(4, 4)])
     run.params[0].data = run.params[0].data.flatten()
-    with pytest.raises(ValueError, match="Muon takes matrices"):
+    with pytest.raises(ValueError, match="the parameters of Muon have been flattened"):
         run.train([1])
 
 

@@ -81,7 +81,7 @@ STEP_6 = torch.load(known_answers.DATA / "upstreams_step6.pt", weights_only=True
 def test_an_upstreams_checkpoint_continues_its_trajectory(case_id):
     case, params = known_answers.CASES[case_id], [p.clone() for p in STEP_6[case_id]["params"]]
     optimizer = CPU.optimizer(case["class"], params, lr=123.0)
-    optimizer.load_state_dict(STEP_6[case_id]["state_dict"])
+    optimizer.load_state_dict(copy.deepcopy(STEP_6[case_id]["state_dict"]))
     for grads in known_answers.GRADS[6:]:
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad

@@ -91,6 +91,8 @@ class Victim:
         self.options = dict(max_grad_norm=draw.choice([None, 1.0]))
         self.run = self._new_run(target).train([1] * draw.randrange(2))
         self.params, self.state = self.run.params, self.run.optimizer.state
+        #: The dtype that each parameter had in its last step.
+        self.dtypes = {param: param.dtype for param in self.state}
 
     def _new_run(self, target):
         return typical(target, self.name, SHAPES, self.storage, **self.options)
@@ -129,17 +131,22 @@ class Victim:
         self.state.clear()
 
     def clean_twin(self):
-        """It steps the same parameters, and has no history."""
+        """It steps the same parameters. Of their past it knows only their dtypes.
+
+        A master goes on after a cast of its weight, but not after any other change of that weight.
+        """
         twin = self._new_run(REFERENCE)
         # Writing the group's count would overwrite the counts that the twin's parameters are given.
         left_out = "params", twin.optimizer._group_count
         group = self.run.optimizer.param_groups[0]
         twin.optimizer.param_groups[0].update({k: v for k, v in group.items() if k not in left_out})
+        earlier_dtypes = twin.optimizer._stepper._validator._dtypes
         for param, own in zip(self.params, twin.params, strict=True):
             if param.grad is not None:
                 own.data = clean(param)
                 own.grad = torch.empty_like(own)
                 own.grad.data = clean(param.grad)
+                earlier_dtypes[id(own)] = self.dtypes.get(param, param.dtype)
                 state = self.state.get(param, {})
                 twin.optimizer.state[own] = {key: clean(value) for key, value in state.items()}
         return twin
@@ -167,6 +174,7 @@ class Victim:
             assert sound, "a step went over memory that is not there"
             twin.optimizer.step()
             assert_same_contents(stepped(self.run), stepped(twin))
+            self.dtypes |= {p: p.dtype for p in self.params if p.grad is not None}
             return True
         assert "parameter" in message or (tracer and "cannot run under" in message), message
         assert self.memory() == before, message

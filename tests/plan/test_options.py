@@ -73,7 +73,7 @@ CHANGES = {
     "scale": (attribute("grad_scale", 1e9), dict),
     "lr": (setting(lr=0.3), dict),
     "zero-lr": (setting(lr=0.0), dict),
-    "new-key": (setting(bias_correction=False), dict),
+    "new-key": (setting(max_tensor_grad_norm=1e-3), dict),
     "removed-key": (
         lambda optimizer: optimizer.param_groups[1].pop("amsgrad"),
         lambda: dict(amsgrad=True),

@@ -1,9 +1,11 @@
 """What a plan lists, when it is reused, and how its cost grows."""
 
+import contextlib
 import dataclasses
 import gc
 import re
 import sys
+import warnings
 import weakref
 
 import pytest
@@ -16,7 +18,7 @@ from fusedopt.backends import table
 from fusedopt.backends.table import Column
 from fusedopt.plan import batch, validation
 from fusedopt.step import stepper
-from tests.support.bits import assert_same_contents
+from tests.support.bits import assert_same_bits, assert_same_contents
 from tests.support.environment import ROOT
 from tests.support.runs import Run, assert_same_outcome, normal, pair, typical
 from tests.support.targets import CPU, REFERENCE
@@ -71,6 +73,78 @@ def test_new_gradients_and_new_options_keep_the_plan():
     assert run.train([2]).optimizer.step_plan is plan
 
 
+def move_everything(run, trash):
+    """As an offloader does between steps. The old memory is spoilt, and kept from being reused."""
+    for param in run.params:
+        state = run.optimizer.state[param]
+        old = [param.data, *state.values()]
+        param.data = param.data.clone()
+        state.update({key: value.clone() for key, value in state.items()})
+        trash += (tensor.fill_(3) for tensor in old)
+
+
+@pytest.mark.usefixtures("either_snapshot")
+@pytest.mark.parametrize("storage", ["bf16-master", "fp32-8bit"])
+def test_tensors_that_move_keep_the_plan(name, storage):
+    # These shapes take chunks, tiles and slabs, and the first takes 8-bit state.
+    shapes, trash = [(64, 64), (4, 3, 2, 2), (1024, 2), (1, 1024)], []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", 'state_dtype="8bit" has no effect')
+        moving, still = (run.train([1, 2]) for run in pair(CPU, name, shapes, storage))
+    plan = moving.optimizer.step_plan
+    for seed in (3, 4):
+        move_everything(moving, trash)
+        assert_same_contents(moving.train([seed]).optimizer, still.train([seed]).optimizer)
+    assert moving.optimizer.step_plan is plan
+    assert all((tensor == 3).all() for tensor in trash)
+
+
+@pytest.mark.usefixtures("either_snapshot")
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_tied_weights_in_one_buffer_keep_the_plan_when_their_state_moves():
+    first, second = params = list(torch.ones(2, 3).unbind())
+    first.grad, second.grad = torch.ones(2, 3).unbind()
+    optimizer, plans = fusedopt.SGD([*params, first], lr=0.25, momentum=0.5), []
+    for _ in range(3):
+        optimizer.step()
+        plans.append(optimizer.step_plan)
+        for state in optimizer.state.values():
+            state["momentum_buffer"] = state["momentum_buffer"].clone()
+    assert plans[1] is plans[2]
+    assert first.tolist() == second.tolist() == [1 - 0.25 * (1 + 1.5 + 1.75)] * 3
+
+
+@pytest.mark.usefixtures("either_snapshot")
+def test_a_master_in_place_of_the_parameter_itself_is_noticed():
+    param = torch.ones(4)
+    param.grad = torch.zeros(4)
+    optimizer = fusedopt.AdamW([param], weight_decay=0)
+    for master in (param, param, torch.full((4,), 1.001)):
+        optimizer.state[param]["master_param"] = master
+        optimizer.step()
+    assert_same_bits(param, master)
+
+
+@pytest.mark.usefixtures("either_snapshot")
+def test_a_return_to_an_earlier_dtype_is_a_cast_too():
+    """The plan of the step inside backward has not seen the dtype in between."""
+    results = []
+    for forgets in (False, True):
+        param = torch.nn.Parameter(normal([(999,)], 0)[0].bfloat16())
+        optimizer = fusedopt.AdamW([param], lr=0.01)
+        for dtype in (torch.bfloat16, torch.bfloat16, torch.float16, torch.bfloat16):
+            param.data = param.data.to(dtype)
+            if forgets:
+                optimizer.param_groups[0]["rounding_seed"] += 1
+            is_ordinary = dtype == torch.float16
+            with contextlib.nullcontext() if is_ordinary else optimizer.step_in_backward():
+                param.square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(optimizer.master_param(param))
+    assert_same_bits(*results)
+
+
 @pytest.mark.usefixtures("either_snapshot")
 def test_any_number_of_partial_steps_in_turn_validate_once(monkeypatch):
     """ZeRO 3 hands the optimizer one flat piece after another."""
@@ -81,7 +155,7 @@ def test_any_number_of_partial_steps_in_turn_validate_once(monkeypatch):
             param.grad = twin.grad
             swapped.optimizer.param_groups[0]["params"] = [param]
             swapped.optimizer.step()
-        monkeypatch.delattr(stepper, "validate", raising=False)
+        monkeypatch.setattr(validation.Validator, "validate", None)
     swapped.optimizer.param_groups[0]["params"] = swapped.params
     assert_same_contents(swapped.optimizer, together.optimizer)
 
@@ -205,8 +279,14 @@ def one_gradient_a_step(count):
     return first_pass
 
 
+def reading_all_state(count):
+    optimizer = fusedopt.AdamW(params := with_gradients(count))
+    optimizer.step()
+    return lambda: [optimizer.state_value(param, "exp_avg") for param in params]
+
+
 @pytest.mark.parametrize("either_snapshot", ["native"], indirect=True)
-@pytest.mark.parametrize("work", [building_groups, one_gradient_a_step])
+@pytest.mark.parametrize("work", [building_groups, one_gradient_a_step, reading_all_state])
 def test_the_work_in_python_grows_linearly(either_snapshot, work):
     work(2)()
     assert python_calls(work(400)) < 4.1 * python_calls(work(100))
@@ -255,13 +335,14 @@ def test_strides_that_interleave_are_taken_unless_they_collide():
         step((3, 4), (3, 2))
 
 
-def test_parameters_that_keep_moving_leave_no_growing_trail():
-    run, old = typical(CPU, "SGD", [(3,)]), []
-    for _ in range(200):
-        old.append(run.params[0].data)
-        run.params[0].data = old[-1].clone()
-        run.train([1])
-    assert len(run.optimizer._stepper._known._claims) < 40
+def test_parameters_that_come_and_go_leave_no_growing_trail():
+    params = with_gradients(50)
+    optimizer = fusedopt.AdamW(params[:1])
+    for param in params:
+        optimizer.state.clear()
+        optimizer.param_groups[0]["params"] = [param]
+        optimizer.step()
+    assert len(optimizer._stepper._known._entries) <= 3
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")

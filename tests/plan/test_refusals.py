@@ -116,7 +116,15 @@ class Model:
 
 
 @pytest.mark.usefixtures("either_snapshot")
-@pytest.mark.parametrize("spoil", BAD_TENSORS)
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        (name, spoil)
+        for name in TYPICAL
+        for spoil in BAD_TENSORS
+        if spoil is not sparse_gradient or name not in ("SGD", "Adagrad")
+    ],
+)
 def test_bad_tensors_in_every_optimizer(name, spoil):
     model = Model(CPU, name)
     if name == "Muon":
@@ -174,9 +182,9 @@ def test_options_that_went_bad_between_steps(backend, name):
 
 def test_a_refused_first_step_creates_no_state(name):
     params = [CPU.parameter(value) for value in normal([3, 3], 0)]
-    params[0].grad, params[1].grad = torch.ones(3), torch.ones(3).to_sparse()
+    params[0].grad, params[1].grad = torch.ones(3), Wrapper(torch.ones(3))
     optimizer = CPU.optimizer(name, params, **TYPICAL[name])
-    with pytest.raises(RuntimeError, match="parameter 1 of group 0 is sparse"):
+    with pytest.raises((RuntimeError, TypeError), match="parameter 1 of group 0"):
         optimizer.step()
     assert not optimizer.state
 

@@ -1,6 +1,7 @@
 """Checkpoints across master formats, releases and libraries."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from tests.support import known_answers
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.cases import BF16, required
+from tests.support.released_noise import hash_as_released, round_as_released
 from tests.support.runs import Run, normal, pair, resume, saved, typical
 from tests.support.targets import CPU
 
@@ -51,12 +53,15 @@ def test_the_constructor_decides_how_state_is_stored():
 
 
 @pytest.mark.filterwarnings("ignore:.* lacks 'decoupled_weight_decay'")
-def test_format_1_opens_and_goes_on_to_the_same_bits():
+def test_format_1_opens_and_goes_on_to_the_same_bits(monkeypatch):
+    hash_as_released(monkeypatch)
     cases = torch.load(known_answers.DATA / "format1.pt", weights_only=True)
     assert len(cases) == 18
     for case in cases:
         assert case["optimizer"]["param_groups"][0]["fusedopt_format"] == 1
         run = resume(Run(CPU, case["class"], case["weights"], case["storage"]), case)
+        if "stochastic" in case["storage"]:
+            round_as_released(run.optimizer)
         for grads in case["gradients"]:
             run.step(grads)
         assert_same_contents(run.optimizer, case["contents"], f"of {case['class']}")
@@ -173,7 +178,8 @@ def test_masters_that_torch_has_cast_to_bf16_do_no_harm(storage):
     theirs.load_state_dict(saved(run)["optimizer"])
     theirs.step()
     assert {value.dtype for value in theirs.state[run.params[0]].values()} == {BF16, torch.float64}
-    run.optimizer.load_state_dict(theirs.state_dict())
+    with pytest.warns(match="lacks 'master_low_bits'") if "split" in storage else nullcontext():
+        run.optimizer.load_state_dict(theirs.state_dict())
     run.optimizer.param_groups[0]["lr"] = 0.0
     weights = torch.cat([param.detach().flatten().float() for param in run.params])
     assert_same_bits(masters(run.train([2])), weights)

@@ -55,7 +55,7 @@ def places(checkpoint):
 @pytest.mark.parametrize("kind", EVERY)
 def test_each_key_removed(kind):
     whole, silent = checkpoint_of(kind), []
-    expected = continued(kind, whole)
+    expected = continued(kind, copy.deepcopy(whole))
     for index, key in [(i, key) for i, place in enumerate(places(whole)) for key in place]:
         checkpoint = copy.deepcopy(whole)
         del places(checkpoint)[index][key]
@@ -82,15 +82,19 @@ def keys_of_all():
     return found[:3]
 
 
+#: A group may have these keys of an upstream's, so a checkpoint with one is that of another run.
+HONOURED = {"Lamb": {"grad_averaging"}}
+
+
 @pytest.mark.parametrize("kind", EVERY)
 def test_each_key_added(kind):
     whole, silent = checkpoint_of(kind), []
-    expected = continued(kind, whole)
+    expected = continued(kind, copy.deepcopy(whole))
     for index, known in enumerate(keys_of_all()):
-        for key in known.keys() - places(whole)[index].keys():
+        for key in known.keys() - places(whole)[index].keys() - HONOURED.get(kind, set()):
             for value in known[key]:
                 checkpoint = copy.deepcopy(whole)
-                places(checkpoint)[index][key] = value
+                places(checkpoint)[index][key] = copy.deepcopy(value)
                 if outcome(kind, checkpoint, expected) is False:
                     silent.append((index, key, value))
     assert silent == []
@@ -160,10 +164,11 @@ def test_torchs_checkpoints_load_only_into_the_same_algorithm(ours, theirs, step
 
 
 @pytest.mark.parametrize("option", [{"max_grad_norm": 1.0}, {"maximize": True}], ids=str)
-def test_a_checkpoint_that_switches_an_option_off_warns(name, option):
+def test_a_checkpoint_cannot_switch_off_what_the_script_asks_for(name, option):
     checkpoint = saved(typical(CPU, name).train([1]))
-    with pytest.warns(UserWarning, match=f"changes {next(iter(option))} from"):
-        resume(typical(CPU, name, **option), checkpoint)
+    with pytest.warns(UserWarning, match=f"has {next(iter(option))}=.*, but the run goes on"):
+        run = resume(typical(CPU, name, **option), checkpoint)
+    assert option.items() <= run.optimizer.param_groups[0].items()
 
 
 @pytest.mark.parametrize("steps", [[], [1]], ids=["new", "stepped"])

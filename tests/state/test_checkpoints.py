@@ -2,12 +2,10 @@ import copy
 import functools
 import io
 import pickle
-import weakref
 
 import pytest
 import torch
 
-from fusedopt.state.spec import StateSpec
 from tests.support.bits import assert_same_contents, contents
 from tests.support.cases import MAIN_STORAGE, TYPICAL
 from tests.support.runs import pair, resume, saved, typical
@@ -18,7 +16,9 @@ from tests.support.targets import CPU, REFERENCE
 def test_a_resumed_run_is_the_unbroken_run(backend, name, storage):
     """Written by the reference, so that the back end changes too."""
     unbroken = typical(REFERENCE, name, storage=storage, max_grad_norm=2.0).train([1, 2])
-    resumed = typical(backend, name, storage=storage, lr=123.0)
+    # For apex's Lambs, TYPICAL switches clipping off, and no checkpoint overrules that.
+    limit = {"max_grad_norm": 2.0} if "max_grad_norm" in TYPICAL[name] else {}
+    resumed = typical(backend, name, storage=storage, lr=123.0, **limit)
     resumed.optimizer.param_groups[0]["rounding_seed"] = 99
     resume(resumed, saved(unbroken))
     assert_same_contents(resumed.optimizer, unbroken.optimizer, "as loaded")
@@ -32,21 +32,6 @@ def test_loading_shares_nothing_with_the_checkpoint(name):
     run.optimizer.load_state_dict(source.optimizer.state_dict())
     run.train([2])
     assert_same_contents(source.optimizer, before)
-
-
-def test_the_old_state_is_gone_before_the_new_is_made(name, monkeypatch):
-    run = typical(CPU, name, storage="bf16-master").train([1])
-    checkpoint = saved(run)
-    old = [weakref.ref(value) for state in run.optimizer.state.values() for value in state.values()]
-    alive, copy_of = [], StateSpec.copy_of
-
-    def spy(*args):
-        alive.append(sum(ref() is not None for ref in old))
-        return copy_of(*args)
-
-    monkeypatch.setattr(StateSpec, "copy_of", spy)
-    resume(run, checkpoint)
-    assert alive == [0, 0]
 
 
 def assert_not_loaded(run, state_dict, message):

@@ -33,7 +33,7 @@ def test_complex_numbers_are_real_pairs(backend, name):
     optimizer = backend.optimizer(name, [param], **typical_options(name, max_grad_norm=1.0))
     if name in (*TILED, "Muon"):
         param.grad = torch.ones_like(param)
-        with pytest.raises(TypeError, match="parameter 0 of group 0 is complex"):
+        with pytest.raises(RuntimeError, match="parameter 0 of group 0 is complex"):
             optimizer.step()
         return
     for seed in (1, 2):

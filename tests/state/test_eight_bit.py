@@ -99,13 +99,21 @@ def test_a_divisor_stays_as_it_is_when_stored_again(contents):
 
 
 @pytest.mark.parametrize("contents", Contents)
-@pytest.mark.parametrize("poison", [math.nan, math.inf, 3.4e38, -1.0])
-def test_a_value_that_no_code_holds_makes_its_block_nan(contents, poison):
+@pytest.mark.parametrize("poison", [3.4e38, -1.0])
+def test_a_finite_value_that_no_code_holds_makes_its_block_nan(contents, poison):
     values = torch.ones(3 * BLOCK)
     values[BLOCK + 3] = poison
     is_held = poison == -1 and contents is SIGNED
     expected = [False, not is_held, False]
     assert rounded(values, contents).isnan().view(3, BLOCK).T.tolist() == [expected] * BLOCK
+
+
+@pytest.mark.parametrize("contents", Contents)
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
+def test_a_value_that_is_not_finite_is_stored_as_zero_would_be(contents, poison):
+    values = torch.ones(3 * BLOCK)
+    poisoned, zeroed = (values.index_fill(0, torch.tensor(BLOCK + 3), x) for x in (poison, 0))
+    assert_same_bits(rounded(poisoned, contents), rounded(zeroed, contents))
 
 
 @pytest.mark.parametrize("optimizer", accuracy.OPTIONS)

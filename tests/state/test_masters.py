@@ -1,8 +1,11 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 
+from benchmarks.footprint import tensor_peak
+from fusedopt.state import codecs
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.cases import required
 from tests.support.runs import Run, normal, typical
@@ -144,3 +147,32 @@ def test_a_refused_step_after_a_cast_converts_nothing(storage, has_gaps):
         run.optimizer.step()
         results.append(run.optimizer)
     assert_same_contents(*results)
+
+
+@pytest.mark.parametrize(("before", "after"), [("split", True), (True, "split")])
+def test_a_large_master_is_read_and_converted_in_pieces(monkeypatch, before, after):
+    shapes, results = [(1, 3, 101, 303)], []
+    for piece in (2**30, 2**10):
+        monkeypatch.setattr(codecs, "_PIECE", piece)
+        run = typical(CPU, "SGD", shapes, "bf16-master").train([1])
+        optimizer, (param,) = run.optimizer, run.params
+        optimizer.master_weights = before
+        run.train([2])
+        reading = tensor_peak(partial(optimizer.master_param, param), param.device)
+        optimizer.master_weights = after
+        converting = tensor_peak(optimizer.step, param.device)
+        results.append(contents(optimizer))
+    assert_same_contents(*results)
+    # The fp32 value takes 4 bytes, and the new master, or the halves of a split one, 4 more.
+    assert reading < 4.5 * param.numel()
+    assert converting < 8.5 * param.numel()
+
+
+def test_a_parameter_is_found_after_it_has_changed_groups():
+    run = typical(CPU, "AdamW", [(3,), (4,)]).train([1])
+    first, second = run.params
+    expected = run.optimizer.state_value(second, "exp_avg")
+    run.optimizer.param_groups[0]["params"] = {"second": second}.values()
+    assert_same_bits(run.optimizer.state_value(second, "exp_avg"), expected)
+    with pytest.raises(ValueError, match="does not hold that parameter"):
+        run.optimizer.state_value(first, "exp_avg")

@@ -1,1 +1,1 @@
-"""Running a step: the optimizer protocol, clipping, skipping, streams and CUDA graphs."""
+"""Running a step: the optimizer protocol, clipping and skipping."""

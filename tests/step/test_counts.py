@@ -12,12 +12,13 @@ from fusedopt.step.deferred import DeferredCount
 from tests.support import graphs
 from tests.support.bits import assert_same_bits, assert_same_contents
 from tests.support.runs import normal, pair, resume, saved, typical
-from tests.support.targets import CPU
+from tests.support.targets import CPU, GPU_CUDA
 
 SHAPES = [(5, 7), (3,)]
 KEYS = dict.fromkeys(
     ["FusedAdam", "FusedLAMB", "FusedMixedPrecisionLamb", "FusedNovoGrad", "Adan"], "step"
 ) | {"AdamWScheduleFree": "k", "SGDScheduleFree": "k"}
+on_cpu_and_gpu = pytest.mark.parametrize("target", [CPU, GPU_CUDA], ids=lambda target: target.id)
 each_class = pytest.mark.parametrize(("kind", "key"), KEYS.items())
 OVERFLOW = [torch.full(shape, math.inf) for shape in SHAPES]
 
@@ -58,12 +59,10 @@ def test_zeroing_the_moments_and_the_count_starts_afresh(backend):
     assert_same_contents(used.train([4]).optimizer, fresh.train([4]).optimizer)
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
+@on_cpu_and_gpu
 @pytest.mark.parametrize("kind", ["FusedAdam", "FusedMixedPrecisionLamb"])
-def test_a_tensor_count_is_written_in_place(shimmed, monkeypatch, kind, on_gpu):
-    if on_gpu:
-        graphs.treat_cpu_as_gpu(monkeypatch)
-    run = typical(shimmed, kind, capturable=True).train([1, 2])
+def test_a_tensor_count_is_written_in_place(target, kind):
+    run = typical(target, kind, capturable=True).train([1, 2])
     group_of(run)["step"].fill_(40)
     assert own_counts(run.train([3])) == [41, 41]
     assert_same_bits(group_of(run)["step"], torch.tensor([41], dtype=torch.int32))
@@ -132,15 +131,10 @@ def pickled(run):
 @each_class
 @pytest.mark.filterwarnings("ignore:the checkpoint has no state for")
 @pytest.mark.parametrize("how", ["saved", "resumed", "pickled"])
-@pytest.mark.parametrize("on_gpu", [False, True])
-def test_no_break_changes_a_run_whose_schedule_reads_the_count(
-    shimmed, monkeypatch, kind, key, how, on_gpu
-):
-    if on_gpu:
-        graphs.treat_cpu_as_gpu(monkeypatch)
-
+@on_cpu_and_gpu
+def test_no_break_changes_a_run_whose_schedule_reads_the_count(target, kind, key, how):
     def new():
-        return typical(shimmed, kind, skip_nonfinite=True)
+        return typical(target, kind, skip_nonfinite=True)
 
     breaks = dict(saved=only_saving, resumed=lambda r: resume(new(), saved(r)), pickled=pickled)
     unbroken = uneven_steps(new(), key, range(1, 11))
@@ -151,23 +145,19 @@ def test_no_break_changes_a_run_whose_schedule_reads_the_count(
 
 
 @pytest.mark.parametrize("kind", ["FusedAdam", "FusedMixedPrecisionLamb"])
-def test_skipped_steps_are_left_out_without_waiting(streamed, monkeypatch, kind):
-    if streamed.device == "cpu":
-        graphs.treat_cpu_as_gpu(monkeypatch)
-    run, seen = typical(streamed, kind, skip_nonfinite=True).train([1]), []
+def test_skipped_steps_are_left_out_without_waiting(gpu, kind):
+    run, seen = typical(gpu, kind, skip_nonfinite=True).train([1]), []
     for overflows in (True, False, True):
         run.params[0].grad.fill_(math.inf if overflows else 1)
-        with graphs.no_waiting(streamed):
+        with graphs.no_waiting():
             run.optimizer.step()
         seen.append(copy.copy(c) if not torch.is_tensor(c := group_of(run)["step"]) else c.item())
     assert seen == [1, 2, 2]
 
 
-def test_the_count_follows_the_replays_of_a_graph(streamed, monkeypatch):
-    if streamed.device == "cpu":
-        graphs.treat_cpu_as_gpu(monkeypatch)
-    run = typical(streamed, "FusedAdam", capturable=True, skip_nonfinite=True).train([1])
-    checkpoint, replay = saved(run), graphs.capture(streamed, run.optimizer.step)
+def test_the_count_follows_the_replays_of_a_graph(gpu):
+    run = typical(gpu, "FusedAdam", capturable=True, skip_nonfinite=True).train([1])
+    checkpoint, replay = saved(run), graphs.capture(run.optimizer.step)
     for value in (1, math.inf, 1):
         run.params[0].grad.fill_(value)
         replay()
@@ -178,7 +168,7 @@ def test_the_count_follows_the_replays_of_a_graph(streamed, monkeypatch):
     assert [int(group_of(run)["step"]), *own_counts(run)] == [51] * 3
     group_of(run)["step"] = 9
     with pytest.raises(RuntimeError, match="every replay would write it again"):
-        graphs.capture(streamed, run.optimizer.step)
+        graphs.capture(run.optimizer.step)
     run.optimizer.step()
     replay()
     assert [int(group_of(run)["step"]), *own_counts(run)] == [11] * 3

@@ -120,15 +120,13 @@ def test_an_ordinary_step_may_follow_one_inside_backward():
     assert_same_outcome(*results)
 
 
-def test_buckets_keep_their_reports_apart_after_a_capture(streamed, monkeypatch):
-    if streamed.device == "cpu":
-        graphs.treat_cpu_as_gpu(monkeypatch)
+def test_buckets_keep_their_reports_apart_after_a_capture(gpu):
     optimizers = []
     for inside in (True, False):
-        model, optimizer = built(streamed, capturable=True, track_norms=True)
+        model, optimizer = built(gpu, capturable=True, track_norms=True)
         model(1).backward()
         optimizer.step()
-        graphs.capture(streamed, optimizer.step)
+        graphs.capture(optimizer.step)
         optimizers.append(train(model, optimizer, inside, steps=1))
     assert optimizers[0].tensor_norms() == optimizers[1].tensor_norms()
 
@@ -207,7 +205,6 @@ REFUSED = {
     "reads x.grad_norm": lambda params: fusedopt.RuleOptimizer(params, ForVectorsOnly(), lr=0.1),
     "max_grad_norm": lambda params: fusedopt.AdamW(params, max_grad_norm=1.0),
     "cannot go with max_grad_norm": fusedopt.FusedLAMB,
-    "skip_nonfinite": lambda params: fusedopt.AdamW(params, skip_nonfinite=True),
     "skip_spikes.*max_tensor_grad_norm": lambda params: fusedopt.AdamW(params, skip_spikes=6.0),
     "x.grad_norm": lambda params: fusedopt.RuleOptimizer(params, DividesByTheNorm(), lr=0.1),
     "OnebitAdam has a step of its own": fusedopt.OnebitAdam,

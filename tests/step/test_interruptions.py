@@ -23,7 +23,11 @@ SHAPES = [(2, 3)]
 def is_cleanup(frame):
     """An exception here is ignored by Python, or leaves torch itself in another mode."""
     code = frame.f_code
-    is_finaliser = code.co_flags & inspect.CO_GENERATOR or code.co_name in ("__del__", "remove")
+    is_finaliser = code.co_flags & inspect.CO_GENERATOR or code.co_name in (
+        "__del__",
+        "remove",
+        "_remove",
+    )
     return is_finaliser or code.co_filename.endswith("torch/autograd/grad_mode.py")
 
 
@@ -116,6 +120,23 @@ def load(target, name):
     return run, lambda: run.optimizer.load_state_dict(state_dict)
 
 
+def load_into_new(target, name):
+    run, checkpoint = new_run(target, name), saved(new_run(CPU, name).train([4]))["optimizer"]
+    return run, lambda: run.optimizer.load_state_dict(checkpoint)
+
+
+def in_backward(target, name):
+    """Two buckets, if the test has made them small."""
+    run = typical(target, name, SHAPES * 2).train([1])
+
+    def step():
+        run.optimizer.zero_grad()
+        with run.optimizer.step_in_backward():
+            torch.autograd.backward(run.params, normal(SHAPES * 2, 9))
+
+    return run, step
+
+
 def switch_to_eval(target, name):
     run, _ = later_step(target, name)
     return with_gradients(run.train([2])), run.optimizer.eval
@@ -131,6 +152,8 @@ def condition(run):
 def cases():
     listed = [(CPU, "Lamb", work) for work in (first_step, later_step, load)]
     listed += [(CPU, "FusedAdam", later_step), (CPU, "SGDScheduleFree", switch_to_eval)]
+    listed += [(CPU, "Muon", later_step), (CPU, "AdamW", load_into_new)]
+    listed += [(CPU, "FusedAdam", in_backward)]
     listed += [(target, "Lamb", later_step) for target in (SHIM, *GPUS)]
     slow = [
         (CPU, "Lamb", converting_step),
@@ -148,6 +171,7 @@ def cases():
 @pytest.mark.parametrize(("target", "kind", "work"), cases())
 def test_at_every_point(target, kind, work, failure, monkeypatch):
     target.activate(monkeypatch)
+    monkeypatch.setattr("fusedopt.step.in_backward.BUCKET_BYTES", 1)
     run, action = work(target, kind)
     before, checkpoint = condition(run), saved(run)
     action()
@@ -171,7 +195,7 @@ def test_at_every_point(target, kind, work, failure, monkeypatch):
             with pytest.raises(RuntimeError, match=r"damaged|eval mode"):
                 run.optimizer.step()
             outcomes.add("damaged")
-            resume(run, checkpoint)
+            resume(run, copy.deepcopy(checkpoint))
         else:
             assert found in (before, after), number
             outcomes.add("after" if found == after else "before")
@@ -180,6 +204,39 @@ def test_at_every_point(target, kind, work, failure, monkeypatch):
             assert condition(run) == after, number
     assert outcomes - {"after"}
     assert failure is not ctrl_c or outcomes == {"before", "after"}
+    if failure is no_memory and work in (load, load_into_new):
+        assert "damaged" not in outcomes
+
+
+class MemoryLimit(TorchDispatchMode):
+    """Refuses any one allocation of more than `most` bytes."""
+
+    def __init__(self, most):
+        super().__init__()
+        self._most = most
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        is_new = isinstance(result, torch.Tensor) and not (func.is_view or func._schema.is_mutable)
+        if is_new and result.nbytes > self._most:
+            raise torch.OutOfMemoryError("out of memory")
+        return result
+
+
+@pytest.mark.parametrize("ns_gram", [False, True])
+def test_muon_is_as_before_if_its_products_do_not_fit(ns_gram):
+    run = typical(CPU, "Muon", [(64, 128)], ns_gram=ns_gram).train([1])
+    before, refusals = condition(run), 0
+    for most in (2**power for power in range(10, 20)):
+        try:
+            with MemoryLimit(most):
+                run.optimizer.step()
+            break
+        except torch.OutOfMemoryError:
+            refusals += 1
+            assert condition(run) == before
+    assert refusals > 5
+    assert condition(run) != before
 
 
 def test_ctrl_c_between_tritons_launches(monkeypatch):

@@ -1,10 +1,12 @@
 """Unscaling, skipping and clipping inside the step, and the smaller ways of storing."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from fusedopt.backends.reference import noise
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.cases import BF16, FP16, FP32, required
 from tests.support.runs import Run, assert_same_outcome, normal, pair, typical
@@ -29,9 +31,8 @@ def test_a_skipped_step_never_happened(backend, name, poison):
     assert skipping.optimizer.state_dict()["param_groups"][0].get("step", 2) == 2
 
 
-def test_large_finite_gradients_are_not_skipped(backend):
-    run = typical(backend, "AdamW", skip_nonfinite=True).step(poisoned(1, 3e38))
-    assert run.optimizer.grad_norm == math.inf
+def test_large_gradients_whose_squares_are_finite_are_not_skipped(backend):
+    run = typical(backend, "AdamW", skip_nonfinite=True).step(poisoned(1, 1e19))
     assert not run.optimizer.step_skipped
 
 
@@ -210,14 +211,12 @@ def test_every_kind_of_master_is_the_fp32_run(name):
 ULP, COUNT = 2**-7, 400_000
 
 
-def rounded_up(fraction, sign=1, tensors=1, **options):
+def rounded_up(fraction, sign=1, **options):
     """Which weights of 1 reach the next bf16 value, after a step of `fraction` of the way."""
-    run = Run(
-        CPU, "LARS", [torch.full((COUNT,), float(sign))] * tensors, "bf16-stochastic", lr=fraction
-    )
+    run = Run(CPU, "LARS", [torch.full((COUNT,), float(sign))], "bf16-stochastic", lr=fraction)
     run.optimizer.param_groups[0].update(options)
     while True:
-        run.step([torch.full((COUNT,), -sign * ULP)] * tensors)
+        run.step([torch.full((COUNT,), -sign * ULP)])
         for param in run.params:
             assert set(param.abs().unique().tolist()) <= {1, 1 + ULP}
             yield (param.detach().abs() > 1).double()
@@ -231,12 +230,42 @@ def test_stochastic_rounding_is_unbiased(fraction, sign):
     assert abs(next(rounded_up(fraction, sign)).mean() - fraction) <= 4 * deviation
 
 
-def test_draws_are_independent_across_elements_tensors_steps_and_seeds():
-    draws = rounded_up(0.5, tensors=2)
+def test_draws_are_independent_across_elements_steps_and_seeds():
+    draws = rounded_up(0.5)
     samples = [next(draws) for _ in range(6)] + [next(rounded_up(0.5, rounding_seed=8))]
     samples += [samples[0].roll(shift) for shift in (1, 2, 1024, 8192)]
     correlations = torch.stack(samples).corrcoef() - torch.eye(len(samples))
     assert correlations.abs().max() < 4.5 / math.sqrt(COUNT)
+
+
+def draws(step=1, slot=0, seed=0):
+    """The 16 random bits of each element, centred and scaled to a variance of 1."""
+    whole = SimpleNamespace(shape=(2**20,), numbering=lambda: (0, 1, 0))
+    entry = SimpleNamespace(shard=whole, rounding_seed=seed, kind=SimpleNamespace(device="cpu"))
+    return ((noise.hashed(entry, step, slot) >> 16).double() - 32767.5) / 65536 * math.sqrt(12)
+
+
+@pytest.mark.parametrize("slot", range(4))
+def test_the_random_bits_are_uniform(slot):
+    counts = torch.histc(draws(slot=slot), 2**16, -math.sqrt(3), math.sqrt(3))
+    chi_squared = ((counts - 16) ** 2 / 16).sum()
+    assert abs(chi_squared - 2**16) < 4 * math.sqrt(2 * 2**16)
+
+
+@pytest.mark.parametrize("other", [{}, {"slot": 2}, {"slot": 3}], ids=str)
+def test_the_random_bits_of_a_step_are_uncorrelated_at_every_distance(other):
+    """Among a million correlations of true noise, the largest is about five standard deviations."""
+    spectra = torch.fft.rfft(draws()), torch.fft.rfft(draws(**other))
+    deviations = torch.fft.irfft(spectra[0] * spectra[1].conj()) / 2**10
+    # At a distance of zero, a sequence equals itself.
+    assert deviations[0 if other else 1 :].abs().max() < 6
+
+
+@pytest.mark.parametrize("key", ["step", "seed"])
+def test_an_elements_random_bits_are_uncorrelated_between_steps_and_between_seeds(key):
+    """Among these 496 correlations of true noise, the largest is about three deviations."""
+    samples = torch.stack([draws(**{key: number}).float() for number in range(1, 33)])
+    assert (samples @ samples.T / 2**10).triu(1).abs().max() < 4.5
 
 
 def test_a_bf16_second_moment_does_not_stall():

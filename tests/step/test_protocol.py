@@ -68,8 +68,7 @@ def test_schedulers_follow_each_groups_own_tensor_lr(name):
             schedule.step()
         return run.optimizer
 
-    with pytest.warns(UserWarning, match="cannot share one lr tensor"):
-        assert_same_contents(scheduled(torch.tensor(0.25)), scheduled(0.25))
+    assert_same_contents(scheduled(torch.tensor(0.25)), scheduled(0.25))
 
 
 def test_gradients_are_left_as_they_were(backend, name):

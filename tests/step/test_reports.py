@@ -15,15 +15,14 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import fusedopt
 from fusedopt.backends import devices
-from fusedopt.backends.interface import UnavailableError
 from fusedopt.lang import RuleError, total
-from fusedopt.state.checkpoint import WINDOW_KEY
+from fusedopt.state.checkpoint import SKIPS_KEY, WINDOW_KEY
 from tests.support import graphs
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.cases import EIGHT_BIT_STORAGE, STORAGE, TYPICAL
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, assert_same_outcome, normal, pair, resume, saved, typical
-from tests.support.targets import CPU, REFERENCE, SHIM
+from tests.support.targets import CPU, REFERENCE
 
 #: Chunks or tiles, a stack of small matrices, a thin matrix, a vector and an empty tensor.
 SHAPES = [(70, 300), (40, 3, 3), (1030, 2), (9,), (0,)]
@@ -37,21 +36,12 @@ def with_bad(value, shapes=SMALL):
     return grads
 
 
-def tracked_or_skip(target, name, *args, **options):
-    run = typical(target, name, *args, track_norms=True, **options)
-    try:
-        return run.train([1])
-    except UnavailableError as error:
-        assert target.backend in ("cuda", "shim")
-        assert "no kernels for track_norms" in str(error)  # noqa: PT017
-        pytest.skip("this rule's norms are tracked by Triton on a GPU")
-
-
 def test_tracking_changes_no_bit_and_gives_the_references_norms(backend, name):
     shapes = [(6, 40), (8, 3, 3), (9,), (0,)] if backend.slow else SHAPES
-    tracked = tracked_or_skip(backend, name, shapes, "bf16-master", skip_nonfinite=True)
-    plain = typical(backend, name, shapes, "bf16-master", skip_nonfinite=True).train([1])
-    reference = tracked_or_skip(REFERENCE, name, shapes, "bf16-master", skip_nonfinite=True)
+    tracked, plain, reference = (
+        typical(t, name, shapes, "bf16-master", skip_nonfinite=True, track_norms=tracks).train([1])
+        for t, tracks in ((backend, True), (backend, False), (REFERENCE, True))
+    )
     for grads in (normal(shapes, 2), with_bad(math.inf, shapes), normal(shapes, 3)):
         assert_same_contents(tracked.step(grads).optimizer, plain.step(grads).optimizer)
         assert_same_outcome(tracked.optimizer, reference.step(grads).optimizer)
@@ -187,7 +177,7 @@ def test_a_checkpoint_has_the_new_keys_only_where_they_are_used():
         for options in ({}, dict(max_tensor_grad_norm=1.0, skip_spikes=6.0))
     )
     (few,), (more,) = (saved(run)["optimizer"]["param_groups"] for run in (plain, using))
-    assert more.keys() - few.keys() == {"max_tensor_grad_norm", WINDOW_KEY}
+    assert more.keys() - few.keys() == {"max_tensor_grad_norm", SKIPS_KEY, WINDOW_KEY}
     old, new = saved(plain), saved(using)
     assert resume(using, old).optimizer.param_groups[0]["max_tensor_grad_norm"] == 1
     assert saved(using)["optimizer"]["param_groups"][0][WINDOW_KEY] == []
@@ -209,17 +199,19 @@ NORMS[170:] = [norm + 2 for norm in NORMS[170:]]
 
 
 def test_spikes_are_those_of_the_definition(backend):
-    window, expected = [], []
-    for norm in NORMS:
+    window, expected, start = [], [], 145 * backend.slow
+    for index, norm in enumerate(NORMS):
+        if index == start:
+            first_window = window[-128:]
         is_finite, recent = norm < 1e19, window[-128:]
-        is_judged = is_finite and len(recent) >= 64
-        is_spike = is_judged and norm > statistics.mean(recent) + 4 * statistics.stdev(recent)
-        expected.append(is_spike or not is_finite)
-        window += [norm] * is_finite
+        deviation = statistics.stdev(recent) if len(recent) > 1 else 0
+        bound = statistics.mean(recent) + 4 * deviation if recent else math.inf
+        expected.append(not is_finite or (len(recent) >= 64 and norm > bound))
+        window += [min(norm, max(bound, 2 * recent[-1])) if recent else norm] * is_finite
     assert [i for i, skip in enumerate(expected) if skip][:5] == [70, 75, 80, 150, 170]
     assert not expected[-1]
-    run, start = one_weight(backend, skip_spikes=4.0), 145 * backend.slow
-    run.optimizer._step_history.set_window([norm for norm in NORMS[:start] if norm < 1e19])
+    run = one_weight(backend, skip_spikes=4.0)
+    run.optimizer._step_history.restore(0, first_window)
     assert skips(run, NORMS[start:]) == expected[start:]
     assert run.optimizer.skipped_steps == sum(expected[start:])
     assert run.optimizer.state_dict()["param_groups"][0][WINDOW_KEY] == window[-128:]
@@ -323,15 +315,13 @@ def test_the_warning_does_not_wait_for_a_transfer(monkeypatch):
     assert len(warnings_of(run, with_bad(math.inf), 40)) == 1
 
 
-def test_graphs_keep_the_reports_and_no_step_waits(streamed, monkeypatch):
-    if streamed is SHIM:
-        graphs.treat_cpu_as_gpu(monkeypatch)
+def test_graphs_keep_the_reports_and_no_step_waits(gpu):
     options = dict(track_norms=True, skip_spikes=2.0, max_tensor_grad_norm=2.0)
-    graphed, eager = (r.train([1]) for r in pair(streamed, "AdamW", capturable=True, **options))
-    with graphs.no_waiting(streamed):
+    graphed, eager = (r.train([1]) for r in pair(gpu, "AdamW", capturable=True, **options))
+    with graphs.no_waiting():
         for _ in range(70):
             graphed.optimizer.step(), eager.optimizer.step()
-    replay = graphs.capture(streamed, graphed.optimizer.step)
+    replay = graphs.capture(graphed.optimizer.step)
     for step, factor in enumerate((0.5, 9, 0.25, math.inf, 0.75)):
         grads = [factor * grad for grad in normal(SMALL, 1)]
         for param, grad in zip(graphed.params, grads, strict=True):

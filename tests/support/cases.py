@@ -167,6 +167,8 @@ OPTIONS = [
     ("compat.deepspeed.DeepSpeedCPUAdam", dict(weight_decay=0.1, amsgrad=True)),
 ]
 
+_TO_NEAREST = dict(master_weights=False, stochastic_rounding=False)
+
 #: The parameter's dtype, the gradient's, and the keywords that choose how all is stored.
 STORAGE = {
     "fp32": (FP32, FP32, {}),
@@ -176,7 +178,7 @@ STORAGE = {
     "bf16-master-fp32grad": (BF16, FP32, dict(master_weights=True)),
     "bf16-split": (BF16, BF16, dict(master_weights="split")),
     "bf16-split-bf16state": (BF16, FP16, dict(master_weights="split", state_dtype=BF16)),
-    "bf16-plain": (BF16, BF16, dict(master_weights=False)),
+    "bf16-plain": (BF16, BF16, _TO_NEAREST),
     "bf16-stochastic": (
         BF16,
         BF16,
@@ -184,7 +186,8 @@ STORAGE = {
     ),
     "fp16-master": (FP16, FP16, dict(master_weights=True)),
     "fp16-split-fp32grad": (FP16, FP32, dict(master_weights="split")),
-    "fp16-plain-bf16grad": (FP16, BF16, dict(master_weights=False)),
+    "fp16-plain-bf16grad": (FP16, BF16, _TO_NEAREST),
+    "fp16-stochastic": (FP16, FP16, dict(master_weights=False)),
 }
 
 _STOCHASTIC_WEIGHTS = dict(master_weights=False, stochastic_rounding=True, rounding_seed=7)
@@ -195,6 +198,7 @@ EIGHT_BIT_STORAGE = {
     "bf16-master-8bit": (BF16, BF16, dict(state_dtype="8bit", master_weights=True)),
     "bf16-stochastic-8bit": (BF16, BF16, dict(state_dtype="8bit", **_STOCHASTIC_WEIGHTS)),
     "bf16-split-8bit": (BF16, FP32, dict(state_dtype="8bit", master_weights="split")),
+    "fp16-stochastic-8bit": (FP16, FP16, dict(state_dtype="8bit", master_weights=False)),
     "fp16-master-8bit": (FP16, FP16, dict(state_dtype="8bit", master_weights=True)),
 }
 

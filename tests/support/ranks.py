@@ -13,6 +13,8 @@ import torch
 from torch import distributed
 
 from tests.support.bits import parameters_of
+from tests.support.gpusim import runtime
+from tests.support.targets import Target
 
 _PATIENCE = 240
 _worlds = {}
@@ -40,6 +42,7 @@ def _serve(world, rank, size, store, pipe):
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", module="fusedopt")
                 answer = True, function(*args)
+            runtime.raise_failures()
         except BaseException:
             answer = False, traceback.format_exc()
         # Plain pickle: multiprocessing's own would share the tensors' memory.
@@ -65,7 +68,12 @@ class _World:
 
 
 def on_ranks(size, function, *args, world="shared"):
-    """What `function(*args)` returns on each rank. Another `world` has processes of its own."""
+    """What `function(*args)` returns on each rank. Another `world` has processes of its own.
+
+    If an argument is a GPU's target, the world is `NCCL`.
+    """
+    if any(isinstance(argument, Target) and argument.on_gpu for argument in args):
+        world = NCCL
     key = size, world
     if key not in _worlds:
         _worlds[key] = _World(size, world)

@@ -1,97 +1,95 @@
-"""Builds csrc/cuda with g++ against tests/support/cuda_shim, and loads it as the CUDA back end."""
+"""Compiles CUDA libraries with g++ against tests/support/cuda_shim, and runs them on the CPU."""
 
 import ctypes
 import functools
 import hashlib
-import importlib.util
-import shutil
-import subprocess
-import sysconfig
-from concurrent.futures import ThreadPoolExecutor
+import os
+import re
+import tempfile
+from pathlib import Path
 
-import pybind11
-from filelock import FileLock
-
-from fusedopt.backends.native import CudaBackend
-from tests.support.environment import ROOT, require
+from fusedopt.backends.native import library, nvrtc
+from fusedopt.backends.native.cuda import CudaBackend
+from fusedopt.backends.native.finder import Compiler
+from tests.support import compiling
+from tests.support.environment import ROOT
 
 SHIM = ROOT / "tests/support/cuda_shim"
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+_OWN_HEADERS = [SHIM / "device.h", SHIM / "cuda/half.cuh"]
 
-#: What torch would call the current stream.
-STREAM = 0x5712EA
+#: All is sanitized if this process is: see test_sanitizers.py.
+_SANITIZERS = []
+if hasattr(ctypes.CDLL(None), "__asan_init"):
+    _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    # The compiler would run far more slowly under the sanitizer.
+    os.environ.pop("LD_PRELOAD", None)
+
+_FLAGS = [*compiling.FLAGS, "-shared", "-O1", "-Itests/support/cuda_shim", *_SANITIZERS]
+_FLAGS += ["-ffp-contract=off", "-fno-strict-aliasing"]
 
 
 class Controls(ctypes.Structure):
+    """`Controls` of cuda_shim/driver.cpp."""
+
     _fields_ = [
         (name, ctypes.c_int64)
         for name in (
-            "reversed",
-            "capturing",
-            "error",
-            "driver_lag",
-            "current_device",
-            "launches",
-            "captured",
-            "device_changes",
-            "device",
-            "stream",
+            *("reversed", "error", "load_error", "driver_lag", "current_device"),
+            *("launches", "context_changes"),
         )
     ]
 
 
-def build(sanitized=False):
-    require(shutil.which("g++"), "the CUDA shim needs g++")
-    sources = [*SHIM.iterdir(), *(ROOT / "csrc").glob("*/*"), ROOT / "tests/support/shim.py"]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
-    directory = ROOT / "build" / "shim" / f"{digest[:16]}{'-sanitized' * sanitized}"
-    directory.mkdir(parents=True, exist_ok=True)
-    module = directory / f"_cuda{sysconfig.get_config_var('EXT_SUFFIX')}"
-    with FileLock(directory / "lock"):
-        if not module.exists():
-            _compile(module, SANITIZERS if sanitized else [])
-    return module
+class Kernel(ctypes.Structure):
+    """`Kernel` of cuda_shim/device.h."""
 
-
-def _compile(module, sanitizers):
-    common = ["g++", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-Werror"]
-    common += [f"-I{SHIM}", f"-I{ROOT / 'csrc'}"]
-    # nvcc defines this macro and includes this header by itself.
-    as_nvcc = ["-x", "c++", "-D__CUDACC__", "-include", "cuda_runtime.h", "-Wno-unknown-pragmas"]
-    exact = ["-ffp-contract=off", "-fno-strict-aliasing"]
-    python = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
-    units = {
-        ROOT / "csrc/cuda/launcher.cu": ["-O1", *as_nvcc, *exact, *sanitizers],
-        ROOT / "csrc/cuda/module.cpp": python,
-        SHIM / "threads.cpp": ["-O1", *sanitizers],
-        SHIM / "runtime.cpp": ["-O1", *sanitizers],
-    }
-
-    def compile_unit(source):
-        output = module.with_name(f"{source.stem}.o")
-        subprocess.run([*common, *units[source], "-c", source, "-o", output], check=True)
-        return output
-
-    with ThreadPoolExecutor(2) as pool:
-        objects = list(pool.map(compile_unit, units))
-    subprocess.run(["g++", "-shared", *sanitizers, *objects, "-o", module], check=True)
-
-
-class Shim:
-    def __init__(self, path):
-        spec = importlib.util.spec_from_file_location("_cuda", path)
-        self.module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(self.module)
-        library = ctypes.CDLL(str(path))
-        self.controls = Controls.in_dll(library, "shim_controls")
-        self.replay = lambda index: library.shim_replay(ctypes.c_int64(index))
+    _fields_ = [
+        ("thread", ctypes.c_void_p),
+        ("parameters", ctypes.c_int),
+        ("parameter_bytes", ctypes.c_int * 2),
+    ]
 
 
 @functools.cache
-def load():
-    """Sanitized if this process is: see test_sanitizers.py."""
-    return Shim(build(sanitized=hasattr(ctypes.CDLL(None), "__asan_init")))
+def threads():
+    """What runs a kernel's threads. It is loaded so that every library finds its symbols."""
+    path = compiling.gxx("threads.so", *_FLAGS, SHIM / "threads.cpp", headers=_OWN_HEADERS)
+    return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+
+
+@functools.cache
+def driver():
+    threads()
+    return str(compiling.gxx("driver.so", *_FLAGS, SHIM / "driver.cpp", headers=_OWN_HEADERS))
+
+
+def controls():
+    return Controls.in_dll(ctypes.CDLL(driver()), "shim_controls")
+
+
+def compiled(source):
+    """The path of g++'s build of a CUDA library."""
+    defining = library.headers()["cuda/common.cuh"] if "common.cuh" in source else source
+    exports = [f"SHIM_EXPORT({name})" for name in re.findall(r"\bfusedopt_\w+", defining)]
+    as_nvcc = ["-D__CUDACC__", "-include", "device.h", "-Wno-unknown-pragmas", "-Icsrc"]
+    used = [ROOT / "csrc" / name for name in library.headers() if not name.startswith("cpu")]
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "library.cpp")).write_text("\n".join([source, *exports]))
+        arguments = [*_FLAGS, "-fvisibility=hidden", *as_nvcc, path]
+        return compiling.gxx("kernels.so", *arguments, headers=[*_OWN_HEADERS, *used])
+
+
+class ShimCompiler(Compiler):
+    def __init__(self, architecture):
+        own = hashlib.sha256(b"".join(path.read_bytes() for path in _OWN_HEADERS)).hexdigest()
+        self.target = self.shipped_target = library.Target("cuda", "shim", (own, *_FLAGS))
+
+    def describe(self):
+        return "g++"
+
+    def compile(self, source):
+        return nvrtc.archive(code=bytes(compiled(source).resolve()))
 
 
 def backend(device):
-    return CudaBackend(load().module, device)
+    return CudaBackend(device, ShimCompiler, driver())

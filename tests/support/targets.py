@@ -1,5 +1,6 @@
 """Every way of running a step that must equal the reference."""
 
+import functools
 import importlib.util
 import os
 import pkgutil
@@ -8,16 +9,50 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from fusedopt.backends import devices, selection
-from fusedopt.backends.native import CpuBackend, import_native
+from fusedopt.backends import selection
+from fusedopt.backends.native.cpu import CpuBackend
+from fusedopt.backends.native.cuda import CudaBackend
+from fusedopt.backends.native.module import import_native
+from fusedopt.backends.native.nvrtc import Nvrtc
 from tests.support import shim
 from tests.support.environment import require
+from tests.support.gpusim import kernels
+from tests.support.nvcc import Nvcc
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")
 
-selection.LOADERS["shim"] = shim.backend
-for _isa in INSTRUCTION_SETS:
-    selection.LOADERS[_isa] = lambda device, isa=_isa: CpuBackend(import_native("_cpu"), isa)
+
+class OnlyNvrtc(Nvrtc):
+    """Its back end finds none of the libraries that nvcc has shipped."""
+
+    def __init__(self, architecture):
+        super().__init__(architecture)
+        self.shipped_target = self.target
+
+
+def _pinned(load, is_specialised, device):
+    """A back end that takes one sort of library, whatever the step's size and the cache hold."""
+    backend = load(device)
+
+    def best_of(libraries, is_large):
+        if is_specialised:
+            return backend._obtain([libraries.specialised], libraries.specialised)
+        return backend._obtain([libraries.full, libraries.general], libraries.general)
+
+    backend._best_of = best_of
+    return backend
+
+
+_LOADERS = {
+    **{isa: lambda device, isa=isa: CpuBackend(isa) for isa in INSTRUCTION_SETS},
+    "shim": shim.backend,
+    "nvcc": lambda device: kernels.interpreted(CudaBackend(device, Nvcc)),
+    "nvrtc": lambda device: kernels.interpreted(CudaBackend(device, OnlyNvrtc)),
+}
+for _name, _load in _LOADERS.items():
+    selection.LOADERS[_name] = functools.partial(_pinned, _load, False)
+    selection.LOADERS[f"{_name}-specialised"] = functools.partial(_pinned, _load, True)
+selection.LOADERS["cuda-specialised"] = functools.partial(_pinned, selection.LOADERS["cuda"], True)
 
 
 def optimizer_class(name):
@@ -35,6 +70,13 @@ class Target:
         """The interpreter takes milliseconds for each thousand elements."""
         return self.id == "triton-interpreter"
 
+    @property
+    def on_gpu(self):
+        return self.device.startswith("cuda")
+
+    def specialised(self):
+        return Target(f"{self.id}-specialised", f"{self.backend}-specialised", self.device)
+
     def optimizer(self, name, params, **kwargs):
         return optimizer_class(name)(params, backend=self.backend, **kwargs)
 
@@ -42,9 +84,7 @@ class Target:
         return torch.nn.Parameter(values.to(self.device, copy=True))
 
     def activate(self, monkeypatch):
-        """Skip if this machine cannot run it."""
-        if self.device == "cuda" and not torch.cuda.is_available():
-            pytest.skip("torch sees no GPU")
+        """Skip if this machine cannot run it. conftest.py has looked for a GPU already."""
         if self.backend == "cuda" and torch.version.hip:
             pytest.skip("the CUDA kernels need an NVIDIA GPU")
         if self.backend == "triton":
@@ -53,14 +93,10 @@ class Target:
                 pytest.skip("one process runs Triton either interpreted or compiled")
             if self.slow:
                 _patch_triton_once_a_launch(monkeypatch)
-        if self.backend == "shim":
-            shim.load().controls.reversed = self.id == "shim-reversed"
-            real = devices.current_stream
-            monkeypatch.setattr(
-                devices, "current_stream", lambda d: shim.STREAM if d.type == "cpu" else real(d)
-            )
-        if self.backend in INSTRUCTION_SETS and self.backend not in _instruction_sets_here():
-            pytest.skip(f"this CPU lacks {self.backend}")
+        if (engine := self.backend.removesuffix("-specialised")) == "shim":
+            shim.controls().reversed = "reversed" in self.id
+        if engine in INSTRUCTION_SETS and engine not in import_native().instruction_sets():
+            pytest.skip(f"this CPU lacks {engine}")
         return self
 
 
@@ -87,15 +123,13 @@ def _patch_triton_once_a_launch(monkeypatch):
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_anew)
 
 
-def _instruction_sets_here():
-    return dict(import_native("_cpu").engines())
-
-
 REFERENCE = Target("reference", "reference")
 CPU = Target("cpu", "cpu")
 SHIM = Target("shim", "shim")
 INTERPRETER = Target("triton-interpreter", "triton")
-GPUS = [Target("gpu-cuda", "cuda", "cuda"), Target("gpu-triton", "triton", "cuda")]
+GPU_CUDA, GPU_TRITON = GPUS = [Target(f"gpu-{name}", name, "cuda") for name in ("cuda", "triton")]
+#: On the simulated GPU, the CUDA back end runs the shim's kernels. These run a compiler's PTX.
+GPU_NVCC, GPU_NVRTC = (Target(f"gpu-{name}", name, "cuda") for name in ("nvcc", "nvrtc"))
 
 #: The columns of the parity table.
 ENGINES = [

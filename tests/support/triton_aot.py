@@ -4,6 +4,7 @@ Run as a program, since the tests' own process has Triton in its interpreter:
 python -m tests.support.triton_aot TARGET DIRECTORY [--contract]
 """
 
+import struct
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from fusedopt.backends import selection
 from fusedopt.backends.table import LANES
 from fusedopt.backends.triton.launcher import TritonBackend
 from tests.support.cases import KERNELS, MAIN_STORAGE, TILED, TYPICAL
+from tests.support.ptx.parser import parse
 from tests.support.runs import Run, normal
 from tests.support.targets import Target
 
@@ -35,7 +37,7 @@ class AbsentDriver:
 
 
 def intercept_launches(target_name, instead, **overrides):
-    """From now on a launch calls `instead(compiled, grid, arguments)`, and loads no module."""
+    """Returns a target whose launches only call `instead(compiled, grid, arguments)`."""
     target, run = TARGETS[target_name], triton.JITFunction.run
     triton.runtime.driver.set_active(AbsentDriver(target))
     torch.version.hip = "6.0" if target.backend == "hip" else None
@@ -50,19 +52,45 @@ def intercept_launches(target_name, instead, **overrides):
 
     triton.JITFunction.run = lambda *args, **kwargs: run(*args, **kwargs | overrides)
     CompiledKernel.__getitem__ = launcher
+    selection.LOADERS["intercepted"] = lambda device: TritonBackend()
+    return Target("intercepted", "intercepted")
+
+
+def interpreted_target(machine, architecture, cubins=None):
+    """A target whose kernels are Triton's PTX, run by `machine` on CPU tensors.
+
+    It takes over every launch in this process. `cubins` gets each kernel's machine code, by id.
+    """
+    parsed = {}
+
+    def interpret(compiled, grid, arguments):
+        if compiled.hash not in parsed:
+            (parsed[compiled.hash],) = parse(compiled.asm["ptx"]).values()
+        kernel = parsed[compiled.hash]()
+        if cubins is not None:
+            cubins[id(kernel)] = compiled.asm["cubin"]
+        kinds = compiled.src.signature.values()
+        numbers = [n for n, kind in zip(arguments, kinds, strict=True) if kind != "constexpr"]
+        # Triton adds pointers to scratch memory, which these kernels do not use.
+        numbers += [0] * (len(kernel.parameters) - len(numbers))
+        threads = 32 * compiled.metadata.num_warps
+        machine.launch(kernel, grid, threads, [struct.pack("q", number) for number in numbers])
+
+    return intercept_launches(architecture, interpret)
 
 
 def main(target_name, directory, contract=False):
     def save(compiled, grid, arguments):
         stem = f"{compiled.name}-{label if 'sweep' in compiled.name else ''}-{compiled.hash[:8]}"
-        for suffix in compiled.asm.keys() & {"ptx", "cubin", "amdgcn"}:
+        for suffix in compiled.asm.keys() & {"llir", "ptx", "cubin", "amdgcn"}:
             code = compiled.asm[suffix]
             Path(directory, f"{stem}.{suffix}").write_bytes(
                 code if suffix == "cubin" else code.encode()
             )
 
-    intercept_launches(target_name, save, **({"enable_fp_fusion": True} if contract else {}))
-    selection.LOADERS["triton"] = lambda device: TritonBackend()
+    target = intercept_launches(
+        target_name, save, **({"enable_fp_fusion": True} if contract else {})
+    )
     cases = [(name, "bf16-master", TYPICAL[name]) for name in ("Adam", "Lamb", "Adan", "LARS")]
     cases += [
         ("LARS", "fp32", dict(skip_nonfinite=True)),
@@ -81,7 +109,7 @@ def main(target_name, directory, contract=False):
         if name in TILED:
             shapes += [(2, 3, 3), (LANES, 1), (1, LANES)] if target_name == "sm_90" else [(2, 3, 3)]
         shapes = [(64, 64)] if "8bit" in storage else shapes
-        run = Run(Target("aot", "triton"), name, normal(shapes, 0), storage, **options)
+        run = Run(target, name, normal(shapes, 0), storage, **options)
         run.optimizer.found_inf = torch.zeros(()) if name == "Adan" else None
         run.train([1])
 

@@ -27,7 +27,7 @@ class ReferenceBackend(Backend):
     name = "reference"
     uses_tables = False
 
-    def check(self, program: Program, storage: Storage) -> None:
+    def prepare(self, program: Program, storage: Storage, numel: int) -> None:
         """The reference runs everything."""
 
     def bind(self, device: torch.device, kernels: Sequence[ops.Kernel]) -> Callable[[Step], None]:

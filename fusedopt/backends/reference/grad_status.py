@@ -46,13 +46,15 @@ def write_grad_status(kernel: ops.GradStatus, step: Step) -> None:
 
 
 def _note_norm(history: Tensor, norm: float, limit: float) -> bool:
-    """Return whether `norm` is a spike compared with the window, and add it to the window."""
-    norms = recent_norms(history)
-    history[History.WINDOW + int(history[History.NORMS_SEEN]) % SPIKE_WINDOW] = norm
+    """Add `norm` to the window, and return whether it is a spike, as grad_status.h explains."""
+    norms, bound, most = recent_norms(history), 0.0, 0.0
+    if norms:
+        # This avoids `sum`, which since Python 3.12 compensates for rounding errors.
+        mean = functools.reduce(operator.add, norms) / len(norms)
+        squares = functools.reduce(operator.add, ((each - mean) * (each - mean) for each in norms))
+        bound = mean + limit * math.sqrt(squares / max(len(norms) - 1, 1))
+        most = max(bound, 2 * norms[-1])
+    place = History.WINDOW + int(history[History.NORMS_SEEN]) % SPIKE_WINDOW
+    history[place] = most if 0 < most < norm else norm
     history[History.NORMS_SEEN] += 1
-    if len(norms) < LEAST_NORMS:
-        return False
-    # This avoids `sum`, which since Python 3.12 compensates for rounding errors. Kernels do not.
-    mean = functools.reduce(operator.add, norms) / len(norms)
-    squares = functools.reduce(operator.add, ((each - mean) * (each - mean) for each in norms))
-    return norm > mean + limit * math.sqrt(squares / (len(norms) - 1))
+    return len(norms) >= LEAST_NORMS and norm > bound

@@ -114,7 +114,8 @@ class EagerMachine:
                 self._slots[key].view(-1).copy_(stored)
             return
         if codec.stochastic:
-            value = codecs.round_to_bf16(value, (self._noise(name) >> 16).view(value.shape))
+            bits = (self._noise(name) >> 16).view(value.shape)
+            value = codecs.round_at_random(value, bits, codec.dtype)
         self._slots[name].copy_(value)
 
     def _noise(self, name: str) -> Tensor:

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+import math
 
 import torch
 from torch import Tensor
@@ -14,49 +14,52 @@ from fusedopt.backends.interface import Entry
 from fusedopt.lang.extents import BLOCK
 from fusedopt.state.blocks import BLOCK_STRIDE, STEP_STRIDE, UPWARD_SHIFT
 
-_Words = TypeVar("_Words", int, Tensor)
 _WORD = 0xFFFF_FFFF
 
 
 def hashed(entry: Entry, step: int, slot: int) -> Tensor:
     """The random bits for any slot of a parameter that has no 8-bit state."""
-    return _mix(_mix(_indices(entry)) ^ _slot_key(entry, step, slot))
+    x = _times(_indices(entry), 0x9E3779B9) + _mix(_seed_key(entry) + step) & _WORD
+    x = _times(x ^ (x >> 15), 0x85EBCA6B)
+    return _times(x ^ (x >> 13), _mix(slot + 1) | 1)
 
 
 def for_elements(entry: Entry, step: int, slot: int) -> Tensor:
     """The random bits for `SIGNED` codes, and for the weight of a parameter with 8-bit state."""
     key = _slot_key(entry, step, slot)
-    # As a signed number, the factor cannot make the product overflow 64 bits.
-    factor = (_mix(key) ^ 2**31) - 2**31
-    return (_indices(entry) * factor + key) & _WORD
+    return (_times(_indices(entry), _mix(key)) + key) & _WORD
 
 
 def for_blocks(entry: Entry, step: int, slot: int) -> Tensor:
     """The random bits for `SQUARES` and `MAGNITUDES` codes. A block's elements share theirs."""
-    phase = (_mix(_parameter_key(entry) + slot) + step * STEP_STRIDE) & _WORD
+    phase = (_mix(_seed_key(entry) + slot) + step * STEP_STRIDE) & _WORD
     even = (_indices(entry) // BLOCK * BLOCK_STRIDE + phase) & _WORD
     return even + (torch.minimum(even, _WORD - even) >> UPWARD_SHIFT)
 
 
-def _parameter_key(entry: Entry) -> int:
-    return _mix(_mix(entry.rounding_seed + 1) + entry.position)
+def _seed_key(entry: Entry) -> int:
+    return _mix(_mix(entry.rounding_seed + 1))
 
 
 def _slot_key(entry: Entry, step: int, slot: int) -> int:
-    return _mix(_mix(_parameter_key(entry) + step) + slot)
+    return _mix(_mix(_seed_key(entry) + step) + slot)
 
 
-def _mix(x: _Words) -> _Words:
-    """MurmurHash3's 32-bit finaliser, in int64. The factors are reduced to avoid overflow."""
-    x = x & _WORD
-    x = (x ^ x >> 16) * (0x85EB_CA6B - 2**32) & _WORD
-    x = (x ^ x >> 13) * (0xC2B2_AE35 - 2**32) & _WORD
-    return x ^ x >> 16
+def _mix(x: int) -> int:
+    """The finaliser of MurmurHash3."""
+    x &= _WORD
+    x = (x ^ (x >> 16)) * 0x85EBCA6B & _WORD
+    x = (x ^ (x >> 13)) * 0xC2B2AE35 & _WORD
+    return x ^ (x >> 16)
+
+
+def _times(words: Tensor, factor: int) -> Tensor:
+    # As a signed number, the factor cannot make the product overflow 64 bits.
+    return words * ((factor ^ 2**31) - 2**31) & _WORD
 
 
 def _indices(entry: Entry) -> Tensor:
     """Each local element's index in the whole tensor, modulo 2^32."""
-    index = torch.zeros((), dtype=torch.int64, device=entry.kind.device)
-    for size, whole, start in zip(*entry.shard, strict=True):
-        index = index[..., None] * whole + torch.arange(start, start + size, device=index.device)
-    return index.flatten() & _WORD
+    first, run, gap = entry.shard.numbering()
+    own = torch.arange(math.prod(entry.shard.shape), device=entry.kind.device)
+    return (first + own + own // run * gap) & _WORD

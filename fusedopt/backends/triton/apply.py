@@ -7,13 +7,15 @@ from fusedopt.backends.table import SKIP_BYTE, Column
 from fusedopt.backends.triton.codes import BLOCK, SIGNED, decode_codes, dither, encode_codes
 from fusedopt.backends.triton.storage import (
     BF16_STOCHASTIC,
+    FP16_STOCHASTIC,
     FP32,
     decode,
     encode,
+    hashed,
     join,
     master_unless_stale,
     mix,
-    round_to_bf16,
+    round_at_random,
     split,
 )
 from fusedopt.state.slots import Master
@@ -91,9 +93,9 @@ def open_tensor(
         k = k + (tl.load(coefficients + i),)
 
     low, high = tl.load(row + NUMBERING), tl.load(row + NUMBERING + 1)
-    placed = mix(mix(low.to(tl.uint32) + 1) + tl.load(row + POSITION).to(tl.uint32))
+    seed = mix(mix(low.to(tl.uint32) + 1))
     step = tl.load(scalar_at(row, STEP)).to(tl.int64).to(tl.uint32)
-    noise = (placed, step, low >> 32, high.to(tl.uint32).to(tl.int64), high >> 32)
+    noise = (seed, step, low >> 32, high.to(tl.uint32).to(tl.int64), high >> 32)
     return (addresses, exponents, master_address, k, noise), address_bits % 16 == 0
 
 
@@ -168,7 +170,7 @@ def visit(
 
     x, terms = SWEEP(k, x, lines)
 
-    placed, step, first, run, skip = noise
+    seed, step, first, run, skip = noise
     whole_index = index + first
     if skip != 0:
         whole_index += index // run * skip
@@ -178,7 +180,7 @@ def visit(
                 result, low_bits = split(x[0])
                 tl.store(master, low_bits, inside)
             elif ENCODINGS[slot] >= SIGNED:
-                bits = dither(whole_index, slot, placed, step, ENCODINGS[slot])
+                bits = dither(whole_index, slot, seed, step, ENCODINGS[slot])
                 value = (
                     tl.broadcast_to(x[slot], index.shape) if WHOLE else tl.where(inside, x[slot], 0)
                 )
@@ -186,11 +188,14 @@ def visit(
                 # Several threads read each exponent, and all must have done so before it changes.
                 tl.debug_barrier()
                 tl.store(exponents[slot] + blocks, exponent, live)
-            elif ENCODINGS[slot] == BF16_STOCHASTIC and has_codes(ENCODINGS):
-                bits = dither(whole_index, slot, placed, step, ENCODINGS[slot])
-                result = round_to_bf16(x[slot], bits >> 16)
+            elif ENCODINGS[slot] == BF16_STOCHASTIC or ENCODINGS[slot] == FP16_STOCHASTIC:
+                if has_codes(ENCODINGS):
+                    bits = dither(whole_index, slot, seed, step, ENCODINGS[slot])
+                else:
+                    bits = hashed(whole_index, mix(seed + step), slot)
+                result = round_at_random(x[slot], bits >> 16, ENCODINGS[slot])
             else:
-                result = encode(x[slot], ENCODINGS[slot], mix(placed + step) + slot, whole_index)
+                result = encode(x[slot], ENCODINGS[slot])
             if slot == 0 and MASTER_KIND == MASTER_COPY:
                 tl.store(master, x[0], inside)
             tl.store(pointers(addresses[slot], index, ENCODINGS[slot], WHOLE), result, inside)

@@ -32,14 +32,14 @@ def base_of(exponent):
 
 
 @triton.jit
-def dither(index, slot, placed, step, ENCODING: tl.constexpr):
+def dither(index, slot, seed, step, ENCODING: tl.constexpr):
     """Thirty-two random bits for each element. See `Dither` in csrc/core/storage.h."""
     if ENCODING > SIGNED:
-        phase = mix(placed + slot) + step * STEP_STRIDE
+        phase = mix(seed + slot) + step * STEP_STRIDE
         even = index.to(tl.uint32) // BLOCK * BLOCK_STRIDE + phase
         bits = even + (tl.minimum(even, even ^ 0xFFFFFFFF) >> UPWARD_SHIFT)
     else:
-        key = mix(mix(placed + step) + slot)
+        key = mix(mix(seed + step) + slot)
         bits = index.to(tl.uint32) * mix(key) + key
     return bits
 
@@ -62,6 +62,7 @@ def encode_codes(value, noise, ENCODING: tl.constexpr):
     DROPPED: tl.constexpr = DROPPED_BITS[ENCODING - SIGNED]
     BELOW: tl.constexpr = OCTAVES_BELOW[ENCODING - SIGNED]
     ROOM: tl.constexpr = HEADROOM[ENCODING - SIGNED]
+    value = tl.where(tl.abs(value) < float("inf"), value, 0.0)
     sizes = bits_of(tl.abs(value) if ENCODING == SIGNED else value + 0.0)
     peak = tl.max(sizes, 1, keep_dims=True)
     exponent = tl.maximum((peak + ROOM) >> 23, BELOW) - BELOW

@@ -22,23 +22,25 @@ def note_norm(history, norm, limit, joins):
     """Return whether `norm` is a spike. If `joins` is true, also add the norm to the window."""
     seen = tl.load(history + NORMS_SEEN).to(tl.int64)
     count = tl.minimum(seen, SPIKE_WINDOW)
-    total, squares, index = tl.full((), 0, tl.float64), tl.full((), 0, tl.float64), seen - count
+    zero = tl.full((), 0, tl.float64)
+    total, squares, latest, index = zero, zero, zero, seen - count
     while index < seen:
-        total += tl.load(history + WINDOW + index % SPIKE_WINDOW)
+        latest = tl.load(history + WINDOW + index % SPIKE_WINDOW)
+        total += latest
         index += 1
-    # With fewer than LEAST_NORMS norms the result is ignored. The lower bound only avoids a
-    # division by zero.
-    divisor = tl.maximum(count, LEAST_NORMS).to(tl.float64)
-    mean, index = total / divisor, seen - count
+    mean, index = total / tl.maximum(count, 1).to(tl.float64), seen - count
     while index < seen:
         distance = tl.load(history + WINDOW + index % SPIKE_WINDOW) - mean
         squares += distance * distance
         index += 1
+    bound = mean + limit * tl.sqrt(squares / tl.maximum(count - 1, 1).to(tl.float64))
+    most = tl.maximum(bound, 2 * latest)
+    entry = tl.where((most > 0) & (norm > most), most, norm)
     # Every thread reads the history, so all must have finished before one of them writes it.
     tl.debug_barrier()
-    tl.store(history + WINDOW + seen % SPIKE_WINDOW, norm, joins)
+    tl.store(history + WINDOW + seen % SPIKE_WINDOW, entry, joins)
     tl.store(history + NORMS_SEEN, (seen + 1).to(tl.float64), joins)
-    return (count >= LEAST_NORMS) & (norm > mean + limit * tl.sqrt(squares / (divisor - 1)))
+    return (count >= LEAST_NORMS) & (norm > bound)
 
 
 @kernel

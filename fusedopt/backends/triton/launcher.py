@@ -171,14 +171,16 @@ def _encodings(program: Program, extent: Extent, frame: FrameOffsets) -> tuple[i
         contents = map(program.rule.narrowable.get, program.rule.state)
         state = [Encoding[each.name].value if each else fp32 for each in contents]
     else:
-        state = [fp32 if program.weight_copies >> i & 1 else frame.state for i in range(2, slots)]
+        state = [fp32 if program.fp32_slots >> i & 1 else frame.state for i in range(2, slots)]
     if program.transforms and extent == ELEMENTS:
         state[len(program.rule.state) :] = [Encoding.BF16.value]
     return (frame.param, frame.grad, *state)[:slots]
 
 
 def pinned_words(count: int) -> Tensor:
-    return torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=True)
+    # A tensor that is created in inference mode could not be written outside of that mode.
+    with torch.inference_mode(False):
+        return torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=True)
 
 
 class PinnedArena:

@@ -39,7 +39,10 @@ def add_loaded(IS_PEAK: tl.constexpr, totals, values, stride, index, STEP: tl.co
         own = index + i * STEP
         loaded = loaded + (tl.load(values + own * stride, own < end, other=0),)
     for i in tl.static_range(LOADS_AT_ONCE):
-        totals = combine(IS_PEAK, totals, loaded[i].to(tl.float64))
+        # Adding the zero from past the end would be harmless. But without the `where`, Triton 3.8
+        # vectorises the chain of additions and reverses it (llvm/llvm-project#203741).
+        added = combine(IS_PEAK, totals, loaded[i].to(tl.float64))
+        totals = tl.where(index + i * STEP < end, added, totals)
     return totals
 
 

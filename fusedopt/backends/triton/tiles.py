@@ -24,8 +24,8 @@ TILE_COLUMNS = tl.constexpr(layout.TILE_COLUMNS)
 LINES_WORDS = tl.constexpr(layout.LINES_WORDS)
 # csrc/cuda/tuning.cuh gives the reason for these two.
 LONG_LINE, FEW_LINES = tl.constexpr(512), tl.constexpr(64)
-#: The partial results of one long line that a program loads at once.
-LONG_LINE_BLOCK = tl.constexpr(2048)
+#: The partial results of one long line that a program loads at once. With more, Triton 3.8 spills.
+LONG_LINE_BLOCK = tl.constexpr(1024)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedopt._torch import version
 from fusedopt.compat.megatron.scalers import DynamicLossScaler, LossScaler
+from fusedopt.compat.megatron.views import GroupView, ListView, without_views
 from fusedopt.compat.megatron.wrapper import Inspection, Wrapper
 from fusedopt.optim import checks
 
@@ -20,9 +21,9 @@ class FP16_Optimizer(Wrapper):
     Call `backward(loss)` in place of `loss.backward()`, then `clip_master_grads` if you clip, and
     then `step()`. A step whose gradients are not all finite is skipped, even with a static scale.
 
-    Unlike in Megatron, only `step()` unscales and clips. Until then the master weights have no
-    gradients, and each `.grad` of the model still carries the loss scale. So clip through this
-    wrapper, and not with `clip_grad_norm_`.
+    Each `.grad` of the model carries the loss scale. The parameters in `param_groups` have unscaled
+    fp32 gradients, which you may read, edit or pass to `clip_grad_norm_`. Unlike in Megatron, these
+    copies are made only if you read one. Otherwise `step()` unscales and clips as it goes.
 
     Args:
         init_optimizer: the optimizer to wrap, built on the model's own parameters. One of
@@ -70,8 +71,22 @@ class FP16_Optimizer(Wrapper):
         #: The statistics of the current gradients, or None until they are measured, and the product
         #: of the loss scale and any clipping, by which the step will divide them.
         self._found: Inspection | None = None
-        self._divisor = 1.0
+        self._divisor = float(self.loss_scale)
         self._versions: list[int] = []
+        #: The unscaled gradients by the wrapped optimizer's parameters, if the script has read any.
+        #: The step then takes these in place of the model's.
+        self._copies: dict[Tensor, Tensor | None] | None = None
+        self._copy_versions: list[tuple[int, int]] = []
+
+    @property
+    def param_groups(self) -> list[Any]:
+        """The wrapped optimizer's groups, with parameters whose `.grad` is unscaled and fp32."""
+        groups = self.optimizer.param_groups
+        return ListView(GroupView(group, self._master_gradients) for group in groups)
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Any]) -> None:
+        self.optimizer.param_groups = list(map(without_views, groups))
 
     @property
     def loss_scale(self) -> float:
@@ -90,7 +105,7 @@ class FP16_Optimizer(Wrapper):
             set_grads_to_None: set each gradient to None, instead of filling it with zeros.
         """
         self._clear_gradients(set_grads_to_None)
-        self._found = None
+        self._found = self._copies = None
 
     def backward(
         self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False
@@ -104,22 +119,26 @@ class FP16_Optimizer(Wrapper):
                 them.
             retain_graph: keep the autograd graph for another backward pass.
         """
-        (loss.float() * float(self.loss_scale)).backward(retain_graph=retain_graph)
-        self._found = None
+        if self._found is not None:
+            # While gradients accumulate, each backward pass replaces the copies, as in Megatron.
+            self._found = self._copies = None
+        self._return_to_models_gradients()
+        (loss.float() * self._divisor).backward(retain_graph=retain_graph)
         if update_master_grads:
             self.update_master_grads()
 
     def update_master_grads(self) -> None:
         """Measure the gradients, and set `overflow` to whether any is infinite or NaN.
 
-        Call this again after you change the gradients in place, or `step()` raises. It cancels an
-        earlier `clip_master_grads`. Despite its name it copies nothing, and it waits for the GPU.
+        Call this again after you change the model's gradients in place, or `step()` raises. It
+        cancels an earlier `clip_master_grads`. Despite its name it copies nothing, and it waits for
+        the GPU.
         """
         self._found = None
         self._findings()
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
-        """Make the next `step()` clip the unscaled gradients. `.grad` itself is not changed.
+        """Make the next `step()` clip the unscaled gradients. The model's are not changed.
 
         Args:
             max_norm: the largest total norm to allow. It must be finite and above 0.
@@ -132,10 +151,14 @@ class FP16_Optimizer(Wrapper):
         found = self._findings()
         if self.overflow:
             return -1
-        measured = (
-            found if norm_type == 2 else self._inspect(self._divisor, norm_type=float(norm_type))
-        )
+        measured = found
+        # The script may have edited the copies, and perhaps on one rank only.
+        if norm_type != 2 or self._on_any_rank(self._copies is not None):
+            measured = self._inspect(self._remaining_divisor(), norm_type=float(norm_type))
         self._divisor *= measured.excess(max_norm)
+        for grad in self._copied_gradients():
+            grad.div_(measured.excess(max_norm))
+        self._copy_versions = self._current_copy_versions()
         self._found = found._replace(norm=found.norm / measured.excess(max_norm))
         return measured.norm
 
@@ -147,8 +170,9 @@ class FP16_Optimizer(Wrapper):
         """
         if self._findings().overflow:
             return None
+        divisor = self._remaining_divisor()
         return [
-            [None if p.grad is None else p.grad.float() / self._divisor for p in group]
+            [None if g is None else g.float() / divisor for g in map(self._gradient, group)]
             for group in self._masters.weights()
         ]
 
@@ -169,10 +193,10 @@ class FP16_Optimizer(Wrapper):
             with torch.enable_grad():
                 loss = closure and closure()
             overflow, scale = self._findings().overflow, self.loss_scale
-            self._found = None
+            self._found, self._copy_versions = None, self._current_copy_versions()
             self.loss_scaler.update_scale(overflow)
             if not overflow:
-                self._masters.step(self._gradient, self._divisor)
+                self._masters.step(self._gradient, self._remaining_divisor())
                 return loss
             if self.verbose:
                 print(f"Overflow at a loss scale of {scale}; going on with {self.loss_scale}")
@@ -205,7 +229,7 @@ class FP16_Optimizer(Wrapper):
         vars(scaler).update(saved if isinstance(saved, Mapping) else vars(saved))
         self._masters.load(state_dict["optimizer_state_dict"], state_dict["fp32_from_fp16"])
         self.loss_scaler, self.dynamic_loss_scale = scaler, dynamic
-        self.overflow, self._found = state_dict["overflow"], None
+        self.overflow, self._found, self._copies = state_dict["overflow"], None, None
 
     def _model_params_to_master_params(self) -> None:
         """Reset the masters to the weights. Megatron's scripts call this after loading a model."""
@@ -214,16 +238,58 @@ class FP16_Optimizer(Wrapper):
     def _findings(self) -> Inspection:
         """Return the gradients' statistics, measuring them once. Raise if they have gone stale."""
         if self._found is None:
-            self._divisor = float(self.loss_scale)
+            self._return_to_models_gradients()
             self._found = self._inspect(self._divisor)
             self.overflow, self._versions = self._found.overflow, self._gradient_versions()
         elif self._versions != self._gradient_versions():
             raise RuntimeError(
-                "the gradients have changed since they were looked at. They still carry the loss "
-                "scale, so clip with clip_master_grads; after any other change, call "
-                "update_master_grads again"
+                "the model's gradients have changed since they were looked at. They still carry "
+                "the loss scale, so clip with clip_master_grads or over this wrapper's "
+                "param_groups; after any other change, call update_master_grads again"
             )
         return self._found
 
+    def _master_gradients(self) -> dict[Tensor, Tensor | None]:
+        """Return the unscaled copies, making them first if need be. No other rank takes part."""
+        if self._copies is None:
+            with torch.inference_mode(False), torch.no_grad():
+                self._copies = {
+                    self._masters.param_of(weight): _unscaled(weight.grad, self._divisor)
+                    for weight in self._weights()
+                }
+            self._copy_versions = self._current_copy_versions()
+        return self._copies
+
+    def _gradient(self, weight: Tensor) -> Tensor | None:
+        if self._copies is None:
+            return weight.grad
+        return self._copies.get(self._masters.param_of(weight))
+
+    def _remaining_divisor(self) -> float:
+        """The number by which the results of `_gradient` have yet to be divided."""
+        return self._divisor if self._copies is None else 1.0
+
+    def _return_to_models_gradients(self) -> None:
+        """Drop the copies and any clipping. Raise if that would lose an edit of the copies."""
+        if self._copies is not None and self._copy_versions != self._current_copy_versions():
+            raise RuntimeError(
+                "the gradients in param_groups were edited, but they are copies that the model's "
+                "gradients would now replace. Edit them between update_master_grads and step, and "
+                "clear them with this wrapper's zero_grad"
+            )
+        self._copies, self._divisor = None, float(self.loss_scale)
+
+    def _copied_gradients(self) -> list[Tensor]:
+        return [grad for grad in (self._copies or {}).values() if grad is not None]
+
+    def _current_copy_versions(self) -> list[tuple[int, int]]:
+        return [(id(grad), version(grad)) for grad in self._copied_gradients()]
+
     def _gradient_versions(self) -> list[int]:
         return [version(weight.grad) for weight in self._weights() if weight.grad is not None]
+
+
+def _unscaled(grad: Tensor | None, divisor: float) -> Tensor | None:
+    if grad is None:
+        return None
+    return grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True).div_(divisor)

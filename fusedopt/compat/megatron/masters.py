@@ -47,6 +47,10 @@ class Masters(ABC):
             self._backed.add(weight)
         return weight in self._backed
 
+    def param_of(self, weight: Tensor) -> Tensor:
+        """Return the tensor that stands for `weight` in the optimizer's groups."""
+        return weight
+
     @staticmethod
     def around(optimizer: torch.optim.Optimizer) -> Masters:
         """Give `optimizer` master weights, which changes it in place, and return their manager."""
@@ -141,7 +145,11 @@ class _Copied(Masters):
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
         self._weight_of: dict[Tensor, Tensor] = {}
+        self._master_of: dict[Tensor, Tensor] = {}
         self._adopt_new_weights()
+
+    def param_of(self, weight: Tensor) -> Tensor:
+        return self._master_of.get(weight, weight)
 
     def weights(self) -> Groups:
         self._adopt_new_weights()
@@ -196,7 +204,7 @@ class _Copied(Masters):
                     vars(master).update(
                         {k: v for k, v in vars(weight).items() if k in _MEGATRONS_MARKS}
                     )
-                    self._weight_of[master] = weight
+                    self._weight_of[master], self._master_of[weight] = weight, master
                     if weight in state:
                         state[master] = {
                             key: _widened(value) for key, value in state.pop(weight).items()

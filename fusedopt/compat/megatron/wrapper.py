@@ -67,12 +67,12 @@ class Wrapper:
         self.optimizer.state = state
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:
+    def param_groups(self) -> list[Any]:
         """The wrapped optimizer's `param_groups`. Set the learning rate through them."""
         return self.optimizer.param_groups
 
     @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+    def param_groups(self, groups: list[Any]) -> None:
         self.optimizer.param_groups = groups
 
     @property
@@ -125,7 +125,7 @@ class Wrapper:
             for weight in self._weights()
             if (grad := self._gradient(weight)) is not None
         ]
-        device = next((weight.device for weight in self._weights()), torch.get_default_device())
+        device = self._device()
         totals = torch.zeros(3, dtype=torch.float64, device=device)
         if pairs:
             grads = [grad for _, grad in pairs]
@@ -152,6 +152,17 @@ class Wrapper:
         return Inspection(
             overflows != 0, total if norm_type == math.inf else total ** (1 / norm_type), zero_count
         )
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        """Whether any model-parallel rank has set `flag`. Every such rank must call this."""
+        if (group := self._process_groups()[0]) is None:
+            return flag
+        count = torch.tensor(int(flag), device=self._device())
+        distributed.all_reduce(count, group=group)
+        return bool(count)
+
+    def _device(self) -> torch.device:
+        return next((weight.device for weight in self._weights()), torch.get_default_device())
 
     def _process_groups(self) -> tuple[Any, Any]:
         """Return the model-parallel and tensor-parallel groups. None means this process alone."""

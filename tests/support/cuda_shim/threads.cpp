@@ -1,13 +1,12 @@
 // Runs a block's threads as fibers. Each warp runs as far ahead as CUDA's rules allow, so a missing
 // barrier shows, in one of the two orders.
 
-#include "threads.h"
-
 #include <ucontext.h>
 
 #include <cstdio>
 #include <cstdlib>
-#include <vector>
+
+#include "device.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/common_interface_defs.h>
@@ -18,8 +17,10 @@
 
 dim3 threadIdx, blockIdx, gridDim;
 
+constexpr size_t kMostSharedBytes = 48 << 10;
+
 namespace fusedopt {
-thread_local float dynamic_shared_memory[shim::kMostSharedBytes / sizeof(float)];
+thread_local float dynamic_shared_memory[kMostSharedBytes / sizeof(float)];
 }
 
 namespace shim {
@@ -41,7 +42,8 @@ struct Fiber {
 };
 
 Fiber scheduler, fibers[1024];
-const std::function<void()>* kernel;
+const Kernel* kernel;
+void** arguments;
 
 [[noreturn]] void fail(const char* reason) {
   std::fprintf(stderr, "CUDA shim: %s, in block %u\n", reason, blockIdx.x);
@@ -78,7 +80,7 @@ void wait(Status status) {
 void run_threads() {
   __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes);
   for (;;) {
-    (*kernel)();
+    kernel->thread(arguments);
     wait(Status::kDone);
   }
 }
@@ -130,10 +132,8 @@ uint64_t shuffle_xor(unsigned mask, uint64_t value, int distance) {
   return fiber.received;
 }
 
-void run_grid(const std::function<void()>& thread, dim3 grid, dim3 block, size_t shared_bytes,
-              bool reversed) {
-  if (block.x % kWarp != 0 || block.y * block.z * grid.z != 1) fail("an unsupported shape");
-  kernel = &thread;
+void run_grid(dim3 grid, unsigned threads, size_t shared_bytes, bool reversed) {
+  if (threads % kWarp != 0) fail("an unsupported shape");
   gridDim = grid;
   const uint64_t blocks = uint64_t(grid.x) * grid.y;
   // Shared memory starts as NaNs. What the launch did not ask for must stay that way.
@@ -142,8 +142,8 @@ void run_grid(const std::function<void()>& thread, dim3 grid, dim3 block, size_t
   for (uint64_t i = 0; i < blocks; ++i) {
     std::memset(shared, 0xFF, shared_bytes);
     const uint64_t index = reversed ? blocks - 1 - i : i;
-    blockIdx = dim3(unsigned(index % grid.x), unsigned(index / grid.x), 0);
-    run_block(block.x, reversed);
+    blockIdx = {unsigned(index % grid.x), unsigned(index / grid.x), 0};
+    run_block(threads, reversed);
   }
   if (std::memcmp(shared + shared_bytes, shared + shared_bytes + 1,
                   kMostSharedBytes - shared_bytes - 1)) {
@@ -152,5 +152,14 @@ void run_grid(const std::function<void()>& thread, dim3 grid, dim3 block, size_t
 }
 
 }  // namespace shim
+
+bool shim_run(const shim::Kernel* kernel, void** arguments, unsigned x, unsigned y,
+              unsigned threads, unsigned shared_bytes, bool reversed) {
+  const bool has_grid = x > 0 && x <= INT32_MAX && y > 0 && y <= 65535;
+  if (!has_grid || threads > 1024 || shared_bytes > kMostSharedBytes) return false;
+  shim::kernel = kernel, shim::arguments = arguments;
+  shim::run_grid({x, y, 1}, threads, shared_bytes, reversed);
+  return true;
+}
 
 void __syncthreads() { shim::wait(shim::Status::kAtBarrier); }

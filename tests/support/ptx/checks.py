@@ -1,17 +1,21 @@
-"""What interpreted PTX must do. For Triton, run `python -m tests.support.ptx.checks sm_90`."""
+"""What interpreted PTX must do. backends/test_ptx.py runs these checks on the simulated GPU.
+
+`python -m tests.support.ptx.checks sm_90` runs them on a Triton that has no simulated GPU.
+"""
 
 import math
 import sys
 
 import torch
 
-from fusedopt.backends import selection
+import fusedopt
 from fusedopt.backends.table import CHUNK, LANES, TILE_COLUMNS
+from tests.support.bits import assert_same_contents
 from tests.support.cases import MAIN_STORAGE, SUMMING, TILED, TYPICAL
-from tests.support.ptx.backends import triton_ptx_backend
 from tests.support.ptx.machine import Machine
 from tests.support.runs import assert_moved, assert_parity, assert_same_outcome, normal, typical
-from tests.support.targets import REFERENCE, Target
+from tests.support.targets import REFERENCE
+from tests.support.triton_aot import interpreted_target
 
 CASES = [(name, "bf16-master") for name in ("Adam", "Lamb", "Adan", "LARS")]
 CASES += [("AdamW", storage) for storage in MAIN_STORAGE]
@@ -40,12 +44,6 @@ LEAST_TRAFFIC = [
     ("AdamW", "bf16-stochastic-8bit", {}, 6, 4),
     ("AdamW", "bf16-master-8bit", {}, 10, 8),
 ]
-
-
-def register(backend):
-    selection.LOADERS["ptx"] = lambda device: backend
-    selection.availability.cache_clear()
-    return Target("ptx", "ptx")
 
 
 def assert_exact(target, name, storage):
@@ -89,11 +87,40 @@ def assert_reports_exact(target):
     options = dict(track_norms=True, max_tensor_grad_norm=2.0, skip_spikes=3.0)
     runs = [typical(t, "AdamW", [(LANES + 5,), (3,)], **options) for t in (target, REFERENCE)]
     for run in runs:
-        run.train([1]).optimizer._step_history.set_window([30 + n % 5 for n in range(127)])
+        run.train([1]).optimizer._step_history.restore(0, [30 + n % 5 for n in range(127)])
     for seed, factor in enumerate((1, 1, 2, math.inf, 1)):
         grads = [factor * grad for grad in normal([(LANES + 5,), (3,)], seed)]
         assert_same_outcome(*(run.step(grads).optimizer for run in runs))
     assert runs[0].optimizer.skipped_steps == 2
+
+
+class LongSums(fusedopt.Rule):
+    """Triton 3.8 vectorises such chains of additions, and must not reorder them as it does so."""
+
+    state = tuple(f"term{i}" for i in range(8))
+    scalars = ("total",)
+
+    def update(self, x, o):
+        for i, name in enumerate(self.state):
+            setattr(x, name, getattr(x, name) + x.grad * 3.1 ** (7 * i % 5))
+            x.param += getattr(x, name) * getattr(x, name)
+            x.total += (o.lr + i) * (o.lr + 0.3 * i)
+
+
+def assert_a_users_sums_keep_their_order(target):
+    optimizers = []
+    for each in (target, REFERENCE):
+        param, grad = map(each.parameter, normal([LANES] * 2, 0))
+        param.grad = grad.detach()
+        optimizers.append(fusedopt.RuleOptimizer([param], LongSums(), 0.1, backend=each.backend))
+        optimizers[-1].step()
+        assert param.isfinite().all()
+    assert_same_contents(*optimizers)
+
+
+def _finish(target):
+    if target.on_gpu:
+        torch.cuda.synchronize()
 
 
 def measure(machine, target, name, storage, options):
@@ -105,9 +132,11 @@ def measure(machine, target, name, storage, options):
         param.grad,
         *(t for t in run.optimizer.state[param].values() if t.shape == param.shape),
     ]
+    _finish(target)
     machine.watched = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors]
     machine.traffic.clear()
     run.optimizer.step()
+    _finish(target)
     machine.watched = []
     return {key: count / CHUNK for key, count in machine.traffic.items()}
 
@@ -125,7 +154,7 @@ def assert_least_traffic(machine, target, case, elements=8):
 
 def main(architecture):
     machine = Machine()
-    target = register(triton_ptx_backend(machine, architecture))
+    target = interpreted_target(machine, architecture)
     for case in CASES:
         assert_exact(target, *case)
     for case in SLAB_CASES:
@@ -133,6 +162,7 @@ def main(architecture):
     for case in EIGHT_BIT_CASES:
         assert_exact_in_eight_bits(target, *case)
     assert_reports_exact(target)
+    assert_a_users_sums_keep_their_order(target)
     for case in LEAST_TRAFFIC:
         assert_least_traffic(machine, target, case, elements=4)
 

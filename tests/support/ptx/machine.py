@@ -1,6 +1,7 @@
 """Runs a kernel block by block, all threads of a block at once, on this process's memory."""
 
 import ctypes
+import functools
 import re
 from collections import Counter
 
@@ -10,6 +11,18 @@ from tests.support.ptx.arithmetic import TYPES, compute, from_bits, to_bits
 
 _TOGETHER = {"bar", "shfl", "redux", "ldmatrix"}
 _SHARED_BYTES = 49152
+
+#: The forms that this file executes. arithmetic.py refuses what it does not know of the others.
+_KNOWN_FORMS = {
+    "ld": r"(param\.|global\.|shared(::cta)?\.)?(v[24]\.)?[bfsu]\d+",
+    "st": r"(global\.|shared(::cta)?\.)?(v[24]\.)?[bfsu]\d+",
+    "ldmatrix": r"sync\.aligned\.m8n8\.x[124]\.shared(::cta)?\.b16",
+    "shfl": r"sync\.(bfly|idx)\.b32",
+    "redux": r"sync\.max\.[su]32",
+    "bar": "sync",
+    "bra": "(uni)?",
+    "ret": "",
+}
 
 
 class Machine:
@@ -51,6 +64,7 @@ class _Block:
             free = counters[~waits[counters]]
             at = free.min() if len(free) else counters.min()
             guard, operation, modifiers, operands = code[at]
+            _check_form(operation, modifiers)
             (lanes,) = np.nonzero(counters == at)
             together = self.threads if operation == "bar" else 32 if waits[at] else 1
             assert len(lanes) % together == 0, "some threads miss a barrier"
@@ -66,12 +80,7 @@ class _Block:
     def read(self, operand, lanes):
         if operand in self.registers:
             return self.registers[operand][lanes]
-        if re.fullmatch(r"%[a-z]+\d+", operand):
-            # Legal, where the value goes unused. This one would be noticed if it did not.
-            return np.full(len(lanes), 0x7FF5_5555_7FD5_5555, np.uint64)
-        is_float = operand[:2] in ("0f", "0d")
-        number = int(operand[2:], 16) if is_float else int(operand.rstrip("U"), 0)
-        return np.full(len(lanes), number % 2**64, np.uint64)
+        return np.full(len(lanes), _constant(operand), np.uint64)
 
     def write(self, register, lanes, values):
         if register not in self.registers:
@@ -131,7 +140,7 @@ class _Block:
         registers = (registers,) if isinstance(registers, str) else registers
         dtype = TYPES[modifiers[-1]]
         width = len(registers) * dtype.itemsize
-        addresses = self.addresses(address, lanes, "shared" in modifiers)
+        addresses = self.addresses(address, lanes, modifiers[0].startswith("shared"))
         assert not (addresses % width).any(), "a misaligned access"
         for start, end in self.machine.watched:
             if count := np.count_nonzero((start <= addresses) & (addresses < end)):
@@ -145,12 +154,27 @@ class _Block:
 
     def load_matrices(self, modifiers, registers, address, lanes):
         """Eight threads name the 16-byte rows of each matrix; four threads share each row."""
-        assert "trans" not in modifiers
         rows = self.addresses(address, lanes, shared=True)
         for i, register in enumerate(registers):
             own = rows[lanes // 32 * 32 + 8 * i + lanes % 32 // 4] + 4 * (lanes % 4)
             memory, indices = _window(own, 4, TYPES["u32"])
             self.write(register, lanes, memory[indices])
+
+
+@functools.cache
+def _check_form(operation, modifiers):
+    if not re.fullmatch(_KNOWN_FORMS.get(operation, ".*"), ".".join(modifiers)):
+        raise NotImplementedError(".".join([operation, *modifiers]))
+
+
+@functools.cache
+def _constant(operand):
+    """The bits of a number, or of a register that has not been written."""
+    if re.fullmatch(r"%[a-z]+\d+", operand):
+        # Legal, where the value goes unused. This one would be noticed if it did not.
+        return 0x7FF5_5555_7FD5_5555
+    is_float = operand[:2] in ("0f", "0d")
+    return (int(operand[2:], 16) if is_float else int(operand.rstrip("U"), 0)) % 2**64
 
 
 def _window(addresses, width, dtype):

@@ -16,7 +16,9 @@ class Instruction(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    parameters: list[str]
+    name: str
+    #: The size in bytes of each parameter, by name.
+    parameters: dict[str, int]
     shared: list[str]
     instructions: list[Instruction]
     labels: dict[str, int]
@@ -28,12 +30,14 @@ def parse(ptx):
     ptx = re.sub(r"//.*|^\s*\.(?:loc|file)\s.*", "", ptx, flags=re.MULTILINE)
     shared = list(dict.fromkeys(re.findall(r"\.shared .*?(\w+)\[", ptx)))
     texts = functions(ptx, r"\.entry").items()
-    return {name: functools.cache(functools.partial(_kernel, text, shared)) for name, text in texts}
+    kernel = functools.partial(_kernel, shared=shared)
+    return {name: functools.cache(functools.partial(kernel, name, text)) for name, text in texts}
 
 
-def _kernel(text, shared):
+def _kernel(name, text, shared):
     head, body = text.split("{", 1)
-    parameters = re.findall(r"\.param .*?(\w+_param_\d+)", head)
+    declared = re.findall(r"\.param .*?\.[bfsu](\d+) .*?(\w+_param_\d+)(?:\[(\d+)\])?", head)
+    parameters = {each: int(bits) // 8 * int(length or 1) for bits, each, length in declared}
     instructions, labels = [], {}
     for statement in body.split(".section")[0].split(";"):
         # Labels and the braces of inner scopes may stand before an instruction.
@@ -48,7 +52,7 @@ def _kernel(text, shared):
             instructions.append(
                 Instruction(guard, operation, (*modifiers,), (*map(_operand, operands),))
             )
-    return Kernel(parameters, shared, instructions, labels)
+    return Kernel(name, parameters, shared, instructions, labels)
 
 
 def _operand(text):

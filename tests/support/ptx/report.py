@@ -1,93 +1,78 @@
-"""Figures read off the compiled sweeps, for tuning with no GPU: `make kernel-report`."""
+"""Figures read off AdamW's compiled sweeps, for tuning with no GPU: `make kernel-report`."""
 
 import re
-import tempfile
-from pathlib import Path
 
-from fusedopt.backends.native import import_native
-from fusedopt.backends.table import LANES
-from tests.support.cases import TILED
-from tests.support.machine_code import cuobjdump, functions
-from tests.support.ptx import backends, checks
+from fusedopt.backends.native import choice, finder, nvrtc
+from fusedopt.backends.native.backend import SLICE_ELEMENTS, SLICE_OF_CODES
+from fusedopt.backends.table import LANES, Format
+from fusedopt.cli import programs
+from fusedopt.codegen.cpp import kernel_name
+from fusedopt.state.codecs import Encoding
+from fusedopt.state.slots import Master
+from tests.support.machine_code import disassembled, regular_path
+from tests.support.ptx import checks
 from tests.support.ptx.machine import Machine
+from tests.support.triton_aot import interpreted_target
 
 # Of an sm_90 multiprocessor. Registers are handed out eight a thread at a time.
 REGISTERS, THREADS, BLOCKS = 65536, 2048, 32
 
-# kPacksInFlight in csrc/cuda/tuning.cuh, and TILES in the Triton sweep.
-STATISTICS_PACKS = {"CUDA": 4, "Triton": 2}
-PACKS_OF_CODES = {"CUDA": 2, "Triton": 1}
+_FP32, _BF16, _STOCHASTIC = Encoding.FP32, Encoding.BF16, Encoding.BF16_STOCHASTIC
+#: By the tests' name for it: a format, the bytes that AdamW reads for an element, and the packs
+#: that a thread of the CUDA kernel loads at once (csrc/cuda/tuning.cuh).
+FORMATS = {
+    "fp32": (choice.FP32, 16, 1),
+    "bf16-master": (Format(_BF16, _BF16, _FP32, Master.COPY), 16, 1),
+    "bf16-split": (Format(_BF16, _BF16, _FP32, Master.SPLIT), 14, 1),
+    "bf16-stochastic": (Format(_STOCHASTIC, _BF16, _STOCHASTIC, Master.NONE), 8, 1),
+    "bf16-master-8bit": (Format(_BF16, _BF16, Encoding.EIGHT_BIT, Master.COPY), 10, 1),
+    "bf16-stochastic-8bit": (Format(_STOCHASTIC, _BF16, Encoding.EIGHT_BIT, Master.NONE), 6, 2),
+}
+PACK = 8
 
 
-def registers_by_kernel(path, *selection):
-    usage = functions(cuobjdump("-res-usage", *selection, path), "Function")
-    return {name: int(re.search(r"REG:(\d+)", text)[1]) for name, text in usage.items()}
+def occupancy(usage, threads, bytes_in_a_block):
+    """The cells for a kernel's registers, its occupancy, and the KB that it has in flight."""
+    registers = int(re.search(r"REG:(\d+)", usage)[1])
+    blocks = min(REGISTERS // (-(-registers // 8) * 8 * threads), THREADS // threads, BLOCKS)
+    return registers, f"{blocks * threads / THREADS:.0%}", f"{blocks * bytes_in_a_block / 1024:.0f}"
+
+
+def cuda_cells(own, read_bytes, packs):
+    """A block's set-up is shared out among the elements of its slice."""
+    adamw, compiler = programs.by_default()["AdamW"], nvrtc.Nvrtc(90)
+    library = finder.compiled(choice.Libraries(adamw, own, "cuda").specialised, compiler, print)
+    usage, sass = disassembled(nvrtc.member(library, "code"))[kernel_name(adamw, "sweep", 0)]
+    set_up, turn = regular_path(sass)
+    length = SLICE_OF_CODES if own.state == Encoding.EIGHT_BIT else SLICE_ELEMENTS
+    instructions = len(turn) / (packs * PACK) + len(set_up) / (length / LANES * PACK)
+    return *occupancy(usage, LANES // PACK, packs * LANES * read_bytes), f"{instructions:.1f}"
 
 
 class SweepMachine(Machine):
-    """Keeps the registers, threads and loaded bytes of each sweep."""
-
-    def __init__(self):
-        super().__init__()
-        self.sweeps = []
+    """Keeps the last kernel that has been launched, with its threads and executed instructions."""
 
     def launch(self, kernel, grid, threads, arguments):
-        executed, loaded = self.executed, self.loaded()
+        executed = self.executed
         super().launch(kernel, grid, threads, arguments)
-        if self.loaded() > loaded:
-            self.sweeps.append((kernel, threads, self.loaded() - loaded, self.executed - executed))
-
-    def loaded(self):
-        return sum(count for (direction, _), count in self.traffic.items() if direction == "ld")
+        self.last = kernel, threads, self.executed - executed
 
 
-def rows(engine, machine, target, registers_of):
-    for name, storage, options, *_ in checks.LEAST_TRAFFIC:
-        if name in TILED:
-            continue  # a tile has other threads and rows in flight than are counted here
-        machine.sweeps.clear()
-        checks.measure(machine, target, name, storage, options)
-        # Clipping adds the gradient statistics, and leaves the update as it is.
-        tracks = "track_norms" in options
-        is_statistics = bool(options) and not tracks
-        sweeps = machine.sweeps[:1] if is_statistics else machine.sweeps[tracks:]
-        for index, (kernel, threads, loaded, executed) in enumerate(sweeps, 1):
-            title = f"{name} {index}" if len(sweeps) > 1 else name + " with norms" * tracks
-            title = "statistics" if is_statistics else title
-            registers = registers_of(kernel)
-            blocks = min(
-                REGISTERS // (-(-registers // 8) * 8 * threads), THREADS // threads, BLOCKS
-            )
-            tiles = STATISTICS_PACKS[engine] if is_statistics else 1
-            tiles *= PACKS_OF_CODES[engine] if "8bit" in storage else 1
-            in_flight = blocks * tiles * LANES * loaded / checks.CHUNK / 1024
-            figures = [registers, f"{blocks * threads / THREADS:.0%}", f"{in_flight:.0f}"]
-            print(
-                "|",
-                " | ".join(map(str, [engine, title, storage, *figures])),
-                f"| {executed / checks.CHUNK:.0f} |",
-            )
+def triton_cells(storage, read_bytes):
+    machine, cubins = SweepMachine(), {}
+    checks.measure(machine, interpreted_target(machine, "sm_90", cubins), "AdamW", storage, {})
+    kernel, threads, executed = machine.last
+    usage, _ = disassembled(cubins[id(kernel)])["sweep"]
+    return *occupancy(usage, threads, LANES * read_bytes), f"{executed / checks.CHUNK:.0f}"
 
 
 def main():
-    print("| Engine | Sweep | Storage | Registers | Occupancy | KB in flight | Instructions |")
-    print("|---" * 7 + "|")
-    machine = SweepMachine()
-    nvcc = registers_by_kernel(import_native("_cuda").__file__, "-arch", "sm_90")
-    target = checks.register(backends.NvccPtxBackend(machine))
-    rows(
-        "CUDA", machine, target, lambda kernel: nvcc[kernel.parameters[0].removesuffix("_param_0")]
-    )
-
-    cubins = {}
-    target = checks.register(backends.triton_ptx_backend(machine, "sm_90", cubins))
-
-    def triton_registers(kernel):
-        with tempfile.NamedTemporaryFile() as file:
-            Path(file.name).write_bytes(cubins[id(kernel)])
-            return registers_by_kernel(file.name)["sweep"]
-
-    rows("Triton", machine, target, triton_registers)
+    rows = [("CUDA", name, *cuda_cells(*each)) for name, each in FORMATS.items()]
+    rows += [("Triton", name, *triton_cells(name, each[1])) for name, each in FORMATS.items()]
+    print("| Back end | Storage | Registers | Occupancy | KB in flight | Instructions |")
+    print("|---" * 6 + "|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,127 @@
+// Shares the calls of a CPU library's kernels among threads. So a library needs no OpenMP, and a
+// process has one pool of threads whichever compiler has made its libraries.
+
+#include <algorithm>
+
+#include "core/grad_status.h"
+#include "cpu/reduce.h"
+#include "host/engine.h"
+#include "host/ieee_mode.h"
+
+namespace fusedopt {
+namespace {
+
+// Threads take chunks in runs. Runs of kLongestRun are 3% faster than runs of kShortestRun, but
+// each thread needs about kRunsPerThread runs to balance the load. A table with no more work than
+// one shortest run stays on the calling thread.
+constexpr int64_t kShortestRun = 8, kLongestRun = 64, kRunsPerThread = 8;
+
+// Whether the table has so little work that waking another thread could take longer than doing it.
+bool is_small(const Frame& frame) {
+  // Starting a chunk costs about as much as this many elements.
+  constexpr int64_t kChunkOverhead = 64, kLimit = kShortestRun * (kChunk + kChunkOverhead);
+  int64_t work = frame.chunks * kChunkOverhead;
+  for (int64_t row = 0; row < frame.rows && work <= kLimit; ++row) work += frame.row(row)[kNumel];
+  return work <= kLimit;
+}
+
+// Calls `visit(row, chunk)` for every chunk, tile or slab of the table, unless the step is skipped.
+template <class Visit>
+void for_each_chunk(const Frame& frame, int threads, Visit visit) {
+  if (frame.status->skip) return;
+  const auto visit_from = [&](int64_t& row, int64_t chunk) {
+    while (frame.end_chunk(row) <= chunk) ++row;
+    visit(row, chunk);
+  };
+  if (is_small(frame)) {
+    const IeeeMode ieee_mode;
+    for (int64_t row = 0, chunk = 0; chunk < frame.chunks; ++chunk) visit_from(row, chunk);
+    return;
+  }
+  const int run =
+      int(std::clamp(frame.chunks / (kRunsPerThread * threads), kShortestRun, kLongestRun));
+#pragma omp parallel num_threads(threads)
+  {
+    const IeeeMode ieee_mode;
+    int64_t row = 0;
+#pragma omp for schedule(monotonic : dynamic, run) nowait
+    for (int64_t chunk = 0; chunk < frame.chunks; ++chunk) visit_from(row, chunk);
+  }
+}
+
+class CpuEngine final : public Engine {
+ public:
+  void upload(HostWords host, int64_t* destination, Place) override {
+    memcpy(destination, host.words, host.count * sizeof *destination);
+  }
+
+  void prologue(Kernel kernel, const Frame& frame, Place) override {
+    if (frame.status->skip) return;
+    const IeeeMode ieee_mode;
+    for (int64_t row = 0; row < frame.rows; ++row) function_of(kernel)(frame, {}, row, 0);
+  }
+
+  void sweep(Kernel kernel, const Frame& frame, int, Place threads) override {
+    slab_pass(kernel, frame, {}, threads);
+  }
+
+  void slab_pass(Kernel kernel, const Frame& frame, SlabPass pass, Place threads) override {
+    for_each_chunk(frame, int(threads), [&](int64_t row, int64_t number) {
+      function_of(kernel)(frame, pass, row, number);
+    });
+  }
+
+  void fold(const Frame& frame, Fold sums, Place) override {
+    if (frame.status->skip) return;
+    const IeeeMode ieee_mode;
+    for (int term = 0; term < sums.count; ++term) {
+      for (int64_t row_number = 0; row_number < frame.rows; ++row_number) {
+        const Row row = frame.row(row_number);
+        const float* partials = frame.partials_of(term) + row[kFirstChunk];
+        const int64_t count = frame.end_chunk(row_number) - row[kFirstChunk];
+        frame.sum(sums.first_sum + term, row) = folded(sums.peaks >> term & 1, partials, count);
+      }
+    }
+  }
+
+  void fold_lines(const Frame& frame, LineFold lines, Place threads) override {
+    for_each_chunk(frame, int(threads), [&](int64_t row, int64_t number) {
+      const Chunk chunk(frame.row(row), number);
+      const auto fold_some = lines.is_peak ? fold_neighbours<true> : fold_neighbours<false>;
+      for (int done = 0; done < chunk.size;) {
+        done += fold_some(frame.row(row), lines, chunk.first + done, chunk.size - done);
+      }
+    });
+  }
+
+  void grad_status(const GradStatusInputs& inputs, Place) override {
+    const IeeeMode ieee_mode;
+    write_grad_status(inputs, folded(false, inputs.statistics, inputs.positions),
+                      folded(false, inputs.statistics + inputs.positions, inputs.positions));
+  }
+
+ private:
+  static CpuKernel* function_of(Kernel kernel) { return reinterpret_cast<CpuKernel*>(kernel); }
+};
+
+}  // namespace
+
+std::shared_ptr<Engine> cpu_engine() { return std::make_shared<CpuEngine>(); }
+
+// The features match the flags in fusedopt/backends/native/library.py.
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> found;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    found.push_back("avx512");
+  }
+  // AVX2's libraries also need F16C. Not every compiler can test for that, but every CPU with AVX2
+  // has it.
+  if (__builtin_cpu_supports("avx2")) found.push_back("avx2");
+#endif
+  found.push_back("portable");
+  return found;
+}
+
+}  // namespace fusedopt

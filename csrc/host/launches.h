@@ -1,0 +1,125 @@
+// The list of launches that a step runs. Memory arrives as plain addresses that Python has checked.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <functional>
+
+#include "host/engine.h"
+
+namespace fusedopt {
+
+static_assert(offsetof(GradStatus, skip) == kSkipByte && sizeof(GradStatus) == kStatusBytes);
+
+// The addresses that change from one step to the next. `workspace` points at the tables, and
+// scratch memory lies below them, at negative offsets.
+struct StepMemory {
+  uintptr_t workspace, host_words, previous_words, status, found_inf;
+
+  template <class T>
+  T* at(int64_t offset) const {
+    return reinterpret_cast<T*>(workspace + offset);
+  }
+
+  const GradStatus* status_for(When when) const {
+    if (when == When::kAlways) return at<GradStatus>(0);
+    return reinterpret_cast<GradStatus*>(status) + (when == When::kSkipped);
+  }
+
+  Frame frame(const FrameOffsets& f) const {
+    return {at<int64_t>(f.table),
+            f.rows,
+            f.width,
+            f.chunks,
+            f.longest_chunk,
+            {Encoding(f.param), Encoding(f.grad), Encoding(f.state), Master(f.master)},
+            at<void>(f.coefficients),
+            at<float>(f.partials),
+            at<double>(f.sums),
+            f.positions,
+            f.grad_squares == 0 ? nullptr : at<double>(f.grad_squares),
+            status_for(When(f.when)),
+            at<double>(f.options)};
+  }
+};
+
+// A list of kernel launches that a plan builds once, and that each step runs in one call. Python
+// handles Ctrl-C only between calls, so it cannot stop a step between two of these launches.
+class Launches {
+ public:
+  using Fields = std::array<int64_t, sizeof(FrameOffsets) / 8>;
+
+  explicit Launches(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
+
+  void upload(int64_t count) {
+    launches_.push_back([=](Engine& engine, const StepMemory& memory, Place place) {
+      const HostWords words{reinterpret_cast<int64_t*>(memory.host_words),
+                            reinterpret_cast<int64_t*>(memory.previous_words), count};
+      engine.upload(words, memory.at<int64_t>(0), place);
+    });
+  }
+
+  void prologue(const Fields& fields, Kernel kernel) {
+    append(fields, [=](Engine& engine, const Frame& frame, Place place) {
+      engine.prologue(kernel, frame, place);
+    });
+  }
+
+  void sweep(const Fields& fields, Kernel kernel, int slice) {
+    append(fields, [=](Engine& engine, const Frame& frame, Place place) {
+      engine.sweep(kernel, frame, slice, place);
+    });
+  }
+
+  void slab_pass(const Fields& fields, Kernel kernel, int64_t start, int body, int tail,
+                 int buffers, int shape_column, int summed_lines) {
+    const SlabPass pass{start, body, tail, buffers, shape_column, Per(summed_lines)};
+    append(fields, [=](Engine& engine, const Frame& frame, Place place) {
+      engine.slab_pass(kernel, frame, pass, place);
+    });
+  }
+
+  void fold(const Fields& fields, int first_sum, int count, unsigned peaks) {
+    append(fields, [=](Engine& engine, const Frame& frame, Place place) {
+      engine.fold(frame, {first_sum, count, peaks}, place);
+    });
+  }
+
+  void fold_lines(const Fields& fields, int column, int slot, bool is_peak) {
+    append(fields, [=](Engine& engine, const Frame& frame, Place place) {
+      engine.fold_lines(frame, {column, slot, is_peak}, place);
+    });
+  }
+
+  void grad_status(int64_t statistics, int64_t positions, bool skip_nonfinite, int64_t controls) {
+    launches_.push_back([=](Engine& engine, const StepMemory& memory, Place place) {
+      engine.grad_status(
+          {memory.at<double>(statistics), positions, reinterpret_cast<float*>(memory.found_inf),
+           skip_nonfinite, memory.at<int64_t>(controls),
+           reinterpret_cast<GradStatus*>(memory.status)},
+          place);
+    });
+  }
+
+  void run(uintptr_t workspace, uintptr_t words, uintptr_t previous_words, uintptr_t status,
+           uintptr_t found_inf, Place place) const {
+    const StepMemory memory{workspace, words, previous_words, status, found_inf};
+    engine_->enter();
+    for (const auto& launch : launches_) launch(*engine_, memory, place);
+  }
+
+ private:
+  template <class Launch>
+  void append(const Fields& fields, Launch launch) {
+    FrameOffsets offsets;
+    std::memcpy(&offsets, fields.data(), sizeof offsets);
+    launches_.push_back([=](Engine& engine, const StepMemory& memory, Place place) {
+      launch(engine, memory.frame(offsets), place);
+    });
+  }
+
+  std::shared_ptr<Engine> engine_;
+  std::vector<std::function<void(Engine&, const StepMemory&, Place)>> launches_;
+};
+
+}  // namespace fusedopt

@@ -1,0 +1,45 @@
+// fusedopt._native, the only compiled code that depends on Python's version. Nothing here depends
+// on torch, so one binary serves every torch release.
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "host/launches.h"
+
+namespace py = pybind11;
+
+namespace fusedopt {
+void bind_snapshot(py::module_& module);
+}
+
+PYBIND11_MODULE(_native, module) {
+  using namespace fusedopt;
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+  module.attr("layout_digest") = kLayoutDigest;
+  module.attr("interface_digest") = FUSEDOPT_INTERFACE_DIGEST;
+  bind_snapshot(module);
+
+  py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine", py::module_local());
+  module.def("cpu_engine", cpu_engine);
+  module.def("instruction_sets", instruction_sets);
+
+  py::class_<CudaEngine, Engine, std::shared_ptr<CudaEngine>>(module, "CudaEngine",
+                                                              py::module_local())
+      .def(py::init(&CudaEngine::open))
+      .def("architecture", &CudaEngine::architecture)
+      .def("load", &CudaEngine::load, WithoutGil())
+      .def("kernel", &CudaEngine::kernel, WithoutGil())
+      .def("use_common_kernels", &CudaEngine::use_common_kernels, WithoutGil());
+
+  py::class_<Launches>(module, "Launches", py::module_local())
+      .def(py::init<std::shared_ptr<Engine>>())
+      .def("upload", &Launches::upload)
+      .def("prologue", &Launches::prologue)
+      .def("sweep", &Launches::sweep)
+      .def("slab_pass", &Launches::slab_pass)
+      .def("fold", &Launches::fold)
+      .def("fold_lines", &Launches::fold_lines)
+      .def("grad_status", &Launches::grad_status)
+      .def("run", &Launches::run, WithoutGil());
+}

@@ -1,0 +1,136 @@
+"""What the CPU and CUDA back ends share: getting a program's kernels, and listing launches."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fusedopt.backends import devices, operations as ops
+from fusedopt.backends.interface import Backend, Step
+from fusedopt.backends.native import choice
+from fusedopt.backends.native.finder import CompileError, Finder, Loaded
+from fusedopt.backends.native.library import Library
+from fusedopt.backends.native.module import import_native
+from fusedopt.backends.table import CHUNK, Format, FrameOffsets, format_of
+from fusedopt.codegen.cpp import kernel_name
+from fusedopt.lang.gradients import GradStatistics, WeightNorm
+from fusedopt.lang.program import Program, Stage
+from fusedopt.lang.tracer import trace
+from fusedopt.state.codecs import Encoding
+from fusedopt.state.slots import Storage
+
+#: The elements that one block of a GPU sweeps, in a stage with no sum. Slices that are shorter than
+#: a chunk keep the accesses closer together, and leave fewer multiprocessors idle at the end.
+SLICE_ELEMENTS = 2048
+#: With 8-bit state, instructions limit the speed more than memory does. A longer slice spreads a
+#: block's set-up over more elements.
+SLICE_OF_CODES = 8192
+
+
+class CapturingError(RuntimeError):
+    """A library is missing during a capture. No other back end may take over because of that."""
+
+
+class NativeBackend(Backend):
+    """Drives an `Engine` of csrc/host/engine.h on one device."""
+
+    launches_at_once = True
+    #: A step over at least this many elements is worth a few seconds of compiling.
+    large_step = 2**20
+
+    def __init__(self, device: torch.device, engine: Any, finder: Finder) -> None:
+        self.finder, self._device, self._engine = finder, device, engine
+        self._launches = import_native().Launches
+        #: The programs and formats of large steps, and the library for each program and format.
+        self._large: set[tuple[Program, Format]] = set()
+        self._chosen: dict[tuple[Program, Format, bool], Loaded] = {}
+
+    @abstractmethod
+    def run(self, launches: Any, device: torch.device, step: Step) -> None:
+        """Make the native call, on the stream or the number of threads that is current now."""
+
+    def prepare(self, program: Program, storage: Storage, numel: int) -> None:
+        super().prepare(program, storage, numel)
+        # A step compiles these only when it needs them, as it builds its plan.
+        helpers = [trace(GradStatistics()), *[trace(WeightNorm())] * program.tracks_norms]
+        seen = {each: choice.as_seen_by(each, format_of(storage)) for each in (program, *helpers)}
+        if numel >= self.large_step:
+            self._large.update(seen.items())
+        self._kernels(program, seen[program])
+
+    def _kernels(self, program: Program, own: Format) -> Loaded:
+        is_large = (program, own) in self._large
+        if (key := (program, own, is_large)) not in self._chosen:
+            libraries = choice.Libraries(program, own, self.finder.compiler.target.engine)
+            self._chosen[key] = self._best_of(libraries, is_large)
+        return self._chosen[key]
+
+    def _best_of(self, libraries: choice.Libraries, is_large: bool) -> Loaded:
+        try:
+            if is_large:
+                return self._obtain(libraries.fastest, libraries.specialised)
+            return self._obtain(libraries.all, libraries.general)
+        except (CompileError, CapturingError):
+            if found := self._first_existing(libraries.all):
+                return found
+            raise
+
+    def _obtain(self, good_enough: Sequence[Library], to_compile: Library) -> Loaded:
+        if found := self._first_existing(good_enough):
+            return found
+        if devices.is_capturing(self._device):
+            raise CapturingError(
+                f"the kernels of {to_compile.name} would be compiled during a CUDA graph's "
+                "capture; take the same step once before capturing"
+            )
+        return self.finder.new(to_compile)
+
+    def _first_existing(self, libraries: Sequence[Library]) -> Loaded | None:
+        return next(filter(None, map(self.finder.existing, libraries)), None)
+
+    def bind(self, device: torch.device, kernels: Sequence[ops.Kernel]) -> Callable[[Step], None]:
+        launches = self._launches(self._engine)
+        for kernel in kernels:
+            self._append(launches, kernel)
+        return functools.partial(self.run, launches, device)
+
+    def _append(self, launches: Any, kernel: ops.Kernel) -> None:
+        match kernel:
+            case ops.Upload(words=words):
+                launches.upload(words)
+            case ops.Prologue(stage=stage):
+                launches.prologue(*self._frame_and_kernel(kernel, "prologue", stage))
+            case ops.Sweep(program=program, stage=stage):
+                length = _slice_length(program.stages[stage], kernel.format)
+                launches.sweep(*self._frame_and_kernel(kernel, "sweep", stage), length)
+            case ops.Fold(program=program, stage=stage, frame=frame):
+                traced = program.stages[stage]
+                launches.fold(frame, traced.first_sum, traced.sums, traced.peaks)
+            case ops.FoldLines(frame=frame, column=column, slot=slot):
+                launches.fold_lines(frame, column, slot, kernel.is_peak)
+            case ops.SlabPass(code=code, frame=frame):
+                start = (kernel.offset - frame.table) // 8
+                sizes = len(code.body), len(code.tail), code.buffers
+                arguments = start, *sizes, kernel.shape_column, code.summed_lines
+                launches.slab_pass(*self._frame_and_kernel(kernel, "slabs"), *arguments)
+            case ops.GradStatus(statistics=sums, controls=controls):
+                launches.grad_status(sums.offset, sums.shape[1], kernel.skip_nonfinite, controls)
+
+    def _frame_and_kernel(
+        self, kernel: ops.ProgramKernel, role: str, stage: int | None = None
+    ) -> tuple[FrameOffsets, int]:
+        own = choice.as_seen_by(kernel.program, kernel.format)
+        library = self._kernels(kernel.program, own)
+        frame = kernel.frame._replace(**own._asdict())
+        return frame, library(kernel_name(kernel.program, role, stage))
+
+
+def _slice_length(stage: Stage, own: Format) -> int:
+    """A stage with sums needs a block to see a whole chunk, and one in tiles has no slices."""
+    if stage.operands or stage.sums:
+        return 0 if stage.operands else CHUNK
+    return SLICE_OF_CODES if own.state == Encoding.EIGHT_BIT else SLICE_ELEMENTS

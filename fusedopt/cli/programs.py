@@ -1,0 +1,85 @@
+"""Lists the programs and libraries that optimizers need, for `info`, `build` and the installer."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from fusedopt.backends.native import choice
+from fusedopt.backends.native.library import COMMON_KERNELS, Library
+from fusedopt.factory import optimizer_class
+from fusedopt.lang.gradients import GradStatistics, Scale, WeightNorm
+from fusedopt.lang.program import Program
+from fusedopt.lang.rule import Rule, built_in_rules
+from fusedopt.lang.tracer import trace
+from fusedopt.lang.values import RuleError
+from fusedopt.optim import OPTIMIZERS
+from fusedopt.optim.base import FusedOptimizer
+
+#: Every installation has the kernels of these optimizers, and of their twins such as `FusedAdam`.
+CORE = ("AdamW", "Lamb", "Adan", "LARS", "SGD")
+
+#: Clipping, skipping and the tensor-list functions run these.
+_HELPERS = (GradStatistics(), Scale(), WeightNorm())
+
+
+def core() -> list[Program]:
+    rules = [_rule_of(OPTIMIZERS[name]) for name in CORE]
+    return _programs([*_HELPERS, *rules], [])
+
+
+def named(names: Sequence[str]) -> list[Program]:
+    """Every program that the named optimizers may run, or all built-in ones if there is no name.
+
+    A name with a colon is the path of a user's rule. Raises `ValueError` for an unknown name.
+    """
+    rules = [_users_rule(n) if ":" in n else _rule_of(optimizer_class(n)) for n in names]
+    rules = rules if names else [*map(_rule_of, OPTIMIZERS.values())]
+    # A family's file also has the rules of its other methods, such as `update_hessian`.
+    modules = {type(rule).__module__ for rule in rules}
+    others = [rule for rule in built_in_rules() if not names or type(rule).__module__ in modules]
+    return _programs([*_HELPERS, *rules, *others], rules)
+
+
+def by_default() -> dict[str, Program]:
+    """The program that each optimizer runs on a matrix, with its default options."""
+    return {name: trace(_rule_of(kind).for_rank(2)) for name, kind in OPTIMIZERS.items()}
+
+
+def libraries(programs: Iterable[Program], engine: str) -> list[Library]:
+    return [*[COMMON_KERNELS] * (engine == "cuda"), *choice.to_build_ahead(programs, engine)]
+
+
+def _programs(rules: Iterable[Rule], tracked: Iterable[Rule]) -> list[Program]:
+    found = [trace(variant) for rule in rules for variant in rule.variants()]
+    for variant in (variant for rule in tracked for variant in rule.variants()):
+        try:
+            found.append(trace(variant, True))
+        except RuleError:
+            # A user's rule need not be able to track norms.
+            continue
+    return list(dict.fromkeys(found))
+
+
+def _rule_of(kind: type[FusedOptimizer]) -> Rule:
+    # Some classes require a rate, and Adafactor refuses one beside its relative steps.
+    options: dict[str, Any] = {} if kind.__name__ == "Adafactor" else {"lr": 0.1}
+    optimizer = kind([torch.zeros(2, 2)], **options)
+    return optimizer._rule(optimizer.param_groups[0])
+
+
+def _users_rule(path: str) -> Rule:
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"cannot import {path}: {error}") from error
+    try:
+        rule = found() if isinstance(found, type) and issubclass(found, Rule) else found
+    except TypeError as error:
+        raise ValueError(f"{error}; name an instance of {path} instead") from error
+    if not isinstance(rule, Rule):
+        raise ValueError(f"{path} is neither a subclass nor an instance of fusedopt.Rule")
+    return rule

@@ -70,7 +70,7 @@ include(${CMAKE_BINARY_DIR}/libraries.cmake)
 # The module, which loads those libraries and any that are compiled later.
 
 pybind11_add_module(_native NO_EXTRAS
-  csrc/host/module.cpp csrc/host/snapshot.cpp csrc/host/cpu_engine.cpp csrc/host/cuda_engine.cpp)
+  csrc/host/module.cpp csrc/host/inputs.cpp csrc/host/cpu_engine.cpp csrc/host/cuda_engine.cpp)
 target_compile_definitions(_native PRIVATE FUSEDOPT_INTERFACE_DIGEST="${FUSEDOPT_INTERFACE_DIGEST}")
 # These come after the user's CXXFLAGS, which therefore cannot make the folds inexact.
 target_compile_options(_native PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno)

@@ -29,7 +29,7 @@ from fusedopt.backends.native import choice, finder
 from fusedopt.backends.native.cuda import CudaBackend
 from fusedopt.backends.native.library import COMMON_KERNELS, Library, headers
 from fusedopt.backends.native.nvrtc import Nvrtc
-from fusedopt.backends.table import format_of
+from fusedopt.backends.tables.layout import format_of
 from fusedopt.lang.gradients import GradStatistics
 from fusedopt.lang.tracer import trace
 

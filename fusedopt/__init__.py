@@ -2,7 +2,9 @@
 
 import typing
 
-from fusedopt import optim, reference as reference
+from fusedopt import catalogue, reference as reference
+from fusedopt.base.optimizer import FusedOptimizer as FusedOptimizer
+from fusedopt.catalogue import *  # noqa: F403
 from fusedopt.compat import accelerate as _accelerate
 from fusedopt.compat.apex import (
     clip_grad_norm_ as clip_grad_norm_,
@@ -16,8 +18,6 @@ from fusedopt.factory import (
     weight_decay_groups as weight_decay_groups,
 )
 from fusedopt.lang import Rule as Rule
-from fusedopt.optim.catalogue import *  # noqa: F403
-from fusedopt.optimizer import FusedOptimizer as FusedOptimizer
 
 __version__ = "0.1.0"
 
@@ -29,4 +29,4 @@ if not typing.TYPE_CHECKING:
     __all__ = ["FusedOptimizer", "Rule", "create", "reference", "weight_decay_groups"]
     __all__ += ["clip_grad_norm_", "multi_tensor_applier", "multi_tensor_l2norm"]
     __all__ += ["multi_tensor_scale", "muon_groups"]
-    __all__.extend(optim.CLASSES)
+    __all__.extend(catalogue.CLASSES)

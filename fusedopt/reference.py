@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fusedopt.optim import CLASSES
-from fusedopt.optim.base import FusedOptimizer
+from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.catalogue import CLASSES
 
 
 class _Reference(FusedOptimizer):
@@ -15,7 +15,7 @@ class _Reference(FusedOptimizer):
 
 if TYPE_CHECKING:
     # Editors cannot see the classes that the loop makes. These have the same names and arguments.
-    from fusedopt.optim.catalogue import *  # noqa: F403
+    from fusedopt.catalogue import *  # noqa: F403
 else:
     __all__ = list(CLASSES)
     for _name, _fused in CLASSES.items():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from fusedopt.plan import snapshot
+from fusedopt.step import inputs
 
 # Triton reads this once, as it is imported.
 if not torch.cuda.is_available():
@@ -150,9 +150,9 @@ def every_name(request):
 def either_snapshot(request, monkeypatch):
     """Both ways of noticing what has changed since the last step."""
     if request.param == "python":
-        monkeypatch.setattr(snapshot, "native_reader", lambda: None)
+        monkeypatch.setattr(inputs, "native_reader", lambda: None)
     elif hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-        assert snapshot.native_reader()
+        assert inputs.native_reader()
     else:
         pytest.skip("this torch lacks DLPack's C interface")
 

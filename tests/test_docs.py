@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fusedopt
+from fusedopt.base.shared_help import KEYWORDS
+from fusedopt.catalogue import CLASSES
 from fusedopt.compat import bitsandbytes, deepspeed, transformer_engine
-from fusedopt.optim import CLASSES
-from fusedopt.optim.shared_help import KEYWORDS
 from tests.support.environment import ROOT, imported, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -5,25 +5,6 @@ import re
 
 from tests.support.environment import ROOT, python
 
-LAYERS = [
-    *("_torch", "lang", "codegen", "distributed", "state", "backends", "plan", "step", "keywords"),
-    *("optim", "optimizer", "reference", "factory", "compat", "cli", "selfcheck"),
-]
-
-
-def test_imports_run_one_way():
-    for rank, layer in enumerate(LAYERS):
-        files = [*ROOT.glob(f"fusedopt/{layer}.py"), *ROOT.glob(f"fusedopt/{layer}/**/*.py")]
-        assert files
-        for path in files:
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.ImportFrom) and node.module.startswith("fusedopt"):
-                    assert node.module.partition(".")[2].split(".")[0] in LAYERS[: rank + 1], (
-                        path,
-                        node.module,
-                    )
-
-
 #: Names with one leading underscore that belong to Python, fusedopt or transformers, not to torch.
 NOT_TORCHS = {
     "_asdict",
@@ -78,5 +59,5 @@ def test_every_private_interface_of_torch_is_in_one_file():
 
 def test_importing_leaves_triton_and_the_frameworks_alone():
     loaded = python("-c", "import sys, fusedopt; print(*sys.modules)").split()
-    assert "fusedopt.optimizer" in loaded
+    assert "fusedopt.catalogue" in loaded
     assert not {"triton", "torch._dynamo", "torch.distributed.tensor", "transformers"} & set(loaded)

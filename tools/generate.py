@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from fusedopt.backends import table
+from fusedopt.backends.native import header
 from fusedopt.cli import programs
 
 GENERATED = Path(__file__).resolve().parents[1] / "csrc" / "generated"
@@ -11,7 +11,7 @@ GENERATED = Path(__file__).resolve().parents[1] / "csrc" / "generated"
 
 def files() -> dict[str, str]:
     """The layout of the tables, the core's programs, and the formats of the core's libraries."""
-    texts, listed = {"layout.h": table.cpp_header()}, dict[str, list[object]]()
+    texts, listed = {"layout.h": header.text()}, dict[str, list[object]]()
     for engine in ("cpu", "cuda"):
         own = [each for each in programs.libraries(programs.core(), engine) if each.formats]
         texts |= {f"{library.name}.inc": library.program for library in own}

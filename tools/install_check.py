@@ -27,7 +27,7 @@ for _ in range(20):
     losses[-1].backward()
     optimizer.step()
 assert "site-packages" in fusedopt.__file__ and optimizer.backends_used == {"cpu"}
-assert (importlib.resources.files(fusedopt) / "compat/startup/sitecustomize.py").is_file()
+assert (importlib.resources.files(fusedopt) / "compat/redirects/startup/sitecustomize.py").is_file()
 assert losses[-1] < losses[0] / 2
 if torch.version.cuda and sys.argv[1] == "AdamW":
     from fusedopt.backends.native import choice, nvrtc

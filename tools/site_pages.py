@@ -12,8 +12,8 @@ from mkdocs.structure.pages import Page
 
 import fusedopt
 from fusedopt import lang
-from fusedopt.optim import CLASSES
-from fusedopt.optim.shared_help import KEYWORDS
+from fusedopt.base.shared_help import KEYWORDS
+from fusedopt.catalogue import CLASSES
 
 ROOT = Path(__file__).resolve().parents[1]
 _LINK_TO_SOURCE = re.compile(r"\]\(\.\./([^)#]+)\)")

@@ -3,7 +3,7 @@
 // A slab is up to kSlab consecutive elements, which make a whole number of tiles. One kernel runs a
 // pass over each slab. A pass is a short list of instructions that takes the slab through several
 // stages, while the values of its lines stay in buffers: in shared memory on a GPU, and on the
-// stack on a CPU. fusedopt/backends/slabs.py cuts the slabs, and fusedopt/backends/passes.py writes
+// stack on a CPU. fusedopt/plan/slabs.py cuts the slabs, and fusedopt/backends/tables/passes.py writes
 // the instructions.
 //
 // Each engine supplies a class `Buffers`, with the methods that `execute` and `run_stage` call.

@@ -1,4 +1,4 @@
-// How kernels read the tables. fusedopt/backends/table.py defines and explains their layout.
+// How kernels read the tables. fusedopt/backends/tables/layout.py defines and explains their layout.
 //
 // Tensors are cut into chunks, which are numbered through the whole table. A chunk is the unit of
 // work of a CUDA block or a CPU thread, and also the unit of summation.

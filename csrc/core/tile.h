@@ -2,7 +2,7 @@
 // column, or one index of an axis.
 //
 // The tensor is seen as a stack of row-major matrices, cut into tiles of kTileRows by kTileColumns.
-// Tiles are numbered through the table as chunks are. fusedopt/backends/tiles.py counts them.
+// Tiles are numbered through the table as chunks are. fusedopt/plan/tiles.py counts them.
 #pragma once
 
 #include "core/stage.h"

@@ -1,11 +1,11 @@
-// Generated from fusedopt.backends.table. Do not edit.
+// Generated from fusedopt.backends.tables.layout. Do not edit.
 #pragma once
 
 #include "core/basics.h"
 
 namespace fusedopt {
 
-constexpr const char* kLayoutDigest = "f6cae2ed4f52";
+constexpr const char* kLayoutDigest = "7865e955a038";
 
 constexpr int kChunk = 8192;
 constexpr int kLanes = 1024;
@@ -19,10 +19,10 @@ constexpr int kSkipByte = 4;
 constexpr int kStatusBytes = 8;
 constexpr int kSpikeWindow = 128;
 constexpr int kLeastNorms = 64;
-constexpr int kBlock = 32;
 constexpr int kBlockStride = 1094691241;
 constexpr int kUpwardShift = 6;
 constexpr int kStepStride = 1640531527;
+constexpr int kBlock = 32;
 constexpr int kSignedDropped = 18;
 constexpr int kSquaresDropped = 19;
 constexpr int kMagnitudesDropped = 18;

@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 import torch
 
-from fusedopt.backends.interface import Backend, UnavailableError
 from fusedopt.backends.native.cpu import load_cpu
 from fusedopt.backends.native.cuda import load_cuda
-from fusedopt.backends.reference.engine import ReferenceBackend
+from fusedopt.backends.reference.backend import ReferenceBackend
 from fusedopt.backends.triton.support import load_triton
 from fusedopt.lang.program import Program
-from fusedopt.state.slots import Storage
+from fusedopt.plan.backend import Backend, UnavailableError
+from fusedopt.state.formats import Storage
 
 _REFERENCE = ReferenceBackend()
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from fusedopt.cli import build, check, info
-from fusedopt.compat import launch
+from fusedopt.compat.redirects import launch
 
 
 def main() -> None:

@@ -11,13 +11,13 @@ from typing import NoReturn
 
 import torch
 
-from fusedopt.backends.interface import UnavailableError
 from fusedopt.backends.native import cache, finder
 from fusedopt.backends.native.cpu import CppCompiler, chosen_instruction_set
 from fusedopt.backends.native.library import INSTRUCTION_SETS, Library, cpu_target
 from fusedopt.backends.native.module import import_native
 from fusedopt.backends.native.nvrtc import OLDEST_ARCHITECTURE, Nvrtc
 from fusedopt.cli import programs
+from fusedopt.plan.backend import UnavailableError
 
 
 def run(names: Sequence[str], device: str | None) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 import fusedopt
 from fusedopt.backends import selection
 from fusedopt.backends.native.backend import NativeBackend
-from fusedopt.backends.table import CHUNK, FOLD_LANES
+from fusedopt.plan.tiles import CHUNK, FOLD_LANES
 
 _STOCHASTIC = dict(master_weights=False, state_dtype=torch.bfloat16)
 

@@ -15,7 +15,7 @@ from fusedopt.backends.native.backend import NativeBackend
 from fusedopt.backends.native.cuda import CudaBackend
 from fusedopt.backends.triton.support import import_triton
 from fusedopt.cli import programs
-from fusedopt.plan import snapshot
+from fusedopt.step import inputs
 
 _CURES = {
     "cpu": "Mend the cause above, or install fusedopt again with a C++ compiler.",
@@ -29,7 +29,7 @@ def run() -> None:
         f"Python {platform.python_version()} on {platform.machine()}"
     )
     try:
-        snapshot.native_reader()
+        inputs.native_reader()
         print("fast snapshot: available")
     except RuntimeError as error:
         print(f"fast snapshot: unavailable, so steps check their tensors in Python: {error}")

@@ -10,14 +10,14 @@ import torch
 
 from fusedopt.backends.native import choice
 from fusedopt.backends.native.library import COMMON_KERNELS, Library
+from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.catalogue import OPTIMIZERS
 from fusedopt.factory import optimizer_class
 from fusedopt.lang.gradients import GradStatistics, Scale, WeightNorm
 from fusedopt.lang.program import Program
 from fusedopt.lang.rule import Rule, built_in_rules
 from fusedopt.lang.tracer import trace
 from fusedopt.lang.values import RuleError
-from fusedopt.optim import OPTIMIZERS
-from fusedopt.optim.base import FusedOptimizer
 
 #: Every installation has the kernels of these optimizers, and of their twins such as `FusedAdam`.
 CORE = ("AdamW", "Lamb", "Adan", "LARS", "SGD")

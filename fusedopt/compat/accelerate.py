@@ -10,8 +10,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from fusedopt.compat import redirect
-from fusedopt.optim.base import FusedOptimizer
+from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.compat.redirects import redirect
 
 
 def report_skipped_steps() -> None:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.compat import redirect
+from fusedopt.base import checks
+from fusedopt.catalogue import OPTIMIZERS
+from fusedopt.compat.redirects import redirect
 from fusedopt.distributed import dtensors
-from fusedopt.optim import OPTIMIZERS, amp_c, checks
-from fusedopt.optim.amp_c import (
+from fusedopt.optim.apex import amp_c
+from fusedopt.optim.apex.amp_c import (
     multi_tensor_adam as multi_tensor_adam,
     multi_tensor_adam_capturable as multi_tensor_adam_capturable,
     multi_tensor_adam_capturable_master as multi_tensor_adam_capturable_master,

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
-from fusedopt.optim import checks
+from fusedopt.base import checks
+from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.base.upstream_names import RefusedAttribute
 from fusedopt.optim.adam import AdamFamily
 from fusedopt.optim.ademamix import AdEMAMix
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.lion import Lion
 from fusedopt.optim.rmsprop import RMSprop
-from fusedopt.optim.upstream_names import RefusedAttribute
 from fusedopt.state import layout, plain
 from fusedopt.state.spec import StateSpec
 from fusedopt.state.types import Group, State

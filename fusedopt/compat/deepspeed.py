@@ -12,15 +12,15 @@ import torch
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.compat import redirect
-from fusedopt.keywords import AllKeywords, Rate
-from fusedopt.optim import amp_c, checks
+from fusedopt.base import checks
+from fusedopt.base.attributes import GroupSwitch
+from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.upstream_names import UpstreamFunction
+from fusedopt.compat.redirects import redirect
 from fusedopt.optim.adam import AdamFamily
-from fusedopt.optim.apex import ApexOptimizer
-from fusedopt.optim.attributes import GroupSwitch
-from fusedopt.optim.upstream_names import UpstreamFunction
-from fusedopt.state.checkpoint import checked_count
+from fusedopt.optim.apex import ApexOptimizer, amp_c
 from fusedopt.state.types import StateDtype
+from fusedopt.step.counts import checked_count
 
 
 class _DeepSpeedAdam(AdamFamily):

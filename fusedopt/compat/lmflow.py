@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.factory import optimizer_class
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.dummy import Dummy
 from fusedopt.state.types import Group
 

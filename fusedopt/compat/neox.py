@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.optim.madgrad import MadgradFamily
 
 

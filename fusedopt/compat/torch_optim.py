@@ -2,8 +2,8 @@
 
 import torch
 
-from fusedopt.compat import redirect
-from fusedopt.optim import OPTIMIZERS
+from fusedopt.catalogue import OPTIMIZERS
+from fusedopt.compat.redirects import redirect
 
 #: torch's Adafactor is not among these, because it is another algorithm than fusedopt's.
 NAMES = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")

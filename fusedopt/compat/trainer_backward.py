@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from transformers import TrainerCallback
 
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.compat.trainer_link import overrides
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.step.in_backward import needs_all_gradients
 
 

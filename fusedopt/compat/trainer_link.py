@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
-from fusedopt.optim.base import FusedOptimizer
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.optim.onebit import OnebitAdam
 
 #: A subclass that overrides one of these could read the norm before the step has computed it.

@@ -11,13 +11,17 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from fusedopt._torch import local
-from fusedopt.compat import redirect
+from fusedopt.base import checks
+from fusedopt.base.attributes import GroupSwitch
+from fusedopt.base.keywords import AllKeywords, Rate, Switches
+from fusedopt.base.upstream_names import RefusedAttribute
+from fusedopt.checkpoint import labels
+from fusedopt.compat.redirects import redirect
 from fusedopt.distributed import dtensors
-from fusedopt.keywords import AllKeywords, Rate, Switches
 from fusedopt.lang.extents import ELEMENTS
-from fusedopt.optim import apex, checks
+from fusedopt.optim import apex
 from fusedopt.optim.adam import AdamFamily, AdamRule
-from fusedopt.optim.amp_c import (
+from fusedopt.optim.apex.amp_c import (
     Lists,
     multi_tensor_adam,
     multi_tensor_adam_capturable,
@@ -27,12 +31,10 @@ from fusedopt.optim.amp_c import (
     multi_tensor_sgd,
     multi_tensor_unscale_l2norm,
 )
-from fusedopt.optim.attributes import GroupSwitch
-from fusedopt.optim.upstream_names import RefusedAttribute
 from fusedopt.plan.options import OptionTable
 from fusedopt.plan.plan import StepPlan
-from fusedopt.state import checkpoint, layout
-from fusedopt.state.slots import MASTER_KEYS, WHOLE_MASTER, Master
+from fusedopt.state import layout
+from fusedopt.state.formats import MASTER_KEYS, WHOLE_MASTER, Master
 from fusedopt.state.spec import StateSpec, master_keys
 from fusedopt.state.types import Group, State
 
@@ -296,7 +298,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         saved = {"step": 0} | super()._saved_group(index, saved)
         # The base class's label records how far the group's count is from the parameters' own.
         # Those are not saved here, so the label must not.
-        return checkpoint.label(saved, self._rule(saved), self._checks)
+        return labels.label(saved, self._rule(saved), self._checks)
 
     def _update(self, options: OptionTable, found_inf: Tensor | None) -> None:
         if self.use_decoupled_grad and self._gradients is None:

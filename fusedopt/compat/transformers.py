@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from fusedopt.base import checks
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.compat.trainer_backward import StepInBackward
 from fusedopt.compat.trainer_link import TrainerLink
 from fusedopt.factory import muon_groups, optimizer_class
 from fusedopt.lang import Rule
 from fusedopt.lang.tracer import trace, up_to_date
-from fusedopt.optim import checks
 from fusedopt.optim.adafactor import Adafactor
 from fusedopt.optim.adam import AdamFamily
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.muon import Muon
 from fusedopt.state.types import Group
 

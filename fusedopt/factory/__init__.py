@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.catalogue import OPTIMIZERS
 from fusedopt.factory import roles
-from fusedopt.optim import OPTIMIZERS
-from fusedopt.optim.base import FusedOptimizer
 
 
 def optimizer_class(name: str) -> type[FusedOptimizer]:

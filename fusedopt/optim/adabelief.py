@@ -12,7 +12,10 @@ from dataclasses import dataclass
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.attributes import GroupAttribute
+from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     SIGNED,
     SQUARES,
@@ -23,9 +26,6 @@ from fusedopt.lang import (
     maximum,
     where,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.attributes import GroupAttribute
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import (
     add_decay,
     bias,

@@ -8,7 +8,9 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AfterForeach, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AfterForeach, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     SQUARES,
     Options,
@@ -16,8 +18,6 @@ from fusedopt.lang import (
     Rule,
     sqrt,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import (
     add_decay,
     moving_square,

@@ -9,7 +9,9 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AfterForeach, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AfterForeach, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     SQUARES,
     Options,
@@ -17,13 +19,11 @@ from fusedopt.lang import (
     Rule,
     sqrt,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import (
     decayed,
     starting_at,
 )
-from fusedopt.state.slots import MASTER_KEYS
+from fusedopt.state.formats import MASTER_KEYS
 from fusedopt.state.spec import StateSpec
 from fusedopt.state.types import Group
 

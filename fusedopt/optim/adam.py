@@ -14,10 +14,10 @@ from typing import ClassVar
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import OwnKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import OwnKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import SIGNED, SQUARES, Contents, Options, Parameter, Rule, maximum, where
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import bias, decayed, moving_average, moving_square, root_mean_square
 from fusedopt.state.types import Group
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import CoreKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import CoreKeywords, Rate
+from fusedopt.base.upstream_names import ClipsByDefaults
 from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, Value, minimum, where
-from fusedopt.optim import checks
 from fusedopt.optim.terms import bias, moving_average, moving_square, root_mean_square
-from fusedopt.optim.upstream_names import ClipsByDefaults
 from fusedopt.state.blocks import keys_of
 from fusedopt.state.types import Group, MasterWeights, State
 

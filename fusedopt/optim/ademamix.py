@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, Value, exp, log, where
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import add_decay, bias, moving_average, moving_square, root_mean_square
 from fusedopt.state.types import Group
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from fusedopt.keywords import Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import Rule, RuleError
 from fusedopt.lang.tracer import COMMON_OPTIONS, trace, up_to_date
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.state import plain
 from fusedopt.state.types import Group
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     Options,
     Parameter,
     Rule,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.state.types import Group
 
 

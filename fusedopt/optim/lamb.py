@@ -12,7 +12,10 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.attributes import GroupAttribute
+from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.upstream_names import ClipsByDefaults
 from fusedopt.lang import (
     SIGNED,
     SQUARES,
@@ -27,10 +30,7 @@ from fusedopt.lang import (
     sqrt,
     where,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.attributes import GroupAttribute
 from fusedopt.optim.terms import add_decay, bias, moving_square, root_mean_square
-from fusedopt.optim.upstream_names import ClipsByDefaults
 from fusedopt.state.types import Group
 
 

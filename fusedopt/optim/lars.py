@@ -8,9 +8,9 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.lang import Options, Parameter, Rule, Sweeps, norm, where
-from fusedopt.optim import checks
 from fusedopt.optim.sgd import SgdFamily, SgdRule
 from fusedopt.optim.terms import add_decay, heavy_ball
 from fusedopt.state.types import Group

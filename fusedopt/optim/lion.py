@@ -12,7 +12,9 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AfterMaximize, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AfterMaximize, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     SIGNED,
     Options,
@@ -25,8 +27,6 @@ from fusedopt.lang import (
     sign,
     where,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import moving_average
 from fusedopt.state.types import Group
 

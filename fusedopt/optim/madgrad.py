@@ -12,7 +12,9 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     Options,
     Parameter,
@@ -22,8 +24,6 @@ from fusedopt.lang import (
     sqrt,
     where,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import (
     add_decay,
     moving_average,

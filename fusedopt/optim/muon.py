@@ -16,7 +16,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     COLUMNS,
     ROWS,
@@ -33,9 +35,8 @@ from fusedopt.lang import (
     transformed,
     where,
 )
-from fusedopt.optim import checks, newton_schulz
+from fusedopt.optim import newton_schulz
 from fusedopt.optim.adam import AdamRule
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import moving_average
 from fusedopt.state.blocks import names_in
 from fusedopt.state.types import Group, parameter_name

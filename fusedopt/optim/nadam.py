@@ -8,7 +8,9 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     SIGNED,
     SQUARES,
@@ -17,8 +19,6 @@ from fusedopt.lang import (
     Rule,
     power,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import (
     bias,
     decayed,

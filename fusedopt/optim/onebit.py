@@ -17,18 +17,18 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from fusedopt.base import checks
+from fusedopt.base.attributes import GroupAttribute
+from fusedopt.base.keywords import CoreKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.base.upstream_names import RefusedAttribute
 from fusedopt.distributed import dtensors, exchange
-from fusedopt.keywords import CoreKeywords, Rate
 from fusedopt.lang import Options, Parameter, Rule, sqrt, where
-from fusedopt.optim import checks
-from fusedopt.optim.attributes import GroupAttribute
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import add_decay, moving_average, moving_square
-from fusedopt.optim.upstream_names import RefusedAttribute
 from fusedopt.plan.options import OptionTable
-from fusedopt.plan.validation import check_parameter
 from fusedopt.state.types import Group, MasterWeights, State, parameter_name
-from fusedopt.step import agreement, tensor_lists
+from fusedopt.step import rank_check, tensor_lists
+from fusedopt.step.validation import check_parameter
 
 
 class OnebitAdamRule(Rule):
@@ -231,15 +231,15 @@ class OnebitAdam(FusedOptimizer):
         try:
             phases = self._by_phase(self._local_gradients(options))
         except Exception:
-            agreement.Agreement().veto([(peers, 0)])
+            rank_check.Agreement().veto([(peers, 0)])
             raise
         positions = {id(param): position for position, param in enumerate(params)}
         sent = [
             [(positions[id(p)], grad.shape, grad.dtype) for p, _, grad in own] for own in phases
         ]
         stepped = [one.param for own in phases for one in own]
-        describe = functools.partial(agreement.describe_gradients, self.param_groups, stepped)
-        agreement.Agreement().confirm([(peers, agreement.digest(sent))], describe)
+        describe = functools.partial(rank_check.describe_gradients, self.param_groups, stepped)
+        rank_check.Agreement().confirm([(peers, rank_check.digest(sent))], describe)
         return phases
 
     def _local_gradients(self, options: OptionTable) -> list[_Local]:

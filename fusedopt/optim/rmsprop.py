@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import OwnKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import OwnKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import SIGNED, SQUARES, Contents, Options, Parameter, Rule, sqrt
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import add_decay, moving_average, moving_square
 from fusedopt.state.types import Group
 

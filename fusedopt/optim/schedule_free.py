@@ -16,7 +16,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AfterForeach, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AfterForeach, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     SQUARES,
     Options,
@@ -27,8 +29,6 @@ from fusedopt.lang import (
     power,
     where,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import (
     add_decay,
     bias,

@@ -11,7 +11,9 @@ from typing import ClassVar
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     SIGNED,
     Options,
@@ -20,8 +22,6 @@ from fusedopt.lang import (
     Sweeps,
     where,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import (
     add_decay,
     heavy_ball,

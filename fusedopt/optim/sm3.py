@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AllKeywords, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     SIGNED,
     Extent,
@@ -29,8 +31,6 @@ from fusedopt.lang import (
     sqrt,
     where,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import (
     moving_average,
 )

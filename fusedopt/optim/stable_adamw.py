@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.keywords import AfterForeach, Rate
+from fusedopt.base import checks
+from fusedopt.base.keywords import AfterForeach, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
     SIGNED,
     SQUARES,
@@ -26,8 +28,6 @@ from fusedopt.lang import (
     sqrt,
     where,
 )
-from fusedopt.optim import checks
-from fusedopt.optim.base import FusedOptimizer
 from fusedopt.optim.terms import bias, moving_average, moving_square
 from fusedopt.state.types import Group, State
 

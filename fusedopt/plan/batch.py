@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from fusedopt._torch import copy_each, local
-from fusedopt.backends import operations as ops
-from fusedopt.backends.interface import Entry, Region, Step
-from fusedopt.backends.reference.engine import EagerRun
-from fusedopt.backends.table import When, address_of
+from fusedopt.backends.reference.backend import EagerRun
+from fusedopt.backends.tables.builder import Tables, WorkspaceLayout
+from fusedopt.backends.tables.layout import address_of
+from fusedopt.backends.tables.lowering import Kernels
+from fusedopt.backends.tables.slab_builder import SlabTables
 from fusedopt.distributed.dtensors import Peers
 from fusedopt.lang.extents import TENSOR
 from fusedopt.lang.program import Program, Term
-from fusedopt.plan import stacks
-from fusedopt.plan.kernels import Kernels
-from fusedopt.plan.slab_tables import SlabTables
-from fusedopt.plan.tables import Tables, WorkspaceLayout
+from fusedopt.plan import operations as ops, stacks
+from fusedopt.plan.backend import Entry, Region, Step
+from fusedopt.plan.status import When
 
 #: One input of an all-reduce: a function that returns the local results in a step's workspace, the
 #: processes to reduce them over, and whether they are peaks instead of sums.

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedopt.backends import devices
-from fusedopt.backends.interface import Kind
+from fusedopt import devices
 from fusedopt.lang import Rule
 from fusedopt.lang.tracer import trace
+from fusedopt.plan.backend import Kind
 from fusedopt.state.types import Group, Settings
 
 #: Validates a group, and returns its rule and its options under the names that the rule reads.

@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedopt.backends import devices, operations as ops
-from fusedopt.backends.interface import Backend, Entry, Kind, Region, Step
-from fusedopt.backends.table import When
+from fusedopt import devices
+from fusedopt.backends.tables.builder import WorkspaceLayout
 from fusedopt.distributed import collectives
 from fusedopt.distributed.meshes import Meshes
 from fusedopt.lang.gradients import GradStatistics, WeightNorm
 from fusedopt.lang.program import Program
 from fusedopt.lang.tracer import trace
-from fusedopt.plan import stacks
+from fusedopt.plan import operations as ops, stacks
+from fusedopt.plan.backend import Backend, Entry, Kind, Region, Step
 from fusedopt.plan.batch import Batch, Part, Round
 from fusedopt.plan.statistics import Combination, Source
-from fusedopt.plan.tables import WorkspaceLayout
+from fusedopt.plan.status import When
 
 #: A larger workspace goes back to torch's allocator after a step, for the forward pass to use.
 _MOST_KEPT_BYTES = 1 << 20

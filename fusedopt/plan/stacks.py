@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedopt.backends import devices
-from fusedopt.backends.interface import Entry, Kind, Region, Step
-from fusedopt.backends.table import skip_flag_of
+from fusedopt import devices
 from fusedopt.distributed import owners
 from fusedopt.distributed.dtensors import Cut
 from fusedopt.lang import Rule
 from fusedopt.lang.extents import ELEMENTS
+from fusedopt.plan.backend import Entry, Kind, Region, Step
 from fusedopt.plan.options import OptionTable
+from fusedopt.plan.status import skip_flag_of
 
 #: Parameters are divided into batches of at most this many elements; a larger tensor is a batch by
 #: itself. This bounds the size of the scratch memory that batches share; see `Scratch`.

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, distributed
 
 from fusedopt._torch import local
-from fusedopt.backends.interface import Region, Step
 from fusedopt.distributed import collectives
 from fusedopt.distributed.dtensors import Peers
 from fusedopt.distributed.meshes import Meshes
+from fusedopt.plan.backend import Region, Step
 
 #: A fingerprint covers at most this many elements of a gradient, evenly spread.
 _SAMPLE = 1024

@@ -17,7 +17,7 @@ from fusedopt.lang.extents import ELEMENTS, TENSOR, Blocks, Extent
 from fusedopt.lang.tracer import trace
 from fusedopt.state import blocks, codecs, layout
 from fusedopt.state.eight_bit import Encoded
-from fusedopt.state.slots import MASTER_KEYS, WHOLE_MASTER, Master, Slot, Storage, storage_for
+from fusedopt.state.formats import MASTER_KEYS, WHOLE_MASTER, Master, Slot, Storage, storage_for
 from fusedopt.state.types import Settings, State
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])

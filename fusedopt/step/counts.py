@@ -7,6 +7,7 @@ by comparing the count with what the last step left. docs/optimizers.md has the 
 
 from __future__ import annotations
 
+import numbers
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,9 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedopt import devices
 from fusedopt._torch import add_to_each, local, version
-from fusedopt.backends import devices
-from fusedopt.state.checkpoint import checked_count, largest_count
 from fusedopt.state.types import Group, States
 from fusedopt.step.deferred import DeferredCount
 
@@ -232,3 +232,18 @@ def _set_counts(group: Group, states: States, count: int) -> None:
             local(own).fill_(count)
         elif own is not None:
             state["step"] = count
+
+
+def checked_count(value: Any, name: str) -> int:
+    """A step count as an int. Waits for the device if `value` is in its memory."""
+    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
+    if not (is_number and 0 <= number < 2**53 and number % 1 == 0):
+        raise ValueError(f"{name} is {value!r}, but must be a whole number from 0 to 2**53")
+    return int(number)
+
+
+def largest_count(group: Group, states: States) -> int | None:
+    """The largest count of a group's parameters, or None if none has one. Waits for the device."""
+    counts = (states.get(param, {}).get("step") for param in group["params"])
+    return max((int(count) for count in counts if count is not None), default=None)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.backends import devices
-from fusedopt.backends.table import STATUS_BYTES
+from fusedopt import devices
 from fusedopt.plan.plan import StepPlan
+from fusedopt.plan.status import STATUS_BYTES
 from fusedopt.state.types import Group, Settings
 
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusedopt import devices
 from fusedopt._torch import local
-from fusedopt.backends import devices
-from fusedopt.backends.interface import Step
-from fusedopt.backends.table import SPIKE_WINDOW, History, recent_norms
+from fusedopt.plan.backend import Step
+from fusedopt.plan.status import SPIKE_WINDOW, History, recent_norms
 from fusedopt.state.types import Group, parameter_names
 
 #: A run of this many skipped steps gets a warning. A loss scaler needs fewer to find a good scale,
@@ -35,7 +35,7 @@ class _Look(NamedTuple):
 
 
 class StepHistory:
-    """Owns the tensor of `table.History`, and warns of long runs of skipped steps.
+    """Owns the tensor of `status.History`, and warns of long runs of skipped steps.
 
     Pickled optimizers refer to this class by its name and module, so it must not be moved.
     """
@@ -48,7 +48,7 @@ class StepHistory:
         return {"_numbers": self._numbers}
 
     def on(self, device: torch.device) -> Tensor:
-        """Return the tensor of `table.History`, which this creates on `device` or moves there."""
+        """Return the tensor of `status.History`, which this creates on `device` or moves there."""
         if self._numbers is None or self._numbers.device != device:
             if devices.is_capturing(device):
                 raise RuntimeError("take one ordinary step before capturing a CUDA graph")

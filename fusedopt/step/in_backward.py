@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedopt import devices
 from fusedopt._torch import after_backward, came_from_backward, disable_dynamo, has_scaled, local
-from fusedopt.backends import devices
 from fusedopt.distributed.dtensors import is_dtensor
 from fusedopt.distributed.flattening import has_several_ranks
 from fusedopt.plan.options import OptionTable
 from fusedopt.state.types import Group, States, parameter_names
 from fusedopt.step.guard import Guard
-from fusedopt.step.stepper import Stepper
+from fusedopt.step.runner import Stepper
 
 #: A bucket is stepped once its gradients fill this many bytes. By calculation, an H100 then needs
 #: about 0.1 ms for each bucket, which leaves the host time to launch the next.

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import torch
 
-from fusedopt.backends import devices
-from fusedopt.backends.interface import Buffers
+from fusedopt import devices
+from fusedopt.plan.backend import Buffers
 from fusedopt.plan.plan import StepPlan
 
 

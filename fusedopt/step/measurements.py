@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedopt.backends import devices
-from fusedopt.backends.interface import Buffers, Region
+from fusedopt import devices
+from fusedopt.plan.backend import Buffers, Region
 from fusedopt.plan.plan import StepPlan
 from fusedopt.step.graphs import Captures
 

@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from fusedopt._torch import disable_dynamo
-from fusedopt.backends.interface import Step
-from fusedopt.backends.table import grad_norm_of, skip_flag_of
 from fusedopt.distributed.dtensors import is_dtensor
 from fusedopt.lang import Rule
 from fusedopt.lang.gradients import GradStatistics, Scale
 from fusedopt.lang.tracer import trace
-from fusedopt.plan import overlap
+from fusedopt.plan.backend import Step
 from fusedopt.plan.options import NO_CLIPPING, OptionTable
 from fusedopt.plan.plan import Mode, StepPlan
-from fusedopt.plan.snapshot import Reader, Snapshot
-from fusedopt.plan.validation import Kinds, examine, with_row
+from fusedopt.plan.status import grad_norm_of, skip_flag_of
 from fusedopt.state import layout
 from fusedopt.state.types import Settings, State
+from fusedopt.step import overlap
 from fusedopt.step.graphs import Captures
-from fusedopt.step.stepper import prepare, read, refuse_tracing, write
+from fusedopt.step.inputs import Reader, Snapshot
+from fusedopt.step.runner import prepare, read, refuse_tracing, write
+from fusedopt.step.validation import Kinds, examine, with_row
 
 # How many plans each thread keeps. A training loop calls these functions on a few lists in turn.
 _KEPT_PLANS = 32

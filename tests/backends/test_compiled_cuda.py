@@ -6,14 +6,14 @@ import subprocess
 import pytest
 
 from fusedopt.backends.native import choice, finder, nvrtc
+from fusedopt.backends.native.codegen import kernel_name
 from fusedopt.backends.native.library import COMMON_KERNELS, SHIPPED, cuda_target
 from fusedopt.backends.native.module import import_native
-from fusedopt.backends.table import Format
+from fusedopt.backends.tables.layout import Format
 from fusedopt.cli import programs
-from fusedopt.codegen.cpp import kernel_name
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.state.codecs import Encoding
-from fusedopt.state.slots import Master
+from fusedopt.state.formats import Master
 from tests.support import machine_code
 from tests.support.environment import require
 from tests.support.nvcc import Nvcc

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from fusedopt.backends.table import CHUNK, Column
-from fusedopt.step import stepper
+from fusedopt.backends.tables.layout import Column
+from fusedopt.plan.tiles import CHUNK
+from fusedopt.step import runner
 from tests.support import shim
 from tests.support.bits import assert_same_bits, assert_same_contents
 from tests.support.cases import BF16, TYPICAL
@@ -85,7 +86,7 @@ def test_index_arithmetic_far_into_a_tensor(engine, monkeypatch, skipped, storag
     state = near.optimizer.state[near.params[0]]
     columns = {Column.PARAM: far.dtype, Column.GRAD: far.grad_dtype, Column.MASTER: torch.float32}
     columns |= dict.fromkeys([Column.STATE, Column.STATE + 1], state["exp_avg"].dtype)
-    fill_tables = stepper._fill_tables
+    fill_tables = runner._fill_tables
 
     def fill_shifted_tables(batch, snapshot, step):
         fill_tables(batch, snapshot, step)
@@ -96,7 +97,7 @@ def test_index_arithmetic_far_into_a_tensor(engine, monkeypatch, skipped, storag
         for column, dtype in columns.items():
             words[row + column] -= skipped * dtype.itemsize
 
-    monkeypatch.setattr(stepper, "_fill_tables", fill_shifted_tables)
+    monkeypatch.setattr(runner, "_fill_tables", fill_shifted_tables)
     assert_same_contents(far.train([1]).optimizer, near.optimizer)
 
 

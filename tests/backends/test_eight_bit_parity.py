@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.backends.table import CHUNK, LANES, TILE_COLUMNS, TILE_ROWS
 from fusedopt.lang import SQUARES
+from fusedopt.plan.tiles import CHUNK, LANES, TILE_COLUMNS, TILE_ROWS
 from fusedopt.state import blocks
 from tests.support.bits import assert_same_contents, contents
 from tests.support.cases import EIGHT_BIT, EIGHT_BIT_STORAGE, TILED, TYPICAL

@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from fusedopt.backends import selection
-from fusedopt.backends.table import CHUNK
+from fusedopt.plan.tiles import CHUNK
 from tests.support import shim
 from tests.support.bits import assert_same_contents
 from tests.support.runs import Run, normal, typical

@@ -7,13 +7,13 @@ import torch
 
 import fusedopt
 from fusedopt.backends import selection
-from fusedopt.backends.interface import UnavailableError
 from fusedopt.backends.native import cache, choice, library
 from fusedopt.backends.native.backend import NativeBackend
-from fusedopt.backends.table import format_of
+from fusedopt.backends.tables.layout import format_of
+from fusedopt.catalogue import OPTIMIZERS
 from fusedopt.cli import programs
 from fusedopt.lang import total
-from fusedopt.optim import OPTIMIZERS
+from fusedopt.plan.backend import UnavailableError
 from tests.support.bits import assert_same_contents, contents
 from tests.support.cases import EIGHT_BIT_STORAGE, OPTIONS, STORAGE, case_id, required
 from tests.support.runs import Run, assert_moved, assert_parity, normal, typical

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 
-from fusedopt.backends.table import CHUNK, FOLD_LANES, LANES, TILE_COLUMNS, TILE_ROWS
+from fusedopt.plan.tiles import CHUNK, FOLD_LANES, LANES, TILE_COLUMNS, TILE_ROWS
 from tests.support.bits import assert_same_bits
 from tests.support.cases import (
     KERNELS,

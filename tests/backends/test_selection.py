@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.backends import selection, table
-from fusedopt.backends.interface import UnavailableError
-from fusedopt.backends.native import library
+from fusedopt.backends import selection
+from fusedopt.backends.native import header, library
 from fusedopt.backends.native.cpu import load_cpu
 from fusedopt.backends.native.module import import_native
 from fusedopt.lang import Rule
+from fusedopt.plan.backend import UnavailableError
 from tests.support import shim
 from tests.support.environment import ROOT
 
@@ -152,10 +152,10 @@ def test_without_its_native_module_it_steps_and_says_why(tmp_path, damage, cure)
 
 
 @pytest.mark.parametrize(
-    "change", [(table, "DIGEST", "another"), (library, "interface_digest", lambda: "another")]
+    "change", [(header, "DIGEST", "another"), (library, "interface_digest", lambda: "another")]
 )
 def test_a_module_built_for_another_layout_does_not_load(monkeypatch, change):
-    assert import_native().layout_digest == table.DIGEST
+    assert import_native().layout_digest == header.DIGEST
     monkeypatch.setattr(*change)
     with pytest.raises(UnavailableError, match=r"another layout.*build fusedopt again"):
         import_native()

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from fusedopt.backends import operations as ops
-from fusedopt.backends.table import CHUNK, LANES, SLAB, TILE_ROWS
+from fusedopt.plan import operations as ops
+from fusedopt.plan.tiles import CHUNK, LANES, SLAB, TILE_ROWS
 from tests.backends.test_parity import check
 from tests.support.cases import TILED, TYPICAL
 from tests.support.runs import assert_parity, typical

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from fusedopt.backends.table import CHUNK, LANES, TILE_COLUMNS
 from fusedopt.distributed.dtensors import Shard
+from fusedopt.plan.tiles import CHUNK, LANES, TILE_COLUMNS
 from tests.support.cases import EIGHT_BIT_STORAGE, STORAGE, TILED, TYPICAL
 from tests.support.runs import assert_moved, assert_parity, normal
 from tests.support.targets import ENGINES

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fusedopt.optim import amp_c
+from fusedopt.optim.apex import amp_c
 from fusedopt.step import tensor_lists
 from tests.support import graphs
 from tests.support.bits import assert_same_bits

@@ -6,7 +6,7 @@ import torch
 
 import fusedopt
 from fusedopt import clip_grad_norm_, multi_tensor_applier, multi_tensor_l2norm, multi_tensor_scale
-from fusedopt.backends.table import CHUNK
+from fusedopt.plan.tiles import CHUNK
 from fusedopt.step import tensor_lists
 from tests.support import known_answers
 from tests.support.bits import assert_same_bits, assert_same_contents

@@ -12,7 +12,7 @@ from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from fusedopt.plan import snapshot
+from fusedopt.step import inputs
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.cases import KERNELS, STORAGE, SUMMING, TILED, TYPICAL
 from tests.support.ranks import on_ranks, whole
@@ -194,7 +194,7 @@ def refusals():
 
 
 def python_snapshots(enabled):
-    stand_in = mock.patch.object(snapshot, "native_reader", return_value=None)
+    stand_in = mock.patch.object(inputs, "native_reader", return_value=None)
     return stand_in if enabled else contextlib.nullcontext()
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.optim.base import FusedOptimizer
+from fusedopt.base.optimizer import FusedOptimizer
 from tests.support.bits import assert_same_bits, assert_same_contents
 from tests.support.cases import TYPICAL
 from tests.support.runs import normal, typical

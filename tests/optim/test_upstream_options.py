@@ -16,8 +16,8 @@ import pytest
 import torch
 
 import fusedopt
+from fusedopt.catalogue import OPTIMIZERS
 from fusedopt.compat import bitsandbytes, deepspeed, neox, transformer_engine
-from fusedopt.optim import OPTIMIZERS
 from tests.support.bits import assert_same_bits, parameters_of
 from tests.support.cases import BF16, FP32
 from tests.support.environment import imported

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.optim import OPTIMIZERS
+from fusedopt.catalogue import OPTIMIZERS
 from tests.support import known_answers
 from tests.support.bits import assert_same_contents
 from tests.support.cases import OPTIONS, TYPICAL

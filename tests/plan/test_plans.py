@@ -14,10 +14,10 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedopt
-from fusedopt.backends import table
-from fusedopt.backends.table import Column
-from fusedopt.plan import batch, validation
-from fusedopt.step import stepper
+from fusedopt.backends.tables import layout
+from fusedopt.backends.tables.layout import Column
+from fusedopt.plan import batch
+from fusedopt.step import runner, validation
 from tests.support.bits import assert_same_bits, assert_same_contents
 from tests.support.environment import ROOT
 from tests.support.runs import Run, assert_same_outcome, normal, pair, typical
@@ -199,7 +199,7 @@ def test_two_devices_share_one_status(backend, monkeypatch):
         )
 
     monkeypatch.setattr(validation, "Kind", relabelled)
-    for module in (stepper, validation):
+    for module in (runner, validation):
         monkeypatch.setattr(module, "address_of", lambda tensor, *_: tensor.data_ptr())
     optimizer = run_on(backend)
     assert len(optimizer.step_plan.workspaces) == 2
@@ -217,28 +217,28 @@ def test_two_devices_share_one_status(backend, monkeypatch):
 )
 def test_the_gate_refuses(tensor, message):
     with pytest.raises(RuntimeError, match=f"the tensor.*{message}"):
-        table.address_of(tensor, torch.device("cpu"), "the tensor", 16)
+        layout.address_of(tensor, torch.device("cpu"), "the tensor", 16)
 
 
 def test_every_address_in_a_table_has_passed_the_gate(monkeypatch):
-    passed, steps, run = set(), [], stepper.prepare
+    passed, steps, run = set(), [], runner.prepare
 
     def gate(*arguments):
-        passed.add(address := table.address_of(*arguments))
+        passed.add(address := layout.address_of(*arguments))
         return address
 
-    for module in (stepper, validation, batch):
+    for module in (runner, validation, batch):
         monkeypatch.setattr(module, "address_of", gate)
-    monkeypatch.setattr(stepper, "prepare", lambda *args: steps.append(run(*args)) or steps[-1])
+    monkeypatch.setattr(runner, "prepare", lambda *args: steps.append(run(*args)) or steps[-1])
     params = [torch.ones(4, 6, dtype=torch.bfloat16)[:, ::2], torch.ones(3, dtype=torch.bfloat16)]
     for param in params:
         param.grad = torch.ones_like(param)
     optimizer = fusedopt.Lamb(params)
     optimizer.step()
     (own,) = optimizer.step_plan.batches
-    (layout,) = own.tables.by_key.values()
+    (table,) = own.tables.by_key.values()
     words = steps[0].buffers[torch.device("cpu")].words
-    found = {a for column in range(Column.STEP, layout.width) for a in words[layout.column(column)]}
+    found = {a for column in range(Column.STEP, table.width) for a in words[table.column(column)]}
     assert len(found) == 2 * 9
     assert found <= passed
 

@@ -179,7 +179,7 @@ def test_a_steady_run_builds_no_new_plan(monkeypatch):
         with optimizer.step_in_backward():
             model(2).backward()
         optimizer.step()
-        monkeypatch.setattr("fusedopt.step.stepper.StepPlan", None)
+        monkeypatch.setattr("fusedopt.step.runner.StepPlan", None)
     assert optimizer.state[model.layers[0].weight]["step"] == 2
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fusedopt.plan.validation import Validator
+from fusedopt.step.validation import Validator
 from tests.support.bits import assert_same_bits, assert_same_contents
 from tests.support.runs import normal, pair, typical
 from tests.support.targets import CPU, REFERENCE

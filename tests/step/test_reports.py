@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import fusedopt
-from fusedopt.backends import devices
+from fusedopt import devices
+from fusedopt.checkpoint.labels import SKIPS_KEY, WINDOW_KEY
 from fusedopt.lang import RuleError, total
-from fusedopt.state.checkpoint import SKIPS_KEY, WINDOW_KEY
 from tests.support import graphs
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.cases import EIGHT_BIT_STORAGE, STORAGE, TYPICAL

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fusedopt.step import stepper
+from fusedopt.step import runner
 from tests.support.bits import assert_same_contents
 from tests.support.runs import normal, pair, typical
 
@@ -47,7 +47,7 @@ def test_steps_from_several_threads_take_turns(backend, name):
 def test_a_step_keeps_alive_all_that_it_reads_and_writes(backend, earlier_steps, monkeypatch):
     """This does what another thread could do, at the last moment before the kernels run."""
     run = typical(backend, "AdamW", storage="bf16-master").train([1] * earlier_steps)
-    write, alive = stepper.write, []
+    write, alive = runner.write, []
 
     def replace_everything(plan, step):
         states = run.optimizer.state.values()
@@ -63,7 +63,7 @@ def test_a_step_keeps_alive_all_that_it_reads_and_writes(backend, earlier_steps,
         alive.extend(not storage.expired() for storage in storages)
         write(plan, step)
 
-    monkeypatch.setattr(stepper, "write", replace_everything)
+    monkeypatch.setattr(runner, "write", replace_everything)
     run.optimizer.zero_grad()
     for param in run.params:
         param.grad = torch.ones_like(param)
@@ -73,7 +73,7 @@ def test_a_step_keeps_alive_all_that_it_reads_and_writes(backend, earlier_steps,
 
 def test_a_save_waits_for_a_step(backend, monkeypatch):
     run = typical(backend, "Lamb").train([1])
-    write, saves = stepper.write, []
+    write, saves = runner.write, []
 
     with futures.ThreadPoolExecutor(1) as pool:
 
@@ -83,6 +83,6 @@ def test_a_save_waits_for_a_step(backend, monkeypatch):
                 saves[0].result(timeout=0.05)
             write(plan, step)
 
-        monkeypatch.setattr(stepper, "write", write_while_another_thread_saves)
+        monkeypatch.setattr(runner, "write", write_while_another_thread_saves)
         run.train([2])
     assert saves[0].result() == 2

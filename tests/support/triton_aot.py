@@ -14,8 +14,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from fusedopt.backends import selection
-from fusedopt.backends.table import LANES
 from fusedopt.backends.triton.launcher import TritonBackend
+from fusedopt.plan.tiles import LANES
 from tests.support.cases import KERNELS, MAIN_STORAGE, TILED, TYPICAL
 from tests.support.ptx.parser import parse
 from tests.support.runs import Run, normal

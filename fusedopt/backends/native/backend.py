@@ -9,19 +9,21 @@ from typing import Any
 
 import torch
 
-from fusedopt.backends import devices, operations as ops
-from fusedopt.backends.interface import Backend, Step
+from fusedopt import devices
 from fusedopt.backends.native import choice
+from fusedopt.backends.native.codegen import kernel_name
 from fusedopt.backends.native.finder import CompileError, Finder, Loaded
 from fusedopt.backends.native.library import Library
 from fusedopt.backends.native.module import import_native
-from fusedopt.backends.table import CHUNK, Format, FrameOffsets, format_of
-from fusedopt.codegen.cpp import kernel_name
+from fusedopt.backends.tables.layout import Format, FrameOffsets, format_of
 from fusedopt.lang.gradients import GradStatistics, WeightNorm
 from fusedopt.lang.program import Program, Stage
 from fusedopt.lang.tracer import trace
+from fusedopt.plan import operations as ops
+from fusedopt.plan.backend import Backend, Step
+from fusedopt.plan.tiles import CHUNK
 from fusedopt.state.codecs import Encoding
-from fusedopt.state.slots import Storage
+from fusedopt.state.formats import Storage
 
 #: The elements that one block of a GPU sweeps, in a stage with no sum. Slices that are shorter than
 #: a chunk keep the accesses closer together, and leave fewer multiprocessors idle at the end.

@@ -15,13 +15,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator
 
+from fusedopt.backends.native import codegen
 from fusedopt.backends.native.library import Library
-from fusedopt.backends.table import Format
-from fusedopt.codegen import cpp
+from fusedopt.backends.tables.layout import Format
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.program import Program
 from fusedopt.state.codecs import Encoding
-from fusedopt.state.slots import Master
+from fusedopt.state.formats import Master
 
 _FP32, _BF16, _FP16 = Encoding.FP32, Encoding.BF16, Encoding.FP16
 _STOCHASTIC, _EIGHT_BIT = Encoding.BF16_STOCHASTIC, Encoding.EIGHT_BIT
@@ -67,7 +67,9 @@ class Libraries:
             each for each in seen if engine == "cpu" and (each.state == _EIGHT_BIT) == has_codes
         ]
         any_format = f"AnyFormat<{str(has_codes).lower()}>"
-        library = functools.partial(Library, cpp.identifier_of(program), cpp.source_of(program))
+        library = functools.partial(
+            Library, codegen.identifier_of(program), codegen.source_of(program)
+        )
         self.specialised = library((_type_of(own),))
         self.general = library((any_format,))
         self.full = library((*map(_type_of, loops), any_format))
@@ -91,6 +93,6 @@ def to_build_ahead(programs: Iterable[Program], engine: str) -> Iterator[Library
 
 
 def _type_of(given: Format) -> str:
-    encodings = (f"Encoding::{cpp.constant_name(Encoding(each).name)}" for each in given[:3])
-    master = cpp.constant_name(Master(given.master).name)
+    encodings = (f"Encoding::{codegen.constant_name(Encoding(each).name)}" for each in given[:3])
+    master = codegen.constant_name(Master(given.master).name)
     return f"FixedFormat<{', '.join(encodings)}, Master::{master}>"

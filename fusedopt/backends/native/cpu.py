@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from fusedopt.backends.interface import Step, UnavailableError
 from fusedopt.backends.native.backend import NativeBackend
 from fusedopt.backends.native.finder import CompileError, Compiler, Finder, Loaded, UnfitError
 from fusedopt.backends.native.library import Target, cpu_target, headers
 from fusedopt.backends.native.module import import_native
+from fusedopt.plan.backend import Step, UnavailableError
 
 _MFD_CLOEXEC = 1
 

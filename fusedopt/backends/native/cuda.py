@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from fusedopt.backends import devices
-from fusedopt.backends.interface import Step, UnavailableError
+from fusedopt import devices
 from fusedopt.backends.native import nvrtc
 from fusedopt.backends.native.backend import NativeBackend
 from fusedopt.backends.native.finder import Compiler, Finder, UnfitError
 from fusedopt.backends.native.library import COMMON_KERNELS
 from fusedopt.backends.native.module import import_native
 from fusedopt.lang.program import Program
-from fusedopt.state.slots import Storage
+from fusedopt.plan.backend import Step, UnavailableError
+from fusedopt.state.formats import Storage
 
 
 class CudaLibrary:

@@ -9,9 +9,9 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from fusedopt.backends.interface import UnavailableError
 from fusedopt.backends.native import cache
 from fusedopt.backends.native.library import SHIPPED, Library, Target
+from fusedopt.plan.backend import UnavailableError
 
 #: A loaded library. Given a kernel's name, it returns that `Kernel` of csrc/host/engine.h.
 Loaded = Callable[[str], int]

@@ -6,9 +6,8 @@ import importlib
 import importlib.util
 from types import ModuleType
 
-from fusedopt.backends import table
-from fusedopt.backends.interface import UnavailableError
-from fusedopt.backends.native import library
+from fusedopt.backends.native import header, library
+from fusedopt.plan.backend import UnavailableError
 
 _NAME = "fusedopt._native"
 
@@ -22,7 +21,7 @@ def import_native() -> ModuleType:
     try:
         module = importlib.import_module(_NAME)
         built_for = module.layout_digest, module.interface_digest
-        if built_for != (table.DIGEST, library.interface_digest()):
+        if built_for != (header.DIGEST, library.interface_digest()):
             raise ImportError("it was built for another layout of the tables")
     except (ImportError, OSError) as error:
         raise UnavailableError(

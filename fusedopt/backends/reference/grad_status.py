@@ -9,11 +9,11 @@ import operator
 import torch
 from torch import Tensor
 
-from fusedopt.backends import operations as ops
-from fusedopt.backends.interface import Step
 from fusedopt.backends.reference.arithmetic import ON_SCALARS
 from fusedopt.backends.reference.reductions import fold
-from fusedopt.backends.table import (
+from fusedopt.plan import operations as ops
+from fusedopt.plan.backend import Step
+from fusedopt.plan.status import (
     LEAST_NORMS,
     SPIKE_WINDOW,
     History,

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from fusedopt._torch import local
-from fusedopt.backends.interface import Entry
 from fusedopt.backends.reference import noise, reductions
 from fusedopt.backends.reference.arithmetic import ON_SCALARS, ON_TENSORS
-from fusedopt.backends.slabs import Slabbing
 from fusedopt.lang import SIGNED
 from fusedopt.lang.extents import ELEMENTS, TENSOR
 from fusedopt.lang.program import Program
 from fusedopt.lang.rule import TRANSFORMED
 from fusedopt.lang.values import Kind, Request
+from fusedopt.plan.backend import Entry
+from fusedopt.plan.slabs import Slabbing
 from fusedopt.state import blocks, codecs
-from fusedopt.state.slots import Master
+from fusedopt.state.formats import Master
 
 
 class EagerMachine:

@@ -10,8 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from fusedopt.backends.interface import Entry
 from fusedopt.lang.extents import BLOCK
+from fusedopt.plan.backend import Entry
 from fusedopt.state.blocks import BLOCK_STRIDE, STEP_STRIDE, UPWARD_SHIFT
 
 _WORD = 0xFFFF_FFFF

@@ -7,10 +7,18 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fusedopt.backends.slabs import Slabbing
-from fusedopt.backends.table import CHUNK, FOLD_LANES, LANES, SLAB, TILE_COLUMNS, TILE_ROWS
-from fusedopt.backends.tiles import Matrices, spacing
 from fusedopt.lang.extents import ROWS, Extent
+from fusedopt.plan.slabs import Slabbing
+from fusedopt.plan.tiles import (
+    CHUNK,
+    FOLD_LANES,
+    LANES,
+    SLAB,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    Matrices,
+    spacing,
+)
 
 #: `torch.add` or `torch.maximum`. Zero changes neither a sum nor a peak of magnitudes.
 Combine = Callable[[Tensor, Tensor], Tensor]

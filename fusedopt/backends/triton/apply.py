@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedopt.backends.table import SKIP_BYTE, Column
+from fusedopt.backends.tables.layout import Column
 from fusedopt.backends.triton.codes import BLOCK, SIGNED, decode_codes, dither, encode_codes
 from fusedopt.backends.triton.storage import (
     BF16_STOCHASTIC,
@@ -18,7 +18,8 @@ from fusedopt.backends.triton.storage import (
     round_at_random,
     split,
 )
-from fusedopt.state.slots import Master
+from fusedopt.plan.status import SKIP_BYTE
+from fusedopt.state.formats import Master
 
 NUMEL = tl.constexpr(Column.NUMEL.value)
 FIRST_CHUNK = tl.constexpr(Column.FIRST_CHUNK.value)

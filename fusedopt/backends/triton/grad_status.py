@@ -3,18 +3,18 @@
 import triton
 import triton.language as tl
 
-from fusedopt.backends import table
 from fusedopt.backends.triton.apply import pointer, skip_flag
 from fusedopt.backends.triton.kernels import kernel
 from fusedopt.backends.triton.reduce import folded
+from fusedopt.plan import status as shared
 
-SKIPPED = tl.constexpr(table.History.SKIPPED.value)
-IN_A_ROW = tl.constexpr(table.History.IN_A_ROW.value)
-NORMS_SEEN = tl.constexpr(table.History.NORMS_SEEN.value)
-WINDOW = tl.constexpr(table.History.WINDOW.value)
-SPIKE_WINDOW = tl.constexpr(table.SPIKE_WINDOW)
-LEAST_NORMS = tl.constexpr(table.LEAST_NORMS)
-STATUS_BYTES = tl.constexpr(table.STATUS_BYTES)
+SKIPPED = tl.constexpr(shared.History.SKIPPED.value)
+IN_A_ROW = tl.constexpr(shared.History.IN_A_ROW.value)
+NORMS_SEEN = tl.constexpr(shared.History.NORMS_SEEN.value)
+WINDOW = tl.constexpr(shared.History.WINDOW.value)
+SPIKE_WINDOW = tl.constexpr(shared.SPIKE_WINDOW)
+LEAST_NORMS = tl.constexpr(shared.LEAST_NORMS)
+STATUS_BYTES = tl.constexpr(shared.STATUS_BYTES)
 
 
 @triton.jit

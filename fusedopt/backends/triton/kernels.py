@@ -2,7 +2,7 @@
 
 A stage's mathematics arrives as a generated function. Formats are compile-time constants here,
 since Triton compiles only the ones in use. Memory arrives as the addresses of the step's workspace
-and gradient status, and as byte offsets into the workspace: see `FrameOffsets` in table.py.
+and gradient status, and as byte offsets into the workspace: see `FrameOffsets` in tables/layout.py.
 """
 
 import inspect
@@ -10,7 +10,6 @@ import inspect
 import triton
 import triton.language as tl
 
-from fusedopt.backends import table as layout
 from fusedopt.backends.triton.apply import (
     FIRST_CHUNK,
     NUMEL,
@@ -28,9 +27,10 @@ from fusedopt.backends.triton.apply import (
     visit,
 )
 from fusedopt.backends.triton.reduce import across, combine, folded
+from fusedopt.plan import tiles as order
 
-CHUNK = tl.constexpr(layout.CHUNK)
-LANES = tl.constexpr(layout.LANES)
+CHUNK = tl.constexpr(order.CHUNK)
+LANES = tl.constexpr(order.LANES)
 #: The block size of the kernels that give each thread one tensor, line or lane.
 THREADS = tl.constexpr(128)
 

@@ -13,13 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedopt.backends import devices, operations as ops
-from fusedopt.backends.interface import Backend, Buffers, Step
-from fusedopt.backends.table import CHUNK, LANES, STATUS_BYTES, TILE_COLUMNS, FrameOffsets, When
+from fusedopt import devices
+from fusedopt.backends.tables.layout import FrameOffsets
 from fusedopt.backends.triton import grad_status, kernels, passes, slabs, tiles
-from fusedopt.codegen.triton import stage_source
+from fusedopt.backends.triton.codegen import stage_source
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Program
+from fusedopt.plan import operations as ops
+from fusedopt.plan.backend import Backend, Buffers, Step
+from fusedopt.plan.status import STATUS_BYTES, When
+from fusedopt.plan.tiles import CHUNK, LANES, TILE_COLUMNS
 from fusedopt.state.codecs import Encoding
 
 # Each thread takes four elements. With eight, Triton moves mixed dtypes through shared memory.

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from fusedopt.backends import table
+from fusedopt.plan import tiles as order
 
-FOLD_LANES = tl.constexpr(table.FOLD_LANES)
+FOLD_LANES = tl.constexpr(order.FOLD_LANES)
 LOADS_AT_ONCE = tl.constexpr(8)
-TREE_DEPTH = tl.constexpr(table.LANES.bit_length() - 1)
+TREE_DEPTH = tl.constexpr(order.LANES.bit_length() - 1)
 
 
 @triton.jit

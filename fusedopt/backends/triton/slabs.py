@@ -6,7 +6,7 @@ A buffer is a tensor of SLAB floats. passes.py prints each pass as calls of the 
 import triton
 import triton.language as tl
 
-from fusedopt.backends import table as layout
+from fusedopt.backends.tables import layout
 from fusedopt.backends.triton.apply import (
     FIRST_CHUNK,
     NUMEL,
@@ -19,8 +19,9 @@ from fusedopt.backends.triton.apply import (
 )
 from fusedopt.backends.triton.kernels import CHUNK, LANES, kernel
 from fusedopt.backends.triton.reduce import across, combine
+from fusedopt.plan import tiles as order
 
-SLAB = tl.constexpr(layout.SLAB)
+SLAB = tl.constexpr(order.SLAB)
 PER_ELEMENT = tl.constexpr(layout.Per.ELEMENT.value)
 PER_ROW = tl.constexpr(layout.Per.ROW.value)
 PER_COLUMN = tl.constexpr(layout.Per.COLUMN.value)

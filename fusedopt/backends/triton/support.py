@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fusedopt.backends import devices
-from fusedopt.backends.interface import Backend, UnavailableError
+from fusedopt import devices
+from fusedopt.plan.backend import Backend, UnavailableError
 
 OLDEST_TRITON = (3, 6)
 

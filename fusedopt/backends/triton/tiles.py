@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedopt.backends import table as layout
+from fusedopt.backends.tables import layout
 from fusedopt.backends.triton.apply import (
     FIRST_CHUNK,
     NUMEL,
@@ -18,9 +18,10 @@ from fusedopt.backends.triton.apply import (
 )
 from fusedopt.backends.triton.kernels import CHUNK, THREADS, kernel
 from fusedopt.backends.triton.reduce import LOADS_AT_ONCE, across, add_loaded, combine
+from fusedopt.plan import tiles as order
 
-TILE_ROWS = tl.constexpr(layout.TILE_ROWS)
-TILE_COLUMNS = tl.constexpr(layout.TILE_COLUMNS)
+TILE_ROWS = tl.constexpr(order.TILE_ROWS)
+TILE_COLUMNS = tl.constexpr(order.TILE_COLUMNS)
 LINES_WORDS = tl.constexpr(layout.LINES_WORDS)
 # csrc/cuda/tuning.cuh gives the reason for these two.
 LONG_LINE, FEW_LINES = tl.constexpr(512), tl.constexpr(64)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.optim.base import FusedOptimizer
-from fusedopt.state.slots import MASTER_KEYS, WHOLE_MASTER
+from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.state.formats import MASTER_KEYS, WHOLE_MASTER
 from fusedopt.state.types import Gradients
 
 Groups = Sequence[Sequence[Tensor]]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.optim import checks
+from fusedopt.base import checks
 
 
 class ConstantGradScaler:

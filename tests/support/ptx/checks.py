@@ -9,7 +9,7 @@ import sys
 import torch
 
 import fusedopt
-from fusedopt.backends.table import CHUNK, LANES, TILE_COLUMNS
+from fusedopt.plan.tiles import CHUNK, LANES, TILE_COLUMNS
 from tests.support.bits import assert_same_contents
 from tests.support.cases import MAIN_STORAGE, SUMMING, TILED, TYPICAL
 from tests.support.ptx.machine import Machine

@@ -4,11 +4,12 @@ import re
 
 from fusedopt.backends.native import choice, finder, nvrtc
 from fusedopt.backends.native.backend import SLICE_ELEMENTS, SLICE_OF_CODES
-from fusedopt.backends.table import LANES, Format
+from fusedopt.backends.native.codegen import kernel_name
+from fusedopt.backends.tables.layout import Format
 from fusedopt.cli import programs
-from fusedopt.codegen.cpp import kernel_name
+from fusedopt.plan.tiles import LANES
 from fusedopt.state.codecs import Encoding
-from fusedopt.state.slots import Master
+from fusedopt.state.formats import Master
 from tests.support.machine_code import disassembled, regular_path
 from tests.support.ptx import checks
 from tests.support.ptx.machine import Machine

@@ -1,0 +1,1 @@
+"""`FusedOptimizer`, and what its subclasses declare themselves with."""

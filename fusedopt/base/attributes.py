@@ -1,0 +1,58 @@
+"""Attributes of an optimizer that stand for options of its groups, which are what a step reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fusedopt.base import checks
+from fusedopt.state import plain
+
+
+class GroupAttribute:
+    """Reads the first group's option of the same name. Sets it in all present and later groups."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, optimizer: Any, owner: type) -> Any:
+        return self if optimizer is None else optimizer.param_groups[0].get(self._name)
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        optimizer._checks[self._name](self._name, value := plain.of(value))
+        for group in (optimizer.defaults, *optimizer.param_groups):
+            group[self._name] = value
+
+
+class GroupSwitch(GroupAttribute):
+    """The same for a switch that apex keeps in an attribute of another name, as 0 or 1."""
+
+    def __init__(self, option: str) -> None:
+        self._name = option
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._attribute = name
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        checks.switch(self._attribute, value)
+        super().__set__(optimizer, bool(value))
+
+
+class SharedKeyword(GroupAttribute):
+    """The same for a keyword that every class takes.
+
+    A subclass may have its own use for the name. So a value that it assigns before it calls the
+    constructor stays an ordinary attribute.
+    """
+
+    def __get__(self, optimizer: Any, owner: type) -> Any:
+        if optimizer is not None and self._name in vars(optimizer):
+            return vars(optimizer)[self._name]
+        return super().__get__(optimizer, owner)
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        if "param_groups" in vars(optimizer):
+            super().__set__(optimizer, value)
+            vars(optimizer).pop(self._name, None)
+            optimizer._requests.assigned.add(self._name)
+        else:
+            vars(optimizer)[self._name] = value

@@ -1,0 +1,1 @@
+"""Saving and loading: state dicts, sharded checkpoints, other libraries' files and pickles."""

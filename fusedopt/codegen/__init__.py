@@ -1,1 +1,0 @@
-"""Prints traced rules as C++ and as Triton."""

@@ -1,0 +1,1 @@
+"""Makes other libraries' imports give fusedopt's classes, in a process and in its children."""

@@ -1,0 +1,299 @@
+"""Checks each parameter of a step, gives it its state, and turns it into an `Entry`."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from fusedopt import devices
+from fusedopt._torch import local
+from fusedopt.backends import selection
+from fusedopt.backends.tables import builder
+from fusedopt.backends.tables.layout import address_of
+from fusedopt.backends.tables.schedule import choose_slabbing
+from fusedopt.distributed import dtensors
+from fusedopt.lang.program import Program
+from fusedopt.lang.tracer import trace
+from fusedopt.plan.backend import Entry, Kind
+from fusedopt.plan.batch import Batch
+from fusedopt.plan.options import OptionTable
+from fusedopt.state import layout
+from fusedopt.state.codecs import ENCODINGS
+from fusedopt.state.spec import StateSpec, looks_recast
+from fusedopt.state.types import Group, State, States, parameter_name
+from fusedopt.step import overlap
+from fusedopt.step.inputs import Snapshot, storages_of
+
+
+class Candidate(NamedTuple):
+    """A parameter whose tensors are valid. Its entry lacks a row until it has its state."""
+
+    name: str
+    spec: StateSpec
+    entry: Entry
+
+
+#: Each kind is created once, so that entries can be sorted into batches by its identity.
+Kinds = dict[object, Kind]
+
+
+class Validated(NamedTuple):
+    #: The validated parameters, by their index in the snapshot.
+    entries: dict[int, Entry]
+    #: A copy of each parameter's state, with the tensors that the step will use.
+    states: States
+    #: Functions that put the new tensors into the optimizer's own state. Until they are called,
+    #: that state is unchanged.
+    changes: list[Callable[[], None]]
+    #: Whether a change also rewrites a weight, because its master is converted.
+    rewrites_weights: bool
+    #: The memory of `states`, so that no other thread can free it.
+    storages: list[UntypedStorage]
+
+
+class Validator:
+    """Validates the parameters of one optimizer.
+
+    `starting_count` returns the step count that a group imposes on new state, or else None.
+    """
+
+    def __init__(
+        self, option_names: Collection[str], starting_count: Callable[[Group], Any] | None
+    ) -> None:
+        self._starting_count = starting_count
+        self._has_initial_step = "initial_step" in option_names
+        self._kinds: Kinds = {}
+        #: The dtype that each parameter last had, by id.
+        self._dtypes: dict[int, torch.dtype] = {}
+
+    @torch.no_grad()
+    def validate(
+        self, snapshot: Snapshot, groups: Sequence[Group], states: States, options: OptionTable
+    ) -> Validated:
+        """Validate the parameters in `snapshot` and prepare their state, without installing it.
+
+        All parameters are examined before any state is allocated.
+        """
+        candidates, copies, numel = {}, {}, sum(map(Tensor.numel, snapshot.params))
+        for index, (group, position, name) in enumerate(_places(snapshot, groups)):
+            # A tied weight may be listed twice, and is stepped once.
+            if (param := snapshot.params[index]) not in copies:
+                grad, place = snapshot.grads[index], (group, position)
+                one = examine(param, grad, name, place, options, self._kinds, numel)
+                candidates[index] = one
+                copies[param] = one.spec.checked_copy(snapshot.states[index] or {}, name)
+        changes, rewrites = self._provide_state(list(candidates.values()), groups, states, copies)
+        storages = storages_of(value for state in copies.values() for value in state.values())
+        entries = {i: with_row(one, copies[one.spec.param]) for i, one in candidates.items()}
+        return Validated(entries, copies, changes, rewrites, storages)
+
+    def _provide_state(
+        self, candidates: list[Candidate], groups: Sequence[Group], states: States, copies: States
+    ) -> tuple[list[Callable[[], None]], bool]:
+        """Create or convert state in `copies`. Return the `changes` and `rewrites_weights`."""
+        changes: list[Callable[[], None]] = []
+        shared, ids_of_dicts, rewrites = _shared_state(candidates, copies), set(), False
+        for number, (name, spec, entry) in enumerate(candidates):
+            param, state, live = spec.param, copies[spec.param], states.get(spec.param)
+            if id(param) in self._dtypes or devices.is_capturing(entry.kind.device):
+                recast = self._dtypes.setdefault(id(param), param.dtype) != param.dtype
+            elif not (recast := looks_recast(state, param)):
+                self._dtypes[id(param)] = param.dtype
+            # After `state[b] = state[a]`, b needs a dict of its own.
+            live = None if id(live) in ids_of_dicts else live
+            ids_of_dicts.add(id(live))
+            if not (recast or number in shared or live is None or not spec.is_met(state)):
+                continue
+            if devices.is_capturing(entry.kind.device):
+                raise RuntimeError(
+                    f"the state of {name} would be created inside a CUDA graph, and so be reset by "
+                    "every replay; take one step before capturing"
+                )
+            before, count = dict(state), self._first_count(spec, state, groups[entry.group])
+            weight = spec.fulfil(state, count, shared.get(number, ()), recast)
+            rewrites |= weight is not None
+            changes += [
+                partial(_install, states, param, live, before, state),
+                partial(spec.set_weight, weight),
+                partial(self._dtypes.__setitem__, id(param), param.dtype),
+            ]
+        return changes, rewrites
+
+    def _first_count(self, spec: StateSpec, state: State, group: Group) -> Any:
+        """The step count for a state that has none."""
+        if self._starting_count and (count := self._starting_count(group)) is not None:
+            return count
+        if spec.names_in(state).isdisjoint(spec.rule.state):
+            return group["initial_step"] if self._has_initial_step else 0
+        # The user or a framework has filled in the moments, and may keep the count in the group.
+        # Failing that, a rule such as SGD starts from 1, because it would take a count of 0 for its
+        # first step, and overwrite the momentum buffer.
+        return group.get("step", int(spec.rule.restarts_with_new_state))
+
+
+def _places(snapshot: Snapshot, groups: Sequence[Group]) -> Iterator[tuple[int, int, str]]:
+    """The group, the position and the name of each parameter in `snapshot`."""
+    starts = list(itertools.accumulate((len(group["params"]) for group in groups), initial=0))
+    for position in array("q", snapshot.positions):
+        group = bisect.bisect_right(starts, position) - 1
+        yield group, position, parameter_name(groups[group], group, position - starts[group])
+
+
+def _shared_state(candidates: list[Candidate], states: States) -> dict[int, list[str]]:
+    """By candidate, the keys of the state tensors that share memory and must be copied.
+
+    Raises if a parameter shares memory, because a parameter cannot be replaced by a copy.
+    """
+    places = [
+        (number, slot.name)
+        for number, one in enumerate(candidates)
+        for slot in one.spec.storage.state_slots
+        if isinstance(states[one.spec.param].get(slot.name), Tensor)
+    ]
+    tensors = [one.spec.param for one in candidates]
+    tensors += [states[candidates[number].spec.param][key] for number, key in places]
+    shared = defaultdict(list)
+    for index in overlap.collisions(list(map(local, tensors))):
+        if index < len(candidates):
+            raise RuntimeError(
+                f"{candidates[index].name} shares memory with another parameter or with itself, so "
+                "its updates would race; tie weights by using one Parameter in both places"
+            )
+        number, key = places[index - len(candidates)]
+        shared[number].append(key)
+    return shared
+
+
+def _install(
+    states: States, param: Tensor, live: State | None, before: State, after: State
+) -> None:
+    """Make the changes from `before` to `after` in `live`, the dict that the user may hold."""
+    if live is None:
+        states[param] = dict(after)
+        return
+    for key in before.keys() - after.keys():
+        live.pop(key, None)
+    live.update({key: value for key, value in after.items() if value is not before.get(key)})
+
+
+def check_unchanged(before: Snapshot, found: Validated, after: Snapshot) -> None:
+    """Raise unless `after` describes the very tensors that were validated."""
+    same_params = list(map(id, before.params)) == list(map(id, after.params))
+    if not (same_params and {*before.storages, *found.storages}.issuperset(after.storages)):
+        raise RuntimeError(
+            "another thread replaced a parameter or a tensor's `.data` while the step was checking "
+            "it; no step was taken"
+        )
+
+
+def check_gradients_apart(
+    snapshot: Snapshot, batches: Sequence[Batch], groups: Sequence[Group]
+) -> None:
+    """Raise if a kernel could write to a gradient's memory before another has read it."""
+    written: list[Tensor] = []
+    grads = {}
+    for batch in batches:
+        for index in batch.indices:
+            param, *state = snapshot.written(index, batch.kind.storage)
+            written += param, *state
+            # Each element of a parameter that is its own gradient is read before it is written.
+            if not overlap.is_same(grad := local(snapshot.grads[index]), param):
+                grads[index] = grad
+    for found in overlap.collisions(written, list(grads.values())):
+        index = list(grads)[found - len(written)]
+        _, _, name = list(_places(snapshot, groups))[index]
+        raise RuntimeError(
+            f"the gradient of {name} shares memory with a parameter or a state tensor that the "
+            "step writes; give the gradient memory of its own, with clone()"
+        )
+
+
+def examine(
+    param: Tensor,
+    grad: Tensor,
+    name: str,
+    place: tuple[int, int],
+    options: OptionTable,
+    kinds: Kinds,
+    numel: int,
+) -> Candidate:
+    """Check one parameter and its gradient, and choose its kind.
+
+    `place` has the index of the parameter's group, and the parameter's position. `numel` counts the
+    elements of all parameters in the step.
+    """
+    check_parameter(param, grad, name)
+    group = options.groups[place[0]]
+    program = trace(group.rule.for_rank(param.ndim), bool(group.settings.track_norms))
+    _check_lines(param, program, name)
+    spec = StateSpec.of(param, grad.dtype, program.rule, group.settings)
+    shard, sharding = dtensors.Shard.of(param), dtensors.sharding_of(param, program)
+    spec.check_shards(name)
+    # 8-bit state needs tiles, because a slab may start in the middle of a block. So does a rule
+    # with a transform, because a pass over slabs cannot pause for it.
+    in_tiles = bool(spec.storage.eight_bit) or program.transforms
+    slabbing = None if in_tiles else choose_slabbing(program, shard.whole_shape, sharding)
+    key = (group.rule, program, spec.storage, sharding, slabbing)
+    if (kind := kinds.get(key)) is None:
+        device = local(param).device
+        backend = selection.select(options.settings.backend, device, (program, spec.storage, numel))
+        kind = kinds[key] = Kind(device, backend, *key)
+    staged = {}
+    for slot, tensor in (("param", local(param)), ("grad", local(grad))):
+        dtype = spec.storage.slots[slot].codec.dtype
+        if tensor.dtype != dtype or not layout.has_layout(tensor, spec.strides):
+            staged[slot] = spec.strides
+        elif kind.backend.uses_tables:
+            # This call only checks the tensor. Each step's snapshot supplies the address.
+            address_of(tensor, kind.device, f"{slot!r} of {name}", tensor.nbytes)
+    seed = group.values["rounding_seed"]
+    return Candidate(name, spec, Entry(kind, shard, *place, seed, staged))
+
+
+def with_row(candidate: Candidate, state: Mapping[str, Tensor]) -> Entry:
+    """Complete an entry, once its `state` has passed the gate for addresses."""
+    name, spec, entry = candidate
+    if not entry.kind.backend.uses_tables:
+        return entry
+    for slot in spec.storage.state_slots if state else ():
+        nbytes = slot.extent.numel(entry.shard.shape) * slot.codec.dtype.to_real().itemsize
+        address_of(local(state[slot.name]), slot.device, f"{slot.name!r} of {name}", nbytes)
+    return entry._replace(has_count=bool(state), row=builder.element_row(entry))
+
+
+def check_parameter(param: Tensor, grad: Tensor, name: str) -> None:
+    for tensor, tensor_name in ((param, name), (grad, f"the gradient of {name}")):
+        layout.check_memory(tensor, tensor_name)
+        if tensor.dtype not in ENCODINGS:
+            raise TypeError(f"{tensor_name} has dtype {tensor.dtype}, which fusedopt cannot update")
+    dtensors.check_placements(param, grad, name)
+    # torch compares these when `.grad` is assigned, but not when `.data` is replaced.
+    shards = local(param), local(grad)
+    if len({(shard.shape, shard.device, shard.is_complex()) for shard in shards}) > 1:
+        own, other = map(layout.describe, shards)
+        raise RuntimeError(f"{name} is {own}, but its gradient is {other}")
+
+
+def _check_lines(param: Tensor, program: Program, name: str) -> None:
+    if param.is_complex() and (program.lines or program.transforms):
+        raise RuntimeError(f"{name} is complex, and {program.rule.name!r} takes real tensors only")
+    if program.transforms and param.ndim < 2:
+        raise ValueError(
+            f"{name} has the shape {list(param.shape)}, and {program.rule.name.title()} takes "
+            "matrices. FSDP1 and ZeRO flatten parameters, and FSDP2 does not. In a rule of your "
+            "own, for_rank can choose another rule for vectors"
+        )
+    for lines in program.lines:
+        if param.ndim < lines.least_rank:
+            raise ValueError(
+                f"{name} has {param.ndim} axes, too few for the {lines.name} that "
+                f"{program.rule.name!r} works with; the rule's for_rank can choose another variant"
+            )

@@ -29,7 +29,7 @@ from fusedopt.backends.native import choice, finder
 from fusedopt.backends.native.cuda import CudaBackend
 from fusedopt.backends.native.library import COMMON_KERNELS, Library, headers
 from fusedopt.backends.native.nvrtc import Nvrtc
-from fusedopt.backends.tables.layout import format_of
+from fusedopt.backends.tables.layout import kernel_format
 from fusedopt.lang.gradients import GradStatistics
 from fusedopt.lang.tracer import trace
 
@@ -51,7 +51,7 @@ COMPILED_VARIANTS = [
 LAUNCH_VARIANTS = [
     *(("cuda", "native.backend.SLICE_ELEMENTS", elements) for elements in (1024, 4096, 8192)),
     *(("cuda", "native.backend.SLICE_OF_CODES", elements) for elements in (2048, 4096)),
-    ("triton", "triton.launcher._SWEEP_THREADS", 128),
+    ("triton", "triton.launcher._ELEMENTWISE_THREADS", 128),
     *(("triton", "triton.launcher._SLICE_ELEMENTS", elements) for elements in (1024, 8192)),
 ]
 
@@ -81,8 +81,8 @@ def libraries_of(case: Case) -> list[Library]:
     contender.step()
     found = [COMMON_KERNELS]
     for batch in contender.optimizer.step_plan.batches:
-        for program in [batch.kind.program, *[trace(GradStatistics())] * bool(batch.statistics)]:
-            own = choice.as_seen_by(program, format_of(batch.kind.storage))
+        for program in [batch.key.program, *[trace(GradStatistics())] * bool(batch.statistics)]:
+            own = choice.as_seen_by(program, kernel_format(batch.key.format))
             found.append(choice.Libraries(program, own, "cuda").specialised)
     return found
 

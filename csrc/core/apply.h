@@ -23,14 +23,14 @@ class Tensor {
     Loaded slots[kSlots], master;
   };
 
-  FUSEDOPT_INLINE Tensor(const Frame& frame, int64_t row_number)
-      : k_(coefficients<Stage>(frame, row_number)), noise_(frame.row(row_number)) {
-    const Row row = frame.row(row_number);
+  FUSEDOPT_INLINE Tensor(const KernelArgs& args, int64_t row_number)
+      : k_(coefficients<Stage>(args, row_number)), noise_(args.row(row_number)) {
+    const Row row = args.row(row_number);
     master_ = row.address(kMaster);
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       tensors_[slot] = row.address(kParam + slot);
-      if (has_codes(slot)) exponents_[slot] = row.address(int(frame.width) - kSlots + slot);
+      if (has_codes(slot)) exponents_[slot] = row.address(int(args.width) - kSlots + slot);
       if (kEightBit && writes(slot)) dithers_[slot] = Dither(noise_, slot, is_divisor(slot));
     }
   }
@@ -149,7 +149,7 @@ class Tensor {
   // Runs the stage on the packs in `x`, without loading or storing. Only the first `count` lanes
   // are valid, so the terms of the other lanes are set to zero.
   FUSEDOPT_INLINE void compute(int count, Floats* x, const Floats* lines, Floats* terms) const {
-    Stage::sweep(k_, x, lines, terms);
+    Stage::elementwise(k_, x, lines, terms);
     FUSEDOPT_UNROLL
     for (int i = 0; i < Stage::kTerms; ++i) terms[i] = within(count, terms[i]);
   }

@@ -24,7 +24,7 @@ class Codec {
 
   // An infinity or a NaN is stored as zero, so that it does not ruin the rest of its block. So is
   // -0 in an unsigned encoding. The largest of the `sizes` shows any such value, so an engine calls
-  // this only when that is too large.
+  // this only when the largest is at least kInfinity.
   FUSEDOPT_INLINE Floats finite_or_zero(Floats x) const {
     return select(magnitude(x) < same_bits<float>(kInfinity), is_signed() ? x : x + 0.0f,
                   splat(0.0f));

@@ -12,20 +12,20 @@ struct FixedFormat {
   // 16-bit weights and gradients, 8-bit state and no master.
   static constexpr bool kIsSmallest = kEightBit && kMaster == Master::kNone &&
                                       kParam != Encoding::kFp32 && kGrad != Encoding::kFp32;
-  static FUSEDOPT_INLINE Format of(const Frame&) { return {kParam, kGrad, kState, kMaster}; }
+  static FUSEDOPT_INLINE Format of(const KernelArgs&) { return {kParam, kGrad, kState, kMaster}; }
 };
 
-// All formats with 8-bit state, or all without. The kernel reads the format from its frame.
+// All formats with 8-bit state, or all without. The kernel reads the format from its argument.
 template <bool kHasCodes>
 struct AnyFormat {
   static constexpr bool kIsFixed = false, kEightBit = kHasCodes, kIsSmallest = false;
-  static FUSEDOPT_INLINE Format of(const Frame& frame) { return frame.format; }
+  static FUSEDOPT_INLINE Format of(const KernelArgs& args) { return args.format; }
 };
 
 // The format of the slots that a stage walks. The values of lines are always fp32.
 template <class Stage, class Storage>
-FUSEDOPT_INLINE Format format_of(const Frame& frame) {
-  return Stage::kWalk == Walk::kLines ? Format{} : Storage::of(frame);
+FUSEDOPT_INLINE Format format_of(const KernelArgs& args) {
+  return Stage::kWalk == Walk::kLines ? Format{} : Storage::of(args);
 }
 
 // Whether a stage takes the path for 8-bit state. It does if it reads or writes such state. It also

@@ -56,18 +56,18 @@ FUSEDOPT_INLINE double powi(double base, double exponent) {
   return power;
 }
 
-// One tensor's inputs to a prologue.
+// One tensor's inputs to `per_tensor`.
 struct Scalars {
-  const Frame& frame;
+  const KernelArgs& args;
   Row row;
 
-  FUSEDOPT_INLINE double option(int index) const { return frame.options[row[kOptions] + index]; }
+  FUSEDOPT_INLINE double option(int index) const { return args.options[row[kOptions] + index]; }
   FUSEDOPT_INLINE double step() const { return row.scalar(kStep); }
-  FUSEDOPT_INLINE double grad_norm() const { return frame.status->grad_norm; }
+  FUSEDOPT_INLINE double grad_norm() const { return args.status->grad_norm; }
   FUSEDOPT_INLINE double tensor_grad_norm() const {
-    return frame.grad_squares == nullptr ? 0 : float(root(frame.grad_squares[row[kPosition]]));
+    return args.grad_squares == nullptr ? 0 : float(root(args.grad_squares[row[kParamIndex]]));
   }
-  FUSEDOPT_INLINE double sum(int index) const { return frame.sum(index, row); }
+  FUSEDOPT_INLINE double sum(int index) const { return args.sum(index, row); }
   FUSEDOPT_INLINE double& scalar(int index) const { return row.scalar(kState + index); }
   FUSEDOPT_INLINE double length(int index) const { return double(row[kState + index]); }
 };

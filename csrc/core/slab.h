@@ -3,8 +3,8 @@
 // A slab is up to kSlab consecutive elements, which make a whole number of tiles. One kernel runs a
 // pass over each slab. A pass is a short list of instructions that takes the slab through several
 // stages, while the values of its lines stay in buffers: in shared memory on a GPU, and on the
-// stack on a CPU. fusedopt/plan/slabs.py cuts the slabs, and fusedopt/backends/tables/passes.py writes
-// the instructions.
+// stack on a CPU. fusedopt/plan/slabs.py cuts the slabs, and fusedopt/backends/tables/passes.py
+// writes the instructions.
 //
 // Each engine supplies a class `Buffers`, with the methods that `execute` and `run_stage` call.
 #pragma once
@@ -85,12 +85,12 @@ class BufferList {
 // lines, the sources hold the slots that the stage reads. The target buffers receive the slots of
 // lines that the stage writes, and then its terms.
 template <class Stage, class Buffers>
-FUSEDOPT_INLINE void run_stage(Frame frame, Format format, int64_t row, const Slab& slab,
+FUSEDOPT_INLINE void run_stage(KernelArgs args, Format format, int64_t row, const Slab& slab,
                                const SlabInstruction& instruction, Buffers& buffers) {
   constexpr bool kOverLines = Stage::kWalk == Walk::kLines;
   constexpr int kInputs = kOverLines ? Stage::kSlots : Stage::kLineInputs;
-  frame.coefficients = static_cast<char*>(frame.coefficients) + instruction.coefficients;
-  const Tensor<Stage> tensor(frame, row);
+  args.coefficients = static_cast<char*>(args.coefficients) + instruction.coefficients;
+  const Tensor<Stage> tensor(args, row);
   const Span all = slab.span(Per(instruction.per));
 
   float *inputs[kInputs + 1] = {}, *outputs[kInputs + 1] = {}, *results[Stage::kTerms + 1] = {};
@@ -135,12 +135,12 @@ FUSEDOPT_INLINE void run_stage(Frame frame, Format format, int64_t row, const Sl
 }
 
 template <class... Stage, class Buffers>
-FUSEDOPT_INLINE void execute(const Frame& frame, SlabPass pass, int64_t row, const Slab& slab,
+FUSEDOPT_INLINE void execute(const KernelArgs& args, SlabPass pass, int64_t row, const Slab& slab,
                              const SlabInstruction& instruction, Buffers& buffers) {
   const Per per = Per(instruction.per);
   const int source = int(instruction.sources), target = int(instruction.targets);
   const int operand = int(instruction.operand);
-  const auto array = [&] { return static_cast<float*>(frame.row(row).address(operand)); };
+  const auto array = [&] { return static_cast<float*>(args.row(row).address(operand)); };
   const auto span = [&] {
     if (per != Per::kChunk) return slab.span(per);
     return Span{slab.span(pass.summed_lines).first / kChunk, 1};
@@ -148,14 +148,14 @@ FUSEDOPT_INLINE void execute(const Frame& frame, SlabPass pass, int64_t row, con
   const Opcode opcode = Opcode(instruction.opcode);
   if (opcode == Opcode::kRun) {
     int stage = 0;
-    ((stage++ == operand ? buffers.template run<Stage>(frame, row, slab, instruction) : void()),
+    ((stage++ == operand ? buffers.template run<Stage>(args, row, slab, instruction) : void()),
      ...);
   } else if (opcode == Opcode::kLoad) {
     buffers.load(target, array(), span());
   } else if (opcode == Opcode::kStore) {
     buffers.store(source, array(), span());
   } else if (opcode == Opcode::kGather) {
-    buffers.gather(target, Lines::at(frame.row(row), operand));
+    buffers.gather(target, Lines::at(args.row(row), operand));
   } else if (opcode == Opcode::kSpread) {
     buffers.spread(target, source, slab, per);
   } else if (opcode == Opcode::kAccumulate) {
@@ -174,16 +174,16 @@ FUSEDOPT_INLINE void execute(const Frame& frame, SlabPass pass, int64_t row, con
 // order, and a chunk spans several slabs. So in a pass with such a sum, the call for a chunk's
 // first slab processes all the chunk's slabs, and the calls for the other slabs return at once.
 template <class... Stage, class Buffers>
-FUSEDOPT_INLINE void run_pass(const Frame& frame, SlabPass pass, int64_t row, int64_t number,
+FUSEDOPT_INLINE void run_pass(const KernelArgs& args, SlabPass pass, int64_t row, int64_t number,
                               Buffers& buffers) {
-  const auto* instructions = reinterpret_cast<const SlabInstruction*>(frame.table + pass.start);
-  Slab slab(frame.row(row), pass.shape_column, number);
+  const auto* instructions = reinterpret_cast<const SlabInstruction*>(args.table + pass.start);
+  Slab slab(args.row(row), pass.shape_column, number);
   const int run = pass.tail > 0 ? slab.slabs_in_chunk(pass.summed_lines) : 1;
   if (!slab.starts_run_of(run)) return;
   for (bool is_last = false; !is_last; slab.advance()) {
     is_last = slab.ends_run_of(run);
     for (int i = 0; i < pass.body + (is_last ? pass.tail : 0); ++i) {
-      execute<Stage...>(frame, pass, row, slab, instructions[i], buffers);
+      execute<Stage...>(args, pass, row, slab, instructions[i], buffers);
     }
   }
 }

@@ -1,8 +1,8 @@
 // What a generated stage tells the engines. It overrides some of these constants, and adds
 //
-//   Coefficients                the per-tensor values that `prologue` hands to `sweep`
-//   prologue(tensor, k)         runs once for each tensor, in float64
-//   sweep(k, x, lines, terms)   updates a pack of each slot, and gives a pack of each term
+//   Coefficients                     the values that `per_tensor` hands to `elementwise`
+//   per_tensor(tensor, k)            runs once for each tensor, in float64
+//   elementwise(k, x, lines, terms)  updates a pack of each slot, and gives a pack of each term
 #pragma once
 
 #include "core/primitives.h"
@@ -88,14 +88,14 @@ FUSEDOPT_INLINE bool is_peak(int term) {
 }
 
 template <class Stage>
-FUSEDOPT_INLINE typename Stage::Coefficients& coefficients(const Frame& frame, int64_t row) {
-  return static_cast<typename Stage::Coefficients*>(frame.coefficients)[row];
+FUSEDOPT_INLINE typename Stage::Coefficients& coefficients(const KernelArgs& args, int64_t row) {
+  return static_cast<typename Stage::Coefficients*>(args.coefficients)[row];
 }
 
 template <class Stage>
-FUSEDOPT_INLINE void run_prologue(const Frame& frame, int64_t row) {
-  if (Stage::kAdvancesStep) frame.row(row).scalar(kStep) += 1;
-  Stage::prologue(Scalars{frame, frame.row(row)}, coefficients<Stage>(frame, row));
+FUSEDOPT_INLINE void run_per_tensor(const KernelArgs& args, int64_t row) {
+  if (Stage::kAdvancesStep) args.row(row).scalar(kStep) += 1;
+  Stage::per_tensor(Scalars{args, args.row(row)}, coefficients<Stage>(args, row));
 }
 
 }  // namespace fusedopt

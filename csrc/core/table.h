@@ -1,4 +1,5 @@
-// How kernels read the tables. fusedopt/backends/tables/layout.py defines and explains their layout.
+// How kernels read the tables. fusedopt/backends/tables/layout.py defines and explains their
+// layout.
 //
 // Tensors are cut into chunks, which are numbered through the whole table. A chunk is the unit of
 // work of a CUDA block or a CPU thread, and also the unit of summation.
@@ -44,15 +45,15 @@ struct Row {
 };
 
 // The argument of every kernel. All its pointers are into the memory of the kernel's device.
-struct Frame {
+struct KernelArgs {
   const int64_t* table;
   int64_t rows, width, chunks, longest_chunk;
   Format format;
   void* coefficients;  // [rows], of the stage's own struct
   float* partials;     // [sums of the stage][chunks]
-  double* sums;        // [sums of the program][positions]
-  int64_t positions;
-  const double* grad_squares;  // [positions], or null if the step does not measure the gradients
+  double* sums;        // [sums of the program][param_count]
+  int64_t param_count;
+  const double* grad_squares;  // [param_count], or null if the step does not measure the gradients
   const GradStatus* status;
   const double* options;  // [groups][options of the program]
 
@@ -74,7 +75,7 @@ struct Frame {
 
   FUSEDOPT_INLINE float* partials_of(int term) const { return partials + term * chunks; }
   FUSEDOPT_INLINE double& sum(int index, Row of) const {
-    return sums[index * positions + of[kPosition]];
+    return sums[index * param_count + of[kParamIndex]];
   }
 };
 
@@ -94,16 +95,16 @@ struct Chunk {
   }
 };
 
-// The range of sums that a fold completes. Bit i of `peaks` is set if sum `first_sum + i` is a
+// The range of sums that a reduction completes. Bit i of `peaks` is set if sum `first_sum + i` is a
 // maximum.
-struct Fold {
+struct Reduction {
   int first_sum, count;
   unsigned peaks;
 };
 
-// The argument of a fold over a table of lines. `column` is where a row has the `Lines` record of
-// the partial results, and `slot` receives each line's result.
-struct LineFold {
+// The argument of a reduction over a table of lines. `column` is where a row has the `Lines` record
+// of the partial results, and `slot` receives each line's result.
+struct LineReduction {
   int column, slot;
   bool is_peak;
 };
@@ -117,14 +118,15 @@ struct SlabPass {
   Per summed_lines;  // only if there is a tail
 };
 
-// Every kernel of a CPU library has this type. It serves one row of the table in a prologue, and
-// otherwise chunk, tile or slab `number` of that row. Only a pass over slabs reads `pass`.
-using CpuKernel = void(const Frame& frame, const SlabPass& pass, int64_t row, int64_t number);
+// Every kernel of a CPU library has this type. It serves one row of the table in a per-tensor
+// kernel, and otherwise chunk, tile or slab `number` of that row. Only a pass over slabs reads
+// `pass`.
+using CpuKernel = void(const KernelArgs& args, const SlabPass& pass, int64_t row, int64_t number);
 
 // The argument of the kernel that turns the gradient statistics into the gradient status.
 struct GradStatusInputs {
-  const double* statistics;  // [squares, non-finite][positions]
-  int64_t positions;
+  const double* statistics;  // [squares, non-finite][param_count]
+  int64_t param_count;
   const float* found_inf;  // a gradient scaler's flag, or null
   bool skip_nonfinite;
   const int64_t* controls;  // the history's address or 0, and `skip_spikes` as a double or 0

@@ -117,12 +117,12 @@ class Tile {
 // The partial results of one line, one from each tile that the line crosses.
 class LinePartials {
  public:
-  FUSEDOPT_INLINE LinePartials(Row row, LineFold fold, int64_t line)
-      : lines_(Lines::at(row, fold.column)),
+  FUSEDOPT_INLINE LinePartials(Row row, LineReduction reduction, int64_t line)
+      : lines_(Lines::at(row, reduction.column)),
         stride_(lines_.size * lines_.inner),
         first_(lines_.values + line / lines_.size * lines_.outer * stride_ +
                line % lines_.size * lines_.inner),
-        result_(static_cast<float*>(row.address(kParam + fold.slot)) + line) {}
+        result_(static_cast<float*>(row.address(kParam + reduction.slot)) + line) {}
 
   // Calls `visit` with the line's partial results. They form `inner` runs of `outer` values, and
   // this takes every `step`th value of each run, from `start` on. With a start of 0 and a step of

@@ -22,19 +22,19 @@ FUSEDOPT_INLINE bool operator==(Format a, Format b) {
   return a.param == b.param && a.grad == b.grad && a.state == b.state && a.master == b.master;
 }
 
-// Whether the library has a loop of its own for the frame's format.
+// Whether the library has a loop of its own for the step's format.
 template <class Stage, class... Storage>
-FUSEDOPT_INLINE bool has_fixed_format(List<Storage...>, const Frame& frame) {
+FUSEDOPT_INLINE bool has_fixed_format(List<Storage...>, const KernelArgs& args) {
   return Stage::kWalk != Walk::kLines &&
-         ((Storage::kIsFixed && Storage::of(frame) == frame.format) || ...);
+         ((Storage::kIsFixed && Storage::of(args) == args.format) || ...);
 }
 
-// Calls `visit(format)` with the frame's format as a constant, if the list has it as a fixed one.
+// Calls `visit(format)` with the step's format as a constant, if the list has it as a fixed one.
 template <class... Storage, class Visit>
-FUSEDOPT_INLINE void in_fixed_format(List<Storage...>, const Frame& frame, Visit visit) {
+FUSEDOPT_INLINE void in_fixed_format(List<Storage...>, const KernelArgs& args, Visit visit) {
   const auto offer = [&](auto storage) FUSEDOPT_INLINE_LAMBDA {
     if constexpr (storage.kIsFixed) {
-      if (storage.of(frame) == frame.format) visit(storage.of(frame));
+      if (storage.of(args) == args.format) visit(storage.of(args));
     }
   };
   (offer(Storage{}), ...);
@@ -42,13 +42,13 @@ FUSEDOPT_INLINE void in_fixed_format(List<Storage...>, const Frame& frame, Visit
 
 // Calls `visit(format)`, which must be inlined so that it sees a fixed format as a constant.
 template <class Stage, class First, class... Rest, class Visit>
-FUSEDOPT_INLINE void specialised(List<First, Rest...>, const Frame& frame, Visit visit) {
+FUSEDOPT_INLINE void specialised(List<First, Rest...>, const KernelArgs& args, Visit visit) {
   if constexpr (sizeof...(Rest) > 0 && Stage::kWalk != Walk::kLines) {
-    if (!(First::of(frame) == frame.format)) {
-      return specialised<Stage>(List<Rest...>{}, frame, visit);
+    if (!(First::of(args) == args.format)) {
+      return specialised<Stage>(List<Rest...>{}, args, visit);
     }
   }
-  visit(format_of<Stage, First>(frame));
+  visit(format_of<Stage, First>(args));
 }
 
 }  // namespace fusedopt

@@ -7,15 +7,17 @@
 
 #define FUSEDOPT_KERNEL extern "C" __attribute__((visibility("default"))) void
 
-#define FUSEDOPT_STAGE_KERNELS(Stage, prologue_name, sweep_name)                                 \
-  FUSEDOPT_KERNEL prologue_name(const Frame& frame, const SlabPass&, int64_t row, int64_t) {     \
-    run_prologue<Stage>(frame, row);                                                             \
-  }                                                                                              \
-  FUSEDOPT_KERNEL sweep_name(const Frame& frame, const SlabPass&, int64_t row, int64_t number) { \
-    walk<Stage, Formats>(frame, row, number);                                                    \
+#define FUSEDOPT_STAGE_KERNELS(Stage, per_tensor_name, elementwise_name)                           \
+  FUSEDOPT_KERNEL per_tensor_name(const KernelArgs& args, const SlabPass&, int64_t row, int64_t) { \
+    run_per_tensor<Stage>(args, row);                                                              \
+  }                                                                                                \
+  FUSEDOPT_KERNEL elementwise_name(const KernelArgs& args, const SlabPass&, int64_t row,           \
+                                   int64_t number) {                                               \
+    walk<Stage, Formats>(args, row, number);                                                       \
   }
 
-#define FUSEDOPT_SLAB_KERNEL(name, ...)                                                         \
-  FUSEDOPT_KERNEL name(const Frame& frame, const SlabPass& pass, int64_t row, int64_t number) { \
-    walk_slab<Formats, __VA_ARGS__>(frame, pass, row, number);                                  \
+#define FUSEDOPT_SLAB_KERNEL(name, ...)                                           \
+  FUSEDOPT_KERNEL name(const KernelArgs& args, const SlabPass& pass, int64_t row, \
+                       int64_t number) {                                          \
+    walk_slab<Formats, __VA_ARGS__>(args, pass, row, number);                     \
   }

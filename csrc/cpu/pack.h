@@ -65,7 +65,7 @@ FUSEDOPT_INLINE Quad select(Test test, Quad a, Quad b) {
   return test ? a : b;
 }
 
-// An out-of-order core overlaps loads by itself, so a fold need not group them.
+// An out-of-order core overlaps loads by itself, so a reduction need not group them.
 constexpr int kLoadsAtOnce = 1;
 
 #if defined(__AVX512F__)
@@ -197,7 +197,7 @@ FUSEDOPT_INLINE Halves to_fp16(Floats x) {
 
 #endif
 
-// With a constant count, as in a sweep's main loop, these copies are single unaligned moves.
+// With a constant count, as in a kernel's main loop, these copies are single unaligned moves.
 template <class Pack>
 FUSEDOPT_INLINE Pack read(const void* from, int count) {
   Pack pack = {};

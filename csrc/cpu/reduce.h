@@ -77,9 +77,9 @@ FUSEDOPT_INLINE double folded(bool is_peak, const T* values, int64_t count) {
 // Folds some of the `most` lines that start at `line`, and returns how many. Neighbouring lines of
 // one matrix go together, because their partial results share cache lines.
 template <bool kIsPeak>
-int fold_neighbours(Row row, LineFold fold, int64_t line, int most) {
+int fold_neighbours(Row row, LineReduction reduction, int64_t line, int most) {
   constexpr int kTogether = 256;
-  const LinePartials partials(row, fold, line);
+  const LinePartials partials(row, reduction, line);
   const auto [_, size, inner, outer] = partials.lines();
   if (inner > 1 || size == 1) {
     partials.store_result(partials.in_sequence(kIsPeak));

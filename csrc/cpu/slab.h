@@ -242,20 +242,20 @@ class Buffers {
 template <class Formats>
 struct BuffersFor : Buffers {
   template <class Stage>
-  __attribute__((noinline)) void run(const Frame& frame, int64_t row, const Slab& slab,
+  __attribute__((noinline)) void run(const KernelArgs& args, int64_t row, const Slab& slab,
                                      const SlabInstruction& instruction) {
-    specialised<Stage>(Formats{}, frame, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
-      run_stage<Stage>(frame, format, row, Slab(slab), instruction, *this);
+    specialised<Stage>(Formats{}, args, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
+      run_stage<Stage>(args, format, row, Slab(slab), instruction, *this);
     });
   }
 };
 
 template <class Formats, class... Stage>
-FUSEDOPT_INLINE void walk_slab(const Frame& frame, SlabPass pass, int64_t row, int64_t number) {
+FUSEDOPT_INLINE void walk_slab(const KernelArgs& args, SlabPass pass, int64_t row, int64_t number) {
   // 8-bit state never runs in slabs.
   if constexpr (!Last<Formats>::kEightBit) {
     BuffersFor<Formats> buffers;
-    run_pass<Stage...>(frame, pass, row, number, buffers);
+    run_pass<Stage...>(args, pass, row, number, buffers);
   }
 }
 

@@ -9,7 +9,7 @@
 
 namespace fusedopt {
 
-// How many elements ahead a sweep prefetches. The rule's arithmetic fills the core's out-of-order
+// How many elements ahead a kernel prefetches. The rule's arithmetic fills the core's out-of-order
 // window, so the core would not reach the next loads early by itself. A longer distance than this
 // competes with the hardware's prefetcher.
 template <bool kEightBit>
@@ -105,10 +105,10 @@ FUSEDOPT_INLINE void update_regular_run(const Tensor<Stage, kEightBit>& tensor, 
 }
 
 template <class Stage, class Formats, bool kEightBit>
-FUSEDOPT_INLINE void walk_chunk(const Frame& frame, int64_t row, int64_t number) {
-  const Tensor<Stage, kEightBit> tensor(frame, row);
+FUSEDOPT_INLINE void walk_chunk(const KernelArgs& args, int64_t row, int64_t number) {
+  const Tensor<Stage, kEightBit> tensor(args, row);
   Blocks<Stage, kEightBit> blocks;
-  const Chunk chunk(frame.row(row), number);
+  const Chunk chunk(args.row(row), number);
   Totals<Stage, kLanes> totals(chunk.size);
 
   // Runs the stage on one pack, and leaves the new values in `x`.
@@ -124,11 +124,11 @@ FUSEDOPT_INLINE void walk_chunk(const Frame& frame, int64_t row, int64_t number)
 
   // Nearly every run of a large model is regular, and so needs no test of an edge or of a gap.
   int start = 0;
-  if (has_fixed_format<Stage>(Formats{}, frame) && !tensor.has_gaps()) {
+  if (has_fixed_format<Stage>(Formats{}, args) && !tensor.has_gaps()) {
     for (; start + kRun <= chunk.size; start += kRun) {
       const Span run{chunk.first + start, kRun, true};
       blocks.begin(tensor, run);
-      in_fixed_format(Formats{}, frame, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
+      in_fixed_format(Formats{}, args, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
         update_regular_run(tensor, format, run, evaluate);
       });
       blocks.finish(tensor, run);
@@ -137,22 +137,22 @@ FUSEDOPT_INLINE void walk_chunk(const Frame& frame, int64_t row, int64_t number)
   for (; start < chunk.size; start += kRun) {
     const Span run{chunk.first + start, at_most(kRun, chunk.size - start)};
     blocks.begin(tensor, run);
-    update_run(tensor, format_of<Stage, Last<Formats>>(frame), run, evaluate);
+    update_run(tensor, format_of<Stage, Last<Formats>>(args), run, evaluate);
     blocks.finish(tensor, run);
   }
 
   for (int term = 0; term < Stage::kSums; ++term)
-    frame.partials_of(term)[number] = totals.across(term);
+    args.partials_of(term)[number] = totals.across(term);
 }
 
 // The call for a strip's first tile processes the whole strip. The calls for its other tiles return
 // at once.
 template <class Stage, class Formats, bool kEightBit>
-FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number) {
+FUSEDOPT_INLINE void walk_strip(const KernelArgs& args, int64_t row, int64_t number) {
   constexpr int kStripColumns = kStripTiles * kTileColumns;
-  const Tile<Stage, kStripTiles> strip(frame.row(row), number);
+  const Tile<Stage, kStripTiles> strip(args.row(row), number);
   if (!strip.starts_strip()) return;
-  const Tensor<Stage, kEightBit> tensor(frame, row);
+  const Tensor<Stage, kEightBit> tensor(args, row);
   Blocks<Stage, kEightBit> blocks;
   const int width = strip.width();
   Totals<Stage, kStripColumns> totals(width);
@@ -194,11 +194,11 @@ FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number)
       int x = left;
       const Span run{start + left, end - left};
       blocks.begin(tensor, run);
-      specialised<Stage>(Formats{}, frame, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
+      specialised<Stage>(Formats{}, args, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
         for (; x + kWidth <= end; x += kWidth) visit(format, x, kWidth);
       });
       // With 8-bit state, a row has whole blocks, and so whole packs.
-      if (!kEightBit && x < end) visit(Last<Formats>::of(frame), x, end - x);
+      if (!kEightBit && x < end) visit(Last<Formats>::of(args), x, end - x);
       blocks.finish(tensor, run);
 
       FUSEDOPT_UNROLL
@@ -214,7 +214,7 @@ FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number)
   for (int i = 0; i < Stage::kTerms; ++i) {
     if (i < Stage::kSums) {
       for (int left = 0; left < width; left += kTileColumns) {
-        frame.partials_of(i)[number + left / kTileColumns] =
+        args.partials_of(i)[number + left / kTileColumns] =
             totals.template across<kTileColumns>(i, left);
       }
     } else if (!strip.is_row_term(i)) {
@@ -225,12 +225,12 @@ FUSEDOPT_INLINE void walk_strip(const Frame& frame, int64_t row, int64_t number)
 }
 
 template <class Stage, class Formats>
-FUSEDOPT_INLINE void walk(const Frame& frame, int64_t row, int64_t number) {
+FUSEDOPT_INLINE void walk(const KernelArgs& args, int64_t row, int64_t number) {
   constexpr bool kEightBit = kTakesCodes<Stage, Last<Formats>>;
   if constexpr (Stage::kWalk == Walk::kTiles) {
-    walk_strip<Stage, Formats, kEightBit>(frame, row, number);
+    walk_strip<Stage, Formats, kEightBit>(args, row, number);
   } else {
-    walk_chunk<Stage, Formats, kEightBit>(frame, row, number);
+    walk_chunk<Stage, Formats, kEightBit>(args, row, number);
   }
 }
 

@@ -22,7 +22,8 @@ static_assert(kTileColumns == kWarpSize * kWidth, "a warp spans a tile, and need
 // The floats of one slab buffer in shared memory, with a word of padding after every 32.
 constexpr int kPaddedSlab = kSlab + kSlab / kWarpSize;
 
-// A sweep cuts each chunk into `count` slices of `length` elements, and gives each slice a block.
+// An elementwise kernel cuts each chunk into `count` slices of `length` elements, and gives each
+// slice a block.
 struct Slices {
   unsigned count;
   int length;

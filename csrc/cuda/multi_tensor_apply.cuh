@@ -14,16 +14,16 @@ namespace fusedopt {
 
 // A thread for each tensor.
 template <class Stage>
-FUSEDOPT_INLINE void prologues(const Frame& frame) {
+FUSEDOPT_INLINE void for_each_tensor(const KernelArgs& args) {
   const int64_t row = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (row < frame.rows && !frame.status->skip) run_prologue<Stage>(frame, row);
+  if (row < args.rows && !args.status->skip) run_per_tensor<Stage>(args, row);
 }
 
 // Runs the stage on this thread's packs of `chunk`, and adds their terms to `totals`. With
 // kIsRegular, the caller promises what `Span::is_regular` means for every pack.
 template <bool kIsRegular, int kPacks, class Stage, bool kEightBit>
-FUSEDOPT_INLINE void sweep_packs(const Tensor<Stage, kEightBit>& tensor, Format format, Chunk chunk,
-                                 Floats* totals) {
+FUSEDOPT_INLINE void walk_packs(const Tensor<Stage, kEightBit>& tensor, Format format, Chunk chunk,
+                                Floats* totals) {
   Packs<Stage::kSums> terms;
   // Storing 8-bit state shuffles across the whole warp, so a thread must stay in the loop for as
   // long as the first thread of its warp has elements.
@@ -51,16 +51,16 @@ FUSEDOPT_INLINE void sweep_packs(const Tensor<Stage, kEightBit>& tensor, Format 
   }
 }
 
-// Sweeps over elements, or over the values of lines. Each chunk is divided among neighbouring
+// Walks over elements, or over the values of lines. Each chunk is divided among neighbouring
 // blocks, but a stage with sums has one block for each chunk.
 template <class Stage, class Storage, bool kEightBit>
-FUSEDOPT_INLINE void sweep_slice(const Frame& frame, Slices slices) {
-  if (frame.status->skip) return;
+FUSEDOPT_INLINE void walk_slice(const KernelArgs& args, Slices slices) {
+  if (args.status->skip) return;
   const unsigned number = blockIdx.x / slices.count;
-  const int64_t row = frame.row_of_chunk(number);
-  const Tensor<Stage, kEightBit> tensor(frame, row);
-  const Chunk chunk = Chunk(frame.row(row), number).slice(blockIdx.x % slices.count, slices.length);
-  const Format format = format_of<Stage, Storage>(frame);
+  const int64_t row = args.row_of_chunk(number);
+  const Tensor<Stage, kEightBit> tensor(args, row);
+  const Chunk chunk = Chunk(args.row(row), number).slice(blockIdx.x % slices.count, slices.length);
+  const Format format = format_of<Stage, Storage>(args);
 
   // Nearly every slice of a large model is regular. A second loop for those would double the time
   // to compile the kernel for any format, so only a fixed format has one.
@@ -68,28 +68,28 @@ FUSEDOPT_INLINE void sweep_slice(const Frame& frame, Slices slices) {
   constexpr int kPacks = kRegularPacksInFlight<Stage, Storage>;
   Packs<Stage::kSums> totals = {};
   if (kHasRegularLoop && chunk.size % (kPacks * kLanes) == 0 && tensor.is_regular(format)) {
-    sweep_packs<kHasRegularLoop, kPacks>(tensor, format, chunk, totals);
+    walk_packs<kHasRegularLoop, kPacks>(tensor, format, chunk, totals);
   } else {
-    sweep_packs<false, kPacksInFlight<Stage>>(tensor, format, chunk, totals);
+    walk_packs<false, kPacksInFlight<Stage>>(tensor, format, chunk, totals);
   }
 
   FUSEDOPT_UNROLL
   for (int i = 0; i < Stage::kSums; ++i) {
     const float partial =
         across_block(is_peak<Stage>(i), across_pack(is_peak<Stage>(i), totals[i]));
-    if (threadIdx.x == 0) frame.partials_of(i)[number] = partial;
+    if (threadIdx.x == 0) args.partials_of(i)[number] = partial;
   }
 }
 
 // A warp for each tile. Each thread takes its own eight columns from the top down.
 template <class Stage, class Storage, bool kEightBit>
-FUSEDOPT_INLINE void sweep_tile(const Frame& frame) {
+FUSEDOPT_INLINE void walk_tile(const KernelArgs& args) {
   const int64_t number = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarpSize;
-  if (number >= frame.chunks || frame.status->skip) return;
-  const int64_t row = frame.row_of_chunk(number);
-  const Tensor<Stage, kEightBit> tensor(frame, row);
-  const Tile<Stage> tile(frame.row(row), number);
-  const Format format = Storage::of(frame);
+  if (number >= args.chunks || args.status->skip) return;
+  const int64_t row = args.row_of_chunk(number);
+  const Tensor<Stage, kEightBit> tensor(args, row);
+  const Tile<Stage> tile(args.row(row), number);
+  const Format format = Storage::of(args);
   const int x = threadIdx.x % kWarpSize * kWidth;
   const auto across_tile = [](int term, Floats values) {
     return across_warp(is_peak<Stage>(term), across_pack(is_peak<Stage>(term), values));
@@ -127,7 +127,7 @@ FUSEDOPT_INLINE void sweep_tile(const Frame& frame) {
   for (int i = 0; i < Stage::kTerms; ++i) {
     if (i < Stage::kSums) {
       const float partial = across_tile(i, totals[i]);
-      if (x == 0) frame.partials_of(i)[number] = partial;
+      if (x == 0) args.partials_of(i)[number] = partial;
     } else if (!tile.is_row_term(i)) {
       tile.store_column_partials(i, x, totals[i]);
     }
@@ -135,15 +135,15 @@ FUSEDOPT_INLINE void sweep_tile(const Frame& frame) {
 }
 
 template <class Stage>
-constexpr int kLeastBlocks =
-    Stage::kWalk == Walk::kTiles ? kLeastTileBlocksPerMultiprocessor : kLeastSweepBlocks<Stage>;
+constexpr int kLeastBlocks = Stage::kWalk == Walk::kTiles ? kLeastTileBlocksPerMultiprocessor
+                                                          : kLeastElementwiseBlocks<Stage>;
 
 template <class Stage, class Storage>
-FUSEDOPT_INLINE void sweep(List<Storage>, const Frame& frame, Slices slices) {
+FUSEDOPT_INLINE void elementwise(List<Storage>, const KernelArgs& args, Slices slices) {
   if constexpr (Stage::kWalk == Walk::kTiles) {
-    sweep_tile<Stage, Storage, kTakesCodes<Stage, Storage>>(frame);
+    walk_tile<Stage, Storage, kTakesCodes<Stage, Storage>>(args);
   } else {
-    sweep_slice<Stage, Storage, kTakesCodes<Stage, Storage>>(frame, slices);
+    walk_slice<Stage, Storage, kTakesCodes<Stage, Storage>>(args, slices);
   }
 }
 
@@ -151,10 +151,10 @@ extern __shared__ float dynamic_shared_memory[];
 
 // A block for each slab. 8-bit state never runs in slabs.
 template <class... Stage, class Storage>
-FUSEDOPT_INLINE void sweep_slab(List<Storage>, const Frame& frame, SlabPass pass) {
-  if (Storage::kEightBit || frame.status->skip) return;
+FUSEDOPT_INLINE void walk_slab(List<Storage>, const KernelArgs& args, SlabPass pass) {
+  if (Storage::kEightBit || args.status->skip) return;
   Buffers<Storage> buffers(dynamic_shared_memory, pass.buffers);
-  run_pass<Stage...>(frame, pass, frame.row_of_chunk(blockIdx.x), blockIdx.x, buffers);
+  run_pass<Stage...>(args, pass, args.row_of_chunk(blockIdx.x), blockIdx.x, buffers);
 }
 
 }  // namespace fusedopt

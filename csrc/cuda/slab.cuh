@@ -43,9 +43,9 @@ class Buffers {
   static FUSEDOPT_INLINE void expect(const void*, int) {}
 
   template <class Stage>
-  FUSEDOPT_INLINE void run(const Frame& frame, int64_t row, const Slab& slab,
+  FUSEDOPT_INLINE void run(const KernelArgs& args, int64_t row, const Slab& slab,
                            const SlabInstruction& instruction) {
-    run_stage<Stage>(frame, format_of<Stage, Storage>(frame), row, slab, instruction, *this);
+    run_stage<Stage>(args, format_of<Stage, Storage>(args), row, slab, instruction, *this);
   }
 
   template <class Visit>

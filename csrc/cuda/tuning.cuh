@@ -12,7 +12,7 @@ constexpr int kLeastBlocksPerMultiprocessor = 4;
 // A kernel that holds six inputs, or five beside the totals of a sum, would spill. So it gets three
 // blocks, whose many loads still keep enough bytes in flight.
 template <class Stage>
-constexpr int kLeastSweepBlocks =
+constexpr int kLeastElementwiseBlocks =
     Stage::kReads >= (Stage::kSums > 0 ? 0b11111 : 0b111111) ? 3 : kLeastBlocksPerMultiprocessor;
 
 // In a tile, a thread also holds the inputs and the totals of its columns. Three blocks on a
@@ -23,7 +23,7 @@ constexpr int kLeastTileBlocksPerMultiprocessor = 3;
 // With four, the longest passes would spill from their 128 registers on some architectures.
 constexpr int kLeastSlabBlocksPerMultiprocessor = 3;
 
-// Partial results that a thread of a fold loads before it adds them.
+// Partial results that a thread of a reduction loads before it adds them.
 constexpr int kLoadsAtOnce = 16;
 
 // With a thread for each line, a tensor that has few lines with many partial results would leave

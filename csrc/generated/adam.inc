@@ -23,7 +23,7 @@ struct Stage0 : StageDefaults {
     float eps_;
   };
 
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+  static FUSEDOPT_INLINE void per_tensor(const Scalars& tensor, Coefficients& k) {
     const double bias_correction_ = tensor.option(4);
     const double beta1_ = tensor.option(5);
     const double step_ = tensor.step();
@@ -65,7 +65,7 @@ struct Stage0 : StageDefaults {
     k.eps_ = float(eps_);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
+  static FUSEDOPT_INLINE void elementwise(const Coefficients& k, Floats* x, const Floats*, Floats*) {
     const Floats grad_ = x[1];
     const Floats scaled_grad_ = grad_ * k.grad_factor_;
     const Floats param_ = x[0];
@@ -82,6 +82,6 @@ struct Stage0 : StageDefaults {
   }
 };
 
-FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_adam_prologue_0, fusedopt_adam_sweep_0)
+FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_adam_per_tensor_0, fusedopt_adam_elementwise_0)
 
 }  // namespace fusedopt

@@ -26,7 +26,7 @@ struct Stage0 : StageDefaults {
     float shrink_after_;
   };
 
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+  static FUSEDOPT_INLINE void per_tensor(const Scalars& tensor, Coefficients& k) {
     const double step_ = tensor.step();
     const bool first_step_ = step_ == 1.0;
     const double lr_ = tensor.option(4);
@@ -73,7 +73,7 @@ struct Stage0 : StageDefaults {
     k.shrink_after_ = float(shrink_after_);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
+  static FUSEDOPT_INLINE void elementwise(const Coefficients& k, Floats* x, const Floats*, Floats*) {
     const Floats grad_ = x[1];
     const Floats scaled_grad_ = grad_ * k.grad_factor_;
     const Floats neg_pre_grad_ = x[5];
@@ -98,6 +98,6 @@ struct Stage0 : StageDefaults {
   }
 };
 
-FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_adan_prologue_0, fusedopt_adan_sweep_0)
+FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_adan_per_tensor_0, fusedopt_adan_elementwise_0)
 
 }  // namespace fusedopt

@@ -11,13 +11,13 @@ struct Stage0 : StageDefaults {
     float grad_factor_;
   };
 
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+  static FUSEDOPT_INLINE void per_tensor(const Scalars& tensor, Coefficients& k) {
     const double grad_scale_ = tensor.option(0);
     const double grad_factor_ = 1.0 / grad_scale_;
     k.grad_factor_ = float(grad_factor_);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
+  static FUSEDOPT_INLINE void elementwise(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
     const Floats grad_ = x[1];
     const Floats scaled_grad_ = grad_ * k.grad_factor_;
     const Floats square_ = scaled_grad_ * scaled_grad_;
@@ -27,6 +27,6 @@ struct Stage0 : StageDefaults {
   }
 };
 
-FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_grad_statistics_zeros_prologue_0, fusedopt_grad_statistics_zeros_sweep_0)
+FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_grad_statistics_zeros_per_tensor_0, fusedopt_grad_statistics_zeros_elementwise_0)
 
 }  // namespace fusedopt

@@ -27,7 +27,7 @@ struct Stage0 : StageDefaults {
     bool has_decay_;
   };
 
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+  static FUSEDOPT_INLINE void per_tensor(const Scalars& tensor, Coefficients& k) {
     const double beta1_ = tensor.option(4);
     const double step_ = tensor.step();
     const double c1_ = 1.0 - powi(beta1_, step_);
@@ -71,7 +71,7 @@ struct Stage0 : StageDefaults {
     k.has_decay_ = decay_ != 0.0;
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
+  static FUSEDOPT_INLINE void elementwise(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
     const Floats grad_ = x[1];
     const Floats scaled_grad_ = grad_ * k.grad_factor_;
     const Floats param_ = x[0];
@@ -107,7 +107,7 @@ struct Stage1 : StageDefaults {
     float step_size_;
   };
 
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+  static FUSEDOPT_INLINE void per_tensor(const Scalars& tensor, Coefficients& k) {
     const double beta1_ = tensor.option(4);
     const double step_ = tensor.step();
     const double c1_ = 1.0 - powi(beta1_, step_);
@@ -147,7 +147,7 @@ struct Stage1 : StageDefaults {
     tensor.scalar(kFirstScalar + 2) = new_trust_ratio_;
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
+  static FUSEDOPT_INLINE void elementwise(const Coefficients& k, Floats* x, const Floats*, Floats*) {
     const Floats param_ = x[0];
     const Floats exp_avg_sq_ = x[3];
     const Floats rms_ = root(exp_avg_sq_) * k.inverse_root_ + k.eps_;
@@ -158,7 +158,7 @@ struct Stage1 : StageDefaults {
   }
 };
 
-FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_lamb_prologue_0, fusedopt_lamb_sweep_0)
-FUSEDOPT_STAGE_KERNELS(Stage1, fusedopt_lamb_prologue_1, fusedopt_lamb_sweep_1)
+FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_lamb_per_tensor_0, fusedopt_lamb_elementwise_0)
+FUSEDOPT_STAGE_KERNELS(Stage1, fusedopt_lamb_per_tensor_1, fusedopt_lamb_elementwise_1)
 
 }  // namespace fusedopt

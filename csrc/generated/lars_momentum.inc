@@ -13,7 +13,7 @@ struct Stage0 : StageDefaults {
     float grad_factor_;
   };
 
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+  static FUSEDOPT_INLINE void per_tensor(const Scalars& tensor, Coefficients& k) {
     const double max_grad_norm_ = tensor.option(1);
     const double grad_norm_ = tensor.grad_norm();
     const double padded_norm_ = grad_norm_ + 1e-06;
@@ -29,7 +29,7 @@ struct Stage0 : StageDefaults {
     k.grad_factor_ = float(grad_factor_);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
+  static FUSEDOPT_INLINE void elementwise(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
     const Floats param_ = x[0];
     const Floats grad_ = x[1];
     const Floats scaled_grad_ = grad_ * k.grad_factor_;
@@ -56,7 +56,7 @@ struct Stage1 : StageDefaults {
     float lr_;
   };
 
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+  static FUSEDOPT_INLINE void per_tensor(const Scalars& tensor, Coefficients& k) {
     const double max_grad_norm_ = tensor.option(1);
     const double grad_norm_ = tensor.grad_norm();
     const double tensor_grad_norm_ = tensor.tensor_grad_norm();
@@ -101,7 +101,7 @@ struct Stage1 : StageDefaults {
     k.lr_ = float(lr_);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
+  static FUSEDOPT_INLINE void elementwise(const Coefficients& k, Floats* x, const Floats*, Floats*) {
     const Floats grad_ = x[1];
     const Floats scaled_grad_ = grad_ * k.grad_factor_;
     const Floats param_ = x[0];
@@ -115,7 +115,7 @@ struct Stage1 : StageDefaults {
   }
 };
 
-FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_lars_momentum_prologue_0, fusedopt_lars_momentum_sweep_0)
-FUSEDOPT_STAGE_KERNELS(Stage1, fusedopt_lars_momentum_prologue_1, fusedopt_lars_momentum_sweep_1)
+FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_lars_momentum_per_tensor_0, fusedopt_lars_momentum_elementwise_0)
+FUSEDOPT_STAGE_KERNELS(Stage1, fusedopt_lars_momentum_per_tensor_1, fusedopt_lars_momentum_elementwise_1)
 
 }  // namespace fusedopt

@@ -5,7 +5,7 @@
 
 namespace fusedopt {
 
-constexpr const char* kLayoutDigest = "7865e955a038";
+constexpr const char* kLayoutDigest = "c01df9618f20";
 
 constexpr int kChunk = 8192;
 constexpr int kLanes = 1024;
@@ -37,7 +37,7 @@ enum Column {
   kNumel = 0,
   kFirstChunk = 1,
   kOptions = 2,
-  kPosition = 3,
+  kParamIndex = 3,
   kNumbering = 4,
   kStep = 6,
   kMaster = 7,
@@ -97,7 +97,7 @@ enum class History : int {
   kWindow = 3,
 };
 
-struct FrameOffsets {
+struct KernelOffsets {
   int64_t table;
   int64_t rows;
   int64_t width;
@@ -111,7 +111,7 @@ struct FrameOffsets {
   int64_t coefficients;
   int64_t partials;
   int64_t sums;
-  int64_t positions;
+  int64_t param_count;
   int64_t grad_squares;
   int64_t when;
 };

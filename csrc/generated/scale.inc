@@ -12,12 +12,12 @@ struct Stage0 : StageDefaults {
     float factor_;
   };
 
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+  static FUSEDOPT_INLINE void per_tensor(const Scalars& tensor, Coefficients& k) {
     const double factor_ = tensor.option(4);
     k.factor_ = float(factor_);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
+  static FUSEDOPT_INLINE void elementwise(const Coefficients& k, Floats* x, const Floats*, Floats* terms) {
     const Floats grad_ = x[1];
     const Floats scaled_grad_ = grad_ * float(1.0);
     const Floats new_param_ = scaled_grad_ * k.factor_;
@@ -26,6 +26,6 @@ struct Stage0 : StageDefaults {
   }
 };
 
-FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_scale_prologue_0, fusedopt_scale_sweep_0)
+FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_scale_per_tensor_0, fusedopt_scale_elementwise_0)
 
 }  // namespace fusedopt

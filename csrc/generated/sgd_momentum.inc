@@ -21,7 +21,7 @@ struct Stage0 : StageDefaults {
     float lr_;
   };
 
-  static FUSEDOPT_INLINE void prologue(const Scalars& tensor, Coefficients& k) {
+  static FUSEDOPT_INLINE void per_tensor(const Scalars& tensor, Coefficients& k) {
     const double wd_after_momentum_ = tensor.option(4);
     const double weight_decay_ = tensor.option(5);
     const double early_decay_ = select(wd_after_momentum_ != 0.0, 0.0, weight_decay_);
@@ -57,7 +57,7 @@ struct Stage0 : StageDefaults {
     k.lr_ = float(lr_);
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients& k, Floats* x, const Floats*, Floats*) {
+  static FUSEDOPT_INLINE void elementwise(const Coefficients& k, Floats* x, const Floats*, Floats*) {
     const Floats grad_ = x[1];
     const Floats scaled_grad_ = grad_ * k.grad_factor_;
     const Floats param_ = x[0];
@@ -71,6 +71,6 @@ struct Stage0 : StageDefaults {
   }
 };
 
-FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_sgd_momentum_prologue_0, fusedopt_sgd_momentum_sweep_0)
+FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_sgd_momentum_per_tensor_0, fusedopt_sgd_momentum_elementwise_0)
 
 }  // namespace fusedopt

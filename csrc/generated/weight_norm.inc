@@ -10,16 +10,16 @@ struct Stage0 : StageDefaults {
   struct Coefficients {
   };
 
-  static FUSEDOPT_INLINE void prologue(const Scalars&, Coefficients&) {
+  static FUSEDOPT_INLINE void per_tensor(const Scalars&, Coefficients&) {
   }
 
-  static FUSEDOPT_INLINE void sweep(const Coefficients&, Floats* x, const Floats*, Floats* terms) {
+  static FUSEDOPT_INLINE void elementwise(const Coefficients&, Floats* x, const Floats*, Floats* terms) {
     const Floats param_ = x[0];
     terms[0] = param_ * param_;
     terms[1] = splat(float(0.0));
   }
 };
 
-FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_weight_norm_prologue_0, fusedopt_weight_norm_sweep_0)
+FUSEDOPT_STAGE_KERNELS(Stage0, fusedopt_weight_norm_per_tensor_0, fusedopt_weight_norm_elementwise_0)
 
 }  // namespace fusedopt

@@ -17,35 +17,35 @@ namespace {
 constexpr int64_t kShortestRun = 8, kLongestRun = 64, kRunsPerThread = 8;
 
 // Whether the table has so little work that waking another thread could take longer than doing it.
-bool is_small(const Frame& frame) {
+bool is_small(const KernelArgs& args) {
   // Starting a chunk costs about as much as this many elements.
   constexpr int64_t kChunkOverhead = 64, kLimit = kShortestRun * (kChunk + kChunkOverhead);
-  int64_t work = frame.chunks * kChunkOverhead;
-  for (int64_t row = 0; row < frame.rows && work <= kLimit; ++row) work += frame.row(row)[kNumel];
+  int64_t work = args.chunks * kChunkOverhead;
+  for (int64_t row = 0; row < args.rows && work <= kLimit; ++row) work += args.row(row)[kNumel];
   return work <= kLimit;
 }
 
 // Calls `visit(row, chunk)` for every chunk, tile or slab of the table, unless the step is skipped.
 template <class Visit>
-void for_each_chunk(const Frame& frame, int threads, Visit visit) {
-  if (frame.status->skip) return;
+void for_each_chunk(const KernelArgs& args, int threads, Visit visit) {
+  if (args.status->skip) return;
   const auto visit_from = [&](int64_t& row, int64_t chunk) {
-    while (frame.end_chunk(row) <= chunk) ++row;
+    while (args.end_chunk(row) <= chunk) ++row;
     visit(row, chunk);
   };
-  if (is_small(frame)) {
+  if (is_small(args)) {
     const IeeeMode ieee_mode;
-    for (int64_t row = 0, chunk = 0; chunk < frame.chunks; ++chunk) visit_from(row, chunk);
+    for (int64_t row = 0, chunk = 0; chunk < args.chunks; ++chunk) visit_from(row, chunk);
     return;
   }
   const int run =
-      int(std::clamp(frame.chunks / (kRunsPerThread * threads), kShortestRun, kLongestRun));
+      int(std::clamp(args.chunks / (kRunsPerThread * threads), kShortestRun, kLongestRun));
 #pragma omp parallel num_threads(threads)
   {
     const IeeeMode ieee_mode;
     int64_t row = 0;
 #pragma omp for schedule(monotonic : dynamic, run) nowait
-    for (int64_t chunk = 0; chunk < frame.chunks; ++chunk) visit_from(row, chunk);
+    for (int64_t chunk = 0; chunk < args.chunks; ++chunk) visit_from(row, chunk);
   }
 }
 
@@ -55,49 +55,49 @@ class CpuEngine final : public Engine {
     memcpy(destination, host.words, host.count * sizeof *destination);
   }
 
-  void prologue(Kernel kernel, const Frame& frame, Place) override {
-    if (frame.status->skip) return;
+  void per_tensor(Kernel kernel, const KernelArgs& args, Place) override {
+    if (args.status->skip) return;
     const IeeeMode ieee_mode;
-    for (int64_t row = 0; row < frame.rows; ++row) function_of(kernel)(frame, {}, row, 0);
+    for (int64_t row = 0; row < args.rows; ++row) function_of(kernel)(args, {}, row, 0);
   }
 
-  void sweep(Kernel kernel, const Frame& frame, int, Place threads) override {
-    slab_pass(kernel, frame, {}, threads);
+  void elementwise(Kernel kernel, const KernelArgs& args, int, Place threads) override {
+    slab_pass(kernel, args, {}, threads);
   }
 
-  void slab_pass(Kernel kernel, const Frame& frame, SlabPass pass, Place threads) override {
-    for_each_chunk(frame, int(threads), [&](int64_t row, int64_t number) {
-      function_of(kernel)(frame, pass, row, number);
+  void slab_pass(Kernel kernel, const KernelArgs& args, SlabPass pass, Place threads) override {
+    for_each_chunk(args, int(threads), [&](int64_t row, int64_t number) {
+      function_of(kernel)(args, pass, row, number);
     });
   }
 
-  void fold(const Frame& frame, Fold sums, Place) override {
-    if (frame.status->skip) return;
+  void reduce(const KernelArgs& args, Reduction sums, Place) override {
+    if (args.status->skip) return;
     const IeeeMode ieee_mode;
     for (int term = 0; term < sums.count; ++term) {
-      for (int64_t row_number = 0; row_number < frame.rows; ++row_number) {
-        const Row row = frame.row(row_number);
-        const float* partials = frame.partials_of(term) + row[kFirstChunk];
-        const int64_t count = frame.end_chunk(row_number) - row[kFirstChunk];
-        frame.sum(sums.first_sum + term, row) = folded(sums.peaks >> term & 1, partials, count);
+      for (int64_t row_number = 0; row_number < args.rows; ++row_number) {
+        const Row row = args.row(row_number);
+        const float* partials = args.partials_of(term) + row[kFirstChunk];
+        const int64_t count = args.end_chunk(row_number) - row[kFirstChunk];
+        args.sum(sums.first_sum + term, row) = folded(sums.peaks >> term & 1, partials, count);
       }
     }
   }
 
-  void fold_lines(const Frame& frame, LineFold lines, Place threads) override {
-    for_each_chunk(frame, int(threads), [&](int64_t row, int64_t number) {
-      const Chunk chunk(frame.row(row), number);
+  void reduce_lines(const KernelArgs& args, LineReduction lines, Place threads) override {
+    for_each_chunk(args, int(threads), [&](int64_t row, int64_t number) {
+      const Chunk chunk(args.row(row), number);
       const auto fold_some = lines.is_peak ? fold_neighbours<true> : fold_neighbours<false>;
       for (int done = 0; done < chunk.size;) {
-        done += fold_some(frame.row(row), lines, chunk.first + done, chunk.size - done);
+        done += fold_some(args.row(row), lines, chunk.first + done, chunk.size - done);
       }
     });
   }
 
   void grad_status(const GradStatusInputs& inputs, Place) override {
     const IeeeMode ieee_mode;
-    write_grad_status(inputs, folded(false, inputs.statistics, inputs.positions),
-                      folded(false, inputs.statistics + inputs.positions, inputs.positions));
+    write_grad_status(inputs, folded(false, inputs.statistics, inputs.param_count),
+                      folded(false, inputs.statistics + inputs.param_count, inputs.param_count));
   }
 
  private:

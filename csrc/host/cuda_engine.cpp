@@ -17,7 +17,7 @@ namespace {
 
 using namespace driver;
 
-// A fold over lines gets up to this many blocks for each chunk, which share its long lines.
+// A reduction over lines gets up to this many blocks for each chunk, which share its long lines.
 constexpr int kLongLineBlocks = 16;
 
 Calls calls_of(const std::string& name) {
@@ -94,8 +94,8 @@ class DriverEngine final : public CudaEngine {
   void use_common_kernels(uintptr_t library) override {
     upload_ = kernel(library, "fusedopt_upload");
     patch_ = kernel(library, "fusedopt_patch");
-    fold_ = kernel(library, "fusedopt_fold");
-    fold_lines_ = kernel(library, "fusedopt_fold_lines");
+    reduce_ = kernel(library, "fusedopt_reduce");
+    reduce_lines_ = kernel(library, "fusedopt_reduce_lines");
     grad_status_ = kernel(library, "fusedopt_grad_status");
   }
 
@@ -110,32 +110,32 @@ class DriverEngine final : public CudaEngine {
     }
   }
 
-  void prologue(Kernel kernel, const Frame& frame, Place stream) override {
-    launch(kernel, {blocks_for(frame.rows, kThreads)}, stream, frame);
+  void per_tensor(Kernel kernel, const KernelArgs& args, Place stream) override {
+    launch(kernel, {blocks_for(args.rows, kThreads)}, stream, args);
   }
 
-  void sweep(Kernel kernel, const Frame& frame, int slice, Place stream) override {
+  void elementwise(Kernel kernel, const KernelArgs& args, int slice, Place stream) override {
     if (slice == 0) {
-      return launch(kernel, {blocks_for(frame.chunks, kWarps)}, stream, frame, Slices{});
+      return launch(kernel, {blocks_for(args.chunks, kWarps)}, stream, args, Slices{});
     }
-    const Slices slices{blocks_for(frame.longest_chunk, slice), slice};
-    launch(kernel, {blocks_for(frame.chunks * slices.count)}, stream, frame, slices);
+    const Slices slices{blocks_for(args.longest_chunk, slice), slice};
+    launch(kernel, {blocks_for(args.chunks * slices.count)}, stream, args, slices);
   }
 
-  void slab_pass(Kernel kernel, const Frame& frame, SlabPass pass, Place stream) override {
+  void slab_pass(Kernel kernel, const KernelArgs& args, SlabPass pass, Place stream) override {
     const unsigned shared_bytes = (pass.buffers + 1) * kPaddedSlab * sizeof(float);
-    launch(kernel, {blocks_for(frame.chunks), 1, shared_bytes}, stream, frame, pass);
+    launch(kernel, {blocks_for(args.chunks), 1, shared_bytes}, stream, args, pass);
   }
 
-  void fold(const Frame& frame, Fold sums, Place stream) override {
-    launch(fold_, {blocks_for(frame.rows), unsigned(sums.count)}, stream, frame, sums);
+  void reduce(const KernelArgs& args, Reduction sums, Place stream) override {
+    launch(reduce_, {blocks_for(args.rows), unsigned(sums.count)}, stream, args, sums);
   }
 
-  void fold_lines(const Frame& frame, LineFold lines, Place stream) override {
+  void reduce_lines(const KernelArgs& args, LineReduction lines, Place stream) override {
     const unsigned blocks =
-        std::max<unsigned>(blocks_for(frame.longest_chunk, kThreads),
-                           std::min<int64_t>(frame.longest_chunk, kLongLineBlocks));
-    launch(fold_lines_, {blocks_for(frame.chunks), blocks}, stream, frame, lines);
+        std::max<unsigned>(blocks_for(args.longest_chunk, kThreads),
+                           std::min<int64_t>(args.longest_chunk, kLongLineBlocks));
+    launch(reduce_lines_, {blocks_for(args.chunks), blocks}, stream, args, lines);
   }
 
   void grad_status(const GradStatusInputs& inputs, Place stream) override {
@@ -187,7 +187,7 @@ class DriverEngine final : public CudaEngine {
 
   const Calls calls_;
   int device_ = 0;
-  Kernel upload_ = 0, patch_ = 0, fold_ = 0, fold_lines_ = 0, grad_status_ = 0;
+  Kernel upload_ = 0, patch_ = 0, reduce_ = 0, reduce_lines_ = 0, grad_status_ = 0;
 
   std::mutex mutex_;
   Handle primary_ = nullptr;

@@ -33,12 +33,12 @@ class Engine {
   virtual void enter() {}
 
   virtual void upload(HostWords, int64_t* destination, Place) = 0;
-  virtual void prologue(Kernel, const Frame&, Place) = 0;
+  virtual void per_tensor(Kernel, const KernelArgs&, Place) = 0;
   // `slice` is the number of elements for each block of a GPU, or 0 if the stage walks tiles.
-  virtual void sweep(Kernel, const Frame&, int slice, Place) = 0;
-  virtual void slab_pass(Kernel, const Frame&, SlabPass, Place) = 0;
-  virtual void fold(const Frame&, Fold, Place) = 0;
-  virtual void fold_lines(const Frame&, LineFold, Place) = 0;
+  virtual void elementwise(Kernel, const KernelArgs&, int slice, Place) = 0;
+  virtual void slab_pass(Kernel, const KernelArgs&, SlabPass, Place) = 0;
+  virtual void reduce(const KernelArgs&, Reduction, Place) = 0;
+  virtual void reduce_lines(const KernelArgs&, LineReduction, Place) = 0;
   virtual void grad_status(const GradStatusInputs&, Place) = 0;
 };
 

@@ -26,7 +26,7 @@ struct StepMemory {
     return reinterpret_cast<GradStatus*>(status) + (when == When::kSkipped);
   }
 
-  Frame frame(const FrameOffsets& f) const {
+  KernelArgs args(const KernelOffsets& f) const {
     return {at<int64_t>(f.table),
             f.rows,
             f.width,
@@ -36,7 +36,7 @@ struct StepMemory {
             at<void>(f.coefficients),
             at<float>(f.partials),
             at<double>(f.sums),
-            f.positions,
+            f.param_count,
             f.grad_squares == 0 ? nullptr : at<double>(f.grad_squares),
             status_for(When(f.when)),
             at<double>(f.options)};
@@ -47,7 +47,7 @@ struct StepMemory {
 // handles Ctrl-C only between calls, so it cannot stop a step between two of these launches.
 class Launches {
  public:
-  using Fields = std::array<int64_t, sizeof(FrameOffsets) / 8>;
+  using Fields = std::array<int64_t, sizeof(KernelOffsets) / 8>;
 
   explicit Launches(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
 
@@ -59,42 +59,42 @@ class Launches {
     });
   }
 
-  void prologue(const Fields& fields, Kernel kernel) {
-    append(fields, [=](Engine& engine, const Frame& frame, Place place) {
-      engine.prologue(kernel, frame, place);
+  void per_tensor(const Fields& fields, Kernel kernel) {
+    append(fields, [=](Engine& engine, const KernelArgs& args, Place place) {
+      engine.per_tensor(kernel, args, place);
     });
   }
 
-  void sweep(const Fields& fields, Kernel kernel, int slice) {
-    append(fields, [=](Engine& engine, const Frame& frame, Place place) {
-      engine.sweep(kernel, frame, slice, place);
+  void elementwise(const Fields& fields, Kernel kernel, int slice) {
+    append(fields, [=](Engine& engine, const KernelArgs& args, Place place) {
+      engine.elementwise(kernel, args, slice, place);
     });
   }
 
   void slab_pass(const Fields& fields, Kernel kernel, int64_t start, int body, int tail,
                  int buffers, int shape_column, int summed_lines) {
     const SlabPass pass{start, body, tail, buffers, shape_column, Per(summed_lines)};
-    append(fields, [=](Engine& engine, const Frame& frame, Place place) {
-      engine.slab_pass(kernel, frame, pass, place);
+    append(fields, [=](Engine& engine, const KernelArgs& args, Place place) {
+      engine.slab_pass(kernel, args, pass, place);
     });
   }
 
-  void fold(const Fields& fields, int first_sum, int count, unsigned peaks) {
-    append(fields, [=](Engine& engine, const Frame& frame, Place place) {
-      engine.fold(frame, {first_sum, count, peaks}, place);
+  void reduce(const Fields& fields, int first_sum, int count, unsigned peaks) {
+    append(fields, [=](Engine& engine, const KernelArgs& args, Place place) {
+      engine.reduce(args, {first_sum, count, peaks}, place);
     });
   }
 
-  void fold_lines(const Fields& fields, int column, int slot, bool is_peak) {
-    append(fields, [=](Engine& engine, const Frame& frame, Place place) {
-      engine.fold_lines(frame, {column, slot, is_peak}, place);
+  void reduce_lines(const Fields& fields, int column, int slot, bool is_peak) {
+    append(fields, [=](Engine& engine, const KernelArgs& args, Place place) {
+      engine.reduce_lines(args, {column, slot, is_peak}, place);
     });
   }
 
-  void grad_status(int64_t statistics, int64_t positions, bool skip_nonfinite, int64_t controls) {
+  void grad_status(int64_t statistics, int64_t param_count, bool skip_nonfinite, int64_t controls) {
     launches_.push_back([=](Engine& engine, const StepMemory& memory, Place place) {
       engine.grad_status(
-          {memory.at<double>(statistics), positions, reinterpret_cast<float*>(memory.found_inf),
+          {memory.at<double>(statistics), param_count, reinterpret_cast<float*>(memory.found_inf),
            skip_nonfinite, memory.at<int64_t>(controls),
            reinterpret_cast<GradStatus*>(memory.status)},
           place);
@@ -111,10 +111,10 @@ class Launches {
  private:
   template <class Launch>
   void append(const Fields& fields, Launch launch) {
-    FrameOffsets offsets;
+    KernelOffsets offsets;
     std::memcpy(&offsets, fields.data(), sizeof offsets);
     launches_.push_back([=](Engine& engine, const StepMemory& memory, Place place) {
-      launch(engine, memory.frame(offsets), place);
+      launch(engine, memory.args(offsets), place);
     });
   }
 

@@ -35,11 +35,11 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Launches>(module, "Launches", py::module_local())
       .def(py::init<std::shared_ptr<Engine>>())
       .def("upload", &Launches::upload)
-      .def("prologue", &Launches::prologue)
-      .def("sweep", &Launches::sweep)
+      .def("per_tensor", &Launches::per_tensor)
+      .def("elementwise", &Launches::elementwise)
       .def("slab_pass", &Launches::slab_pass)
-      .def("fold", &Launches::fold)
-      .def("fold_lines", &Launches::fold_lines)
+      .def("reduce", &Launches::reduce)
+      .def("reduce_lines", &Launches::reduce_lines)
       .def("grad_status", &Launches::grad_status)
       .def("run", &Launches::run, WithoutGil());
 }

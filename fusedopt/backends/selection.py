@@ -14,7 +14,7 @@ from fusedopt.backends.reference.backend import ReferenceBackend
 from fusedopt.backends.triton.support import load_triton
 from fusedopt.lang.program import Program
 from fusedopt.plan.backend import Backend, UnavailableError
-from fusedopt.state.formats import Storage
+from fusedopt.state.formats import ParamFormat
 
 _REFERENCE = ReferenceBackend()
 
@@ -39,7 +39,7 @@ def availability(name: str, device: torch.device) -> Backend | str:
 
 
 def select(
-    name: str, device: torch.device, work: tuple[Program, Storage, int] | None = None
+    name: str, device: torch.device, work: tuple[Program, ParamFormat, int] | None = None
 ) -> Backend:
     """The back end for `device`. Only "auto" ever falls back.
 

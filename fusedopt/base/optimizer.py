@@ -50,7 +50,7 @@ from fusedopt.step import graphs, in_backward, signals
 from fusedopt.step.counts import GroupCounts, checked_count
 from fusedopt.step.guard import Guard
 from fusedopt.step.history import StepHistory
-from fusedopt.step.runner import Change, Stepper, refuse_tracing
+from fusedopt.step.runner import Change, Runner, refuse_tracing
 
 #: Only a class can choose these settings, through an attribute with a leading underscore.
 _PRIVATE_SETTINGS = ("remainders", "least_8bit_numel")
@@ -321,13 +321,13 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
                 step = self._backward_buckets.new_step(
                     self.param_groups, self.state, self._options, gradients_are_final
                 )
-                with step.hooked(lambda: self._finish_in_backward(step.steppers)):
+                with step.hooked(lambda: self._finish_in_backward(step.runners)):
                     yield
             finally:
                 self._in_backward = False
 
-    def _finish_in_backward(self, steppers: Sequence[Stepper]) -> None:
-        self._last_steppers = steppers
+    def _finish_in_backward(self, runners: Sequence[Runner]) -> None:
+        self._last_runners = runners
         if (skipped := self.step_skipped) is not None:
             self._step_history.count(skipped)
         self._count_step()
@@ -373,17 +373,17 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
             if self._counts:
                 self._counts.before_step(self.param_groups, self.state)
         except (TypeError, ValueError):
-            self._stepper.veto()
+            self._runner.veto()
             raise
         if options.needs_norms or self.skip_nonfinite:
             self._check_sees_whole_model(options)
         if self._in_backward:
             return
-        if self._last_steppers[0] is not self._stepper:
+        if self._last_runners[0] is not self._runner:
             # The `step()` after a step inside backward must leave that step's reports in place.
             if self._gradients is None and all(p.grad is None for p in self._parameters()):
                 return
-            self._last_steppers, self._backward_buckets.stepped = (self._stepper,), ()
+            self._last_runners, self._backward_buckets.stepped = (self._runner,), ()
         self._update(options, getattr(self, "found_inf", None))
 
     def _check_sees_whole_model(self, options: OptionTable) -> None:
@@ -398,7 +398,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         # A scaler looks for an overflow in `.grad` alone.
         skips = self.skip_nonfinite or (found_inf is not None and gradients is not None)
         groups, finish = self.param_groups, self._count_step if self._counts else None
-        self._stepper.step(groups, self.state, options, gradients, skips, found_inf, finish)
+        self._runner.step(groups, self.state, options, gradients, skips, found_inf, finish)
 
     def _count_step(self) -> None:
         if self._counts and (self._shares_count or (self.step_plan and self.step_plan.batches)):
@@ -443,10 +443,10 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
             self._guard.check()
             self._adoption.note_write()
             known = self._other_rules.get(rule)
-            stepper, options = known or (Stepper(self._checks, self._guard), None)
+            runner, options = known or (Runner(self._checks, self._guard), None)
             settings = self._settings()._replace(track_norms=False, skip_spikes=None)
-            self._other_rules[rule] = stepper, (options := self._refreshed(options, read, settings))
-            stepper.step(
+            self._other_rules[rule] = runner, (options := self._refreshed(options, read, settings))
+            runner.step(
                 self.param_groups, self.state, options, gradients, skip_nonfinite, None, finish
             )
 
@@ -604,7 +604,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
             saved = run_load_pre_hooks(self, dict(state_dict))
             loading.check_containers(saved)
             spare = transfer.spare_tensors(saved["state"])
-            expected, captures = self._expectations(saved), self._stepper.captures
+            expected, captures = self._expectations(saved), self._runner.captures
             loaded = loading.read(saved, self.param_groups, expected)
             captures.check_loadable(loaded.groups)
             moved = transfer.Transfer(loaded.entries, self.state, spare, bool(captures.options))
@@ -629,7 +629,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         groups_alone = (
             not set(map(id, self.state.values())).isdisjoint(map(id, indexed))
             and saved.get("param_groups") is not self._saved_groups
-            and not self._stepper.captures.options
+            and not self._runner.captures.options
         )
         return loading.Expectations(
             settings=self._settings(),
@@ -682,13 +682,13 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         key = self._group_count
         self._counts = GroupCounts(key, self._shares_count) if key else None
         self._step_history = vars(self).get("_step_history") or StepHistory()
-        self._stepper = Stepper(
+        self._runner = Runner(
             self._checks, self._guard, self._counts, self._step_history, self._takes_sparse
         )
-        self._last_steppers = (self._stepper,)
-        self._backward_buckets = in_backward.BucketSteppers(self._stepper, self._guard)
+        self._last_runners = (self._runner,)
+        self._backward_buckets = in_backward.BucketRunners(self._runner, self._guard)
         self._options = None
-        self._other_rules: dict[Rule, tuple[Stepper, OptionTable]] = {}
+        self._other_rules: dict[Rule, tuple[Runner, OptionTable]] = {}
         self._layout, self._requests = flattening.Layout(), Requests(type(self))
         self._adoption, self._rate_copies = transfer.Adoption(), list[RateCopy]()
         #: The keys that have come with a checkpoint or a pickle, which must load however spelt.

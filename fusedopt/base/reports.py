@@ -14,7 +14,7 @@ from fusedopt.state.types import Group, parameter_keys
 from fusedopt.step.guard import Guard
 from fusedopt.step.history import StepHistory
 from fusedopt.step.measurements import Measurements, Reading, TensorNorms
-from fusedopt.step.runner import Stepper
+from fusedopt.step.runner import Runner
 
 
 class _Replaceable:
@@ -35,7 +35,7 @@ class Reports:
     _guard: Guard
     _step_history: StepHistory
     #: The steppers that took the last step: one, or one for each bucket of a step inside backward.
-    _last_steppers: Sequence[Stepper]
+    _last_runners: Sequence[Runner]
 
     @property
     def step_plan(self) -> StepPlan | None:
@@ -43,19 +43,19 @@ class Reports:
 
         After a step inside backward, it is the plan of the last bucket.
         """
-        return self._last_steppers[-1].plan
+        return self._last_runners[-1].plan
 
     @property
     def backends_used(self) -> frozenset[str]:
         """The names of the back ends that ran the last step."""
-        plans = [stepper.plan for stepper in self._last_steppers if stepper.plan]
-        return frozenset(batch.kind.backend.name for plan in plans for batch in plan.batches)
+        plans = [runner.plan for runner in self._last_runners if runner.plan]
+        return frozenset(batch.key.backend.name for plan in plans for batch in plan.batches)
 
     @property
     def grad_norm(self) -> Tensor | None:
         """The last step's norm of all gradients, unscaled and unclipped; None if not computed."""
         norms = [
-            grad_norm_of(s.status) for s in self._last_steppers if s.plan and s.plan.measures_norm
+            grad_norm_of(s.status) for s in self._last_runners if s.plan and s.plan.measures_norm
         ]
         if len(norms) > 1:
             stacked = torch.stack([norm.to(norms[0].device) for norm in norms])
@@ -68,7 +68,7 @@ class Reports:
 
         A step inside backward skips each tensor on its own, and counts only if it skipped them all.
         """
-        flags = [skip_flag_of(s.status) for s in self._last_steppers if s.plan and s.plan.may_skip]
+        flags = [skip_flag_of(s.status) for s in self._last_runners if s.plan and s.plan.may_skip]
         if len(flags) > 1:
             return torch.stack([flag.to(flags[0].device) for flag in flags]).all()
         return flags[0] if flags else None
@@ -102,9 +102,7 @@ class Reports:
         with self._guard.lock:
             if self.step_plan is None:
                 raise RuntimeError(f"{method}() describes the last step, and there has been none")
-            parts = [
-                stepper.measurements for stepper in self._last_steppers if stepper.measurements
-            ]
+            parts = [runner.measurements for runner in self._last_runners if runner.measurements]
             if self.step_plan.batches and not parts:
                 raise _not_measured(method, remedy)
             names = parameter_keys(self.param_groups)

@@ -361,10 +361,10 @@ class _GroupReader:
             return entry
         for key in sorted(_keys_read(rule) - present):
             self._doubt(name, f"the saved state of {{}} lacks {key!r}, which will start afresh")
-        if self._is_ours and spec.storage.master and not masters:
+        if self._is_ours and spec.format.master and not masters:
             self._doubt(
                 name,
-                f"the saved state of {{}} lacks {spec.storage.master_key!r}, so the "
+                f"the saved state of {{}} lacks {spec.format.master_key!r}, so the "
                 "master will start from the 16-bit weight",
             )
         return entry

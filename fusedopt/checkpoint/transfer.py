@@ -21,7 +21,7 @@ from torch import Tensor
 from fusedopt._torch import has_own_storage, local
 from fusedopt.distributed import dtensors
 from fusedopt.lang.extents import TENSOR
-from fusedopt.state.formats import Slot
+from fusedopt.state.formats import TensorFormat
 from fusedopt.state.spec import StateSpec
 from fusedopt.state.types import State, States
 
@@ -114,21 +114,21 @@ class Transfer:
         own: State,
         key: str,
         value: Any,
-        slot: Slot | None,
+        wanted: TensorFormat | None,
     ) -> Tensor | None:
         """The existing tensor that is to hold `value`, or None if that needs new memory."""
         old: Tensor | None = own.get(key)
         # torch.distributed.checkpoint loads into the tensors of `state_dict()`, and returns them.
-        if _is_same(value, old) and (slot is None or spec.fits(old, slot)):
+        if _is_same(value, old) and (wanted is None or spec.fits(old, wanted)):
             return old
-        if slot is None or slot.extent == TENSOR:
+        if wanted is None or wanted.extent == TENSOR:
             return None
-        is_usable = id(old) in self._free and spec.fits(old, slot)
+        is_usable = id(old) in self._free and spec.fits(old, wanted)
         if old is not None and is_usable and self._users[_storage_of(old)] == 1:
-            self._copies.append((local(old), dtensors.own_part(value, spec.param, slot.extent)))
+            self._copies.append((local(old), dtensors.own_part(value, spec.param, wanted.extent)))
             return old
         is_converted = value is not saved.get(key)
-        if not (spec.fits(value, slot) and (is_converted or self._can_adopt(value))):
+        if not (spec.fits(value, wanted) and (is_converted or self._can_adopt(value))):
             return None
         self._taken.append(value)
         alias: Tensor = value.detach()

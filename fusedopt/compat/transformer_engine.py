@@ -193,7 +193,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
 
     def _initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
         spec = self._spec(param)
-        is_split = spec.storage.master is Master.SPLIT
+        is_split = spec.format.master is Master.SPLIT
         if store_param_remainders not in (None, is_split) and param.dtype == torch.bfloat16:
             raise ValueError("store_param_remainders must be what the constructor was given")
         state: State = {}
@@ -248,9 +248,9 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         spec = self._spec(param)
         if state_name == WHOLE_MASTER and self._is_own_master(param):
             return
-        if state_name not in (*_MOMENTS, spec.storage.master_key):
+        if state_name not in (*_MOMENTS, spec.format.master_key):
             raise ValueError(f"this optimizer keeps no state named {state_name!r}")
-        dtype = spec.storage.slots[state_name].codec.dtype
+        dtype = spec.format.tensors[state_name].numbers.dtype
         if unscaled_state.is_floating_point() != dtype.is_floating_point:
             wanted = "floating-point numbers" if dtype.is_floating_point else "int16 remainders"
             raise ValueError(f"{state_name!r} holds {wanted}, not {unscaled_state.dtype}")
@@ -268,7 +268,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
                 del state[key]
             value = value.to(local(param).device, dtype, copy=True)
             state[state_name] = dtensors.as_state(value, param, ELEMENTS)
-        if state_name == WHOLE_MASTER and spec.storage.master is Master.COPY:
+        if state_name == WHOLE_MASTER and spec.format.master is Master.COPY:
             # A step would take a weight that differs from its master for the newer of the two.
             spec.set_weight(local(state[state_name]))
 
@@ -315,7 +315,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
 
     def _complete_state(self, plan: StepPlan) -> None:
         """Create state for parameters that have had no gradient, because Megatron expects it."""
-        stepped = {entry.position for batch in plan.batches for entry in batch.entries}
+        stepped = {info.param_index for batch in plan.batches for info in batch.infos}
         params = self._parameters()
         left_out = set(params).difference(map(params.__getitem__, stepped))
         for param in params:
@@ -333,8 +333,8 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
     def _convert_master(self, param: Tensor) -> None:
         """Convert a loaded master to this optimizer's format now, as the next step would."""
         spec, state = self._spec(param), self.state.get(param)
-        slot = spec.storage.slots.get(WHOLE_MASTER)
-        if state and slot and getattr(state.get(WHOLE_MASTER), "dtype", None) != slot.codec.dtype:
+        slot = spec.format.tensors.get(WHOLE_MASTER)
+        if state and slot and getattr(state.get(WHOLE_MASTER), "dtype", None) != slot.numbers.dtype:
             converted = dict(state)
             spec.set_weight(spec.fulfil(converted, first_count=0))
             state.pop(MASTER_KEYS[Master.SPLIT], None)

@@ -16,7 +16,7 @@ class Mesh(NamedTuple):
     #: The processes along each dimension that has more than one.
     peers: tuple[Peers, ...]
     #: The positions of the parameters that live on this mesh.
-    positions: frozenset[int]
+    param_indices: frozenset[int]
 
 
 class Meshes(NamedTuple):
@@ -38,24 +38,24 @@ class Meshes(NamedTuple):
     @staticmethod
     def of(params: Iterable[Tensor]) -> Meshes | None:
         """The meshes of `params`, or None if no parameter is shared with another process."""
-        positions: dict[Any, set[int]] = defaultdict(set)
-        for position, param in enumerate(params):
+        param_indices: dict[Any, set[int]] = defaultdict(set)
+        for param_index, param in enumerate(params):
             place = dtensors.placement_of(param)
-            positions[place[0] if place else None].add(position)
-        plain = frozenset(positions.pop(None, ()))
-        own = sorted((m for m in positions if m.get_coordinate() is not None), key=_size)
+            param_indices[place[0] if place else None].add(param_index)
+        plain = frozenset(param_indices.pop(None, ()))
+        own = sorted((m for m in param_indices if m.get_coordinate() is not None), key=_size)
         ranks = {mesh: set(mesh.mesh.flatten().tolist()) for mesh in own}
         every_rank = set[int]().union(*ranks.values())
         if len(every_rank) < 2:
             return None
         each = tuple(
-            Mesh(tuple(dtensors.peers_of(m).values()), frozenset(positions[m])) for m in own
+            Mesh(tuple(dtensors.peers_of(m).values()), frozenset(param_indices[m])) for m in own
         )
         spanning = [mesh for mesh in own if ranks[mesh] == every_rank]
         # Without a mesh that has every process, it takes all the meshes to reach them.
         reaching = each[-1:] if spanning else each
         everyone = tuple(dict.fromkeys(peers for mesh in reaching for peers in mesh.peers))
-        others = (found for mesh, found in positions.items() if mesh not in spanning)
+        others = (found for mesh, found in param_indices.items() if mesh not in spanning)
         return Meshes(each, everyone, frozenset().union(*others), plain)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fusedopt.lang.contents import Contents
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
 from fusedopt.lang.rule import TRANSFORMED, Rule
-from fusedopt.lang.values import Kind
+from fusedopt.lang.values import ValueType
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class Node:
     """
 
     op: str
-    kind: Kind
+    type: ValueType
     args: tuple[Node | float, ...]
     order: int
     #: The sweep that loaded the tensors or state on which this value depends; the value is valid
@@ -53,9 +53,9 @@ def crossings(roots: Iterable[Node], extent: Extent) -> list[Node]:
 
     For the elements, these are the per-tensor and per-line values that a sweep must be given.
     """
-    own = (node for node in ancestors(roots) if node.kind.extent == extent)
+    own = (node for node in ancestors(roots) if node.type.extent == extent)
     args = (arg for node in own for arg in node.args if isinstance(arg, Node))
-    return list({arg: None for arg in args if arg.kind.extent != extent})
+    return list({arg: None for arg in args if arg.type.extent != extent})
 
 
 class Slot(NamedTuple):
@@ -77,12 +77,12 @@ class Term(NamedTuple):
 
     @property
     def over(self) -> Extent:
-        return self.node.kind.extent
+        return self.node.type.extent
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """A prologue, run once for each tensor, and a walk over the elements or one kind of lines.
+    """Some work for each tensor, and then a walk over the elements or over one kind of lines.
 
     The walk goes by tiles if the elements read the values of lines, or are reduced over lines.
     """
@@ -106,8 +106,8 @@ class Stage:
 
     @functools.cached_property
     def coefficients(self) -> list[Node]:
-        """The per-tensor values that the sweep uses. The prologue computes them."""
-        return [node for node in crossings(self.roots, self.extent) if not node.kind.varies]
+        """The per-tensor values that the sweep uses. The per-tensor kernel computes them."""
+        return [node for node in crossings(self.roots, self.extent) if not node.type.varies]
 
     @functools.cached_property
     def sums(self) -> int:
@@ -120,12 +120,12 @@ class Stage:
     @functools.cached_property
     def operands(self) -> list[Extent]:
         """The extent of each line input, followed by that of each term over lines."""
-        return [*(node.kind.extent for node in self.line_inputs), *(t.per for t in self.line_terms)]
+        return [*(node.type.extent for node in self.line_inputs), *(t.per for t in self.line_terms)]
 
     @functools.cached_property
     def slots_read(self) -> frozenset[Slot]:
         loads = (n for n in ancestors(self.roots, self.line_inputs) if n.op == "slot")
-        own = (Slot(self.extent, n.slot) for n in loads if n.kind.extent == self.extent)
+        own = (Slot(self.extent, n.slot) for n in loads if n.type.extent == self.extent)
         return frozenset([*own, *self.line_slots])
 
     @functools.cached_property
@@ -136,11 +136,11 @@ class Stage:
     @functools.cached_property
     def line_slots(self) -> list[Slot]:
         """The slot of each line input."""
-        return [Slot(node.kind.extent, number) for node, number in self.line_inputs.items()]
+        return [Slot(node.type.extent, number) for node, number in self.line_inputs.items()]
 
     @functools.cached_property
     def sums_read(self) -> frozenset[int]:
-        """The sums of earlier stages that the prologue needs."""
+        """The sums of earlier stages that the per-tensor kernel needs."""
         nodes = ancestors([*self.coefficients, *self.scalar_stores.values()])
         return frozenset(node.slot for node in nodes if node.op == "sum")
 
@@ -164,10 +164,7 @@ class Stage:
 
 
 class Sweep(NamedTuple):
-    """The part of a rule up to the next `yield`, or after the last one.
-
-    It may take several stages, and so several of the kernels that a plan also calls `Sweep`.
-    """
+    """The part of a rule up to the next `yield`, or after the last. It has one or more stages."""
 
     #: The stages over lines come first, because the stage over elements may need their values.
     stages: range

@@ -19,7 +19,6 @@ from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
 from fusedopt.lang.functions import minimum, total, where
 from fusedopt.lang.values import (
     SCALAR,
-    Kind,
     Machine,
     Operand,
     Reduction,
@@ -27,6 +26,7 @@ from fusedopt.lang.values import (
     RuleError,
     Transform,
     Value,
+    ValueType,
     extent_of,
     payload_of,
     require_numbers,
@@ -307,7 +307,7 @@ class _Stored(Value):
     __slots__ = ("_name", "_updated")
 
     def __init__(self, value: Value, name: str, updated: set[str]) -> None:
-        super().__init__(value.machine, value.kind, value.payload)
+        super().__init__(value.machine, value.type, value.payload)
         self._name, self._updated = name, updated
 
     def _note_update(self, other: Operand) -> Any:
@@ -366,7 +366,7 @@ class Parameter:
         stored = payload_of(value if extent == TENSOR else spread(self._machine, value, extent))
         self._machine.suggest_name(stored, f"new_{name}")
         self._stores[name] = stored
-        self._current[name] = Value(self._machine, Kind(extent), stored)
+        self._current[name] = Value(self._machine, ValueType(extent), stored)
 
     def _read(self, name: str) -> Value:
         machine = self._machine
@@ -374,12 +374,14 @@ class Parameter:
             return Value(machine, SCALAR, machine.read("given", name))
         if name not in self._rule.extents:
             raise RuleError(f"x.{name} is not among the state that {self._rule.name} declares")
-        kind = Kind(self._rule.extents[name])
+        value_type = ValueType(self._rule.extents[name])
         if name != "grad":
-            stored = Value(machine, kind, machine.read("slot" if kind.varies else "scalar", name))
+            stored = Value(
+                machine, value_type, machine.read("slot" if value_type.varies else "scalar", name)
+            )
             return _Stored(stored, name, self._updated)
         grad_factor = self._rule.grad_factor(self, Options(machine))
-        scaled = Value(machine, kind, machine.read("slot", name)) * grad_factor
+        scaled = Value(machine, value_type, machine.read("slot", name)) * grad_factor
         machine.suggest_name(scaled.payload, "scaled_grad")
         return scaled
 
@@ -402,14 +404,14 @@ class Parameter:
                 "temporary value, write v = v * 0.9"
             )
         requests = [
-            Request(r.term.payload, r.term.kind.extent, r.per, r.is_peak) for r in reductions
+            Request(r.term.payload, r.term.type.extent, r.per, r.is_peak) for r in reductions
         ]
         payloads = self._machine.end_sweep(dict(self._stores), requests)
         self._current.clear()
         self._stores.clear()
         self._updated.clear()
         return [
-            Value(self._machine, Kind(reduction.per), payload)
+            Value(self._machine, ValueType(reduction.per), payload)
             for reduction, payload in zip(reductions, payloads, strict=True)
         ]
 
@@ -448,7 +450,7 @@ def execute(rule: Rule, machine: Machine, tracks_norms: bool = False) -> Iterato
                 raise RuleError("a rule that yields transformed(...) needs a `transform` method")
             setattr(x, TRANSFORMED, asked.value)
             yield x._end_sweep(norms(False))
-            answer = Value(machine, Kind(ELEMENTS), machine.read("slot", TRANSFORMED))
+            answer = Value(machine, ValueType(ELEMENTS), machine.read("slot", TRANSFORMED))
             continue
         several = isinstance(asked, tuple | list)
         reductions: Any = tuple(asked) if several else (asked,)

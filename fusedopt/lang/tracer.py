@@ -15,7 +15,7 @@ from typing import Any
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
 from fusedopt.lang.program import Node, Program, Stage, Sweep, Term, crossings
 from fusedopt.lang.rule import TRANSFORMED, Rule, execute
-from fusedopt.lang.values import SCALAR, Kind, Request, RuleError, Value
+from fusedopt.lang.values import SCALAR, Request, RuleError, Value, ValueType
 
 #: Every program's options start with these, so that the gradient statistics can use the table
 #: and the options of any rule.
@@ -80,12 +80,12 @@ class _Revision:
         return _copy_as(self._subclasses[original], rule)
 
 
-def _copy_as(kind: type[Rule], rule: Rule) -> Rule:
-    """A copy of `rule` with the class `kind`, and without the properties that `rule` has cached."""
+def _copy_as(cls: type[Rule], rule: Rule) -> Rule:
+    """A copy of `rule` with the class `cls`, and without the properties that `rule` has cached."""
     copied = copy.copy(rule)
-    object.__setattr__(copied, "__class__", kind)
+    object.__setattr__(copied, "__class__", cls)
     for name in list(vars(copied)):
-        if isinstance(getattr(kind, name, None), functools.cached_property):
+        if isinstance(getattr(cls, name, None), functools.cached_property):
             del vars(copied)[name]
     return copied
 
@@ -156,15 +156,17 @@ class _Tracer:
             if name not in names:
                 names.append(name)
             label = f"{name.name}_length" if source == "length" else name
-            node = self._record(source, Kind(extent), (), sweep, label)
+            node = self._record(source, ValueType(extent), (), sweep, label)
             node.slot = names.index(name)
             self._reads[source, name, sweep] = node
         return self._reads[source, name, sweep]
 
-    def apply(self, op: str, kind: Kind, payloads: Sequence[Any]) -> Node:
+    def apply(self, op: str, value_type: ValueType, payloads: Sequence[Any]) -> Node:
         self._use(payloads)
         in_memory = any(isinstance(p, Node) and p.sweep is not None for p in payloads)
-        return self._record(op, kind, tuple(payloads), len(self.sweeps) if in_memory else None)
+        return self._record(
+            op, value_type, tuple(payloads), len(self.sweeps) if in_memory else None
+        )
 
     def suggest_name(self, payload: Any, name: str) -> None:
         if isinstance(payload, Node) and payload.name is None:
@@ -195,8 +197,8 @@ class _Tracer:
                 Stage(
                     extent,
                     self.rule.counts_steps and not self.stages,
-                    # The sweep's last stage stores the scalars, because the prologues of all its
-                    # stages must read their old values.
+                    # The sweep's last stage stores the scalars, because the per-tensor kernels of
+                    # all its stages must read their old values.
                     scalar_stores if extent == order[-1] else {},
                     slot_stores[extent],
                     tuple(terms[i] for i in own),
@@ -219,7 +221,7 @@ class _Tracer:
         """
         slots = {}
         for node in crossings(roots, ELEMENTS):
-            lines = node.kind.extent
+            lines = node.type.extent
             if node.op == "slot" and node.slot not in stores.get(lines, ()):
                 slots[node] = node.slot
             elif stored := [slot for slot, value in stores.get(lines, {}).items() if value is node]:
@@ -234,8 +236,8 @@ class _Tracer:
         return Term(request.term, request.per, request.is_peak, slot)
 
     def _result(self, term: Term) -> Node:
-        op, kind = ("sum", SCALAR) if term.per == TENSOR else ("slot", Kind(term.per))
-        node = self._record(op, kind, (), None)
+        op, value_type = ("sum", SCALAR) if term.per == TENSOR else ("slot", ValueType(term.per))
+        node = self._record(op, value_type, (), None)
         node.slot = term.slot
         return node
 
@@ -244,10 +246,15 @@ class _Tracer:
         return len(self.slots[lines]) - 1
 
     def _record(
-        self, op: str, kind: Kind, args: tuple[Any, ...], sweep: int | None, name: str | None = None
+        self,
+        op: str,
+        value_type: ValueType,
+        args: tuple[Any, ...],
+        sweep: int | None,
+        name: str | None = None,
     ) -> Node:
-        self.log.append((op, kind.extent, _identify(args), name))
-        return Node(op, kind, args, len(self.log), sweep, name=name)
+        self.log.append((op, value_type.extent, _identify(args), name))
+        return Node(op, value_type, args, len(self.log), sweep, name=name)
 
     def _use(self, payloads: Sequence[Any]) -> None:
         current = (None, len(self.sweeps))

@@ -17,7 +17,7 @@ class RuleError(TypeError):
     """A rule did something that cannot be compiled. The message says what to write instead."""
 
 
-class Kind(NamedTuple):
+class ValueType(NamedTuple):
     """The type of a value: what it varies over, and whether it is a condition or a number."""
 
     extent: Extent
@@ -28,7 +28,7 @@ class Kind(NamedTuple):
         return self.extent != TENSOR
 
 
-SCALAR = Kind(TENSOR)
+SCALAR = ValueType(TENSOR)
 
 _COMPARISONS = {"lt", "le", "eq", "ne"}
 _LOGIC = {"and", "or", "not"}
@@ -56,7 +56,7 @@ class Machine(Protocol):
         Such a read does not make every step compute the gradients' norm.
         """
 
-    def apply(self, op: str, kind: Kind, payloads: Sequence[Any]) -> Any:
+    def apply(self, op: str, value_type: ValueType, payloads: Sequence[Any]) -> Any:
         """The payload of a primitive's result."""
 
     def suggest_name(self, payload: Any, name: str) -> None:
@@ -84,11 +84,11 @@ class Value:
     are computed in float32. Operations run in the written order, and none are fused.
     """
 
-    __slots__ = ("kind", "machine", "payload")
+    __slots__ = ("machine", "payload", "type")
 
-    def __init__(self, machine: Machine, kind: Kind, payload: Any) -> None:
+    def __init__(self, machine: Machine, value_type: ValueType, payload: Any) -> None:
         self.machine = machine
-        self.kind = kind
+        self.type = value_type
         self.payload = payload
 
     def __add__(self, other: Operand) -> Value:
@@ -217,12 +217,12 @@ class Transform:
 
 def condition(value: Value) -> Value:
     """`value` as a condition. Switches travel as numbers, so any non-zero number is true."""
-    return value if value.kind.boolean else value != 0
+    return value if value.type.boolean else value != 0
 
 
 def extent_of(*operands: Operand) -> Extent:
     """What a result of `operands` varies over. Rows combined with columns give the elements."""
-    extents = {operand.kind.extent for operand in operands if isinstance(operand, Value)} - {TENSOR}
+    extents = {operand.type.extent for operand in operands if isinstance(operand, Value)} - {TENSOR}
     return ELEMENTS if len(extents) > 1 else next(iter(extents), TENSOR)
 
 
@@ -241,7 +241,7 @@ def payload_of(operand: Operand) -> Any:
 
 
 def require_numbers(*operands: Operand) -> None:
-    if any(isinstance(operand, Value) and operand.kind.boolean for operand in operands):
+    if any(isinstance(operand, Value) and operand.type.boolean for operand in operands):
         raise RuleError("a condition is not a number: write where(condition, 1, 0)")
 
 
@@ -254,19 +254,19 @@ def primitive(op: str, *operands: Operand) -> Value:
         raise RuleError(f"{op} of constants alone: compute it in plain Python")
     if op not in _LOGIC:
         require_numbers(*(operands[1:] if op == "where" else operands))
-    kind = Kind(extent_of(*values), boolean=op in _COMPARISONS or op in _LOGIC)
+    value_type = ValueType(extent_of(*values), boolean=op in _COMPARISONS or op in _LOGIC)
     machine = values[0].machine
-    payloads = [payload_of(_off_its_lines(operand, kind.extent)) for operand in operands]
-    return Value(machine, kind, machine.apply(op, kind, payloads))
+    payloads = [payload_of(_off_its_lines(operand, value_type.extent)) for operand in operands]
+    return Value(machine, value_type, machine.apply(op, value_type, payloads))
 
 
 def spread(machine: Machine, operand: Operand, extent: Extent) -> Value:
     """The number `operand`, repeated over `extent`."""
     require_numbers(operand)
-    if isinstance(operand, Value) and operand.kind.extent == extent:
+    if isinstance(operand, Value) and operand.type.extent == extent:
         return operand
-    kind = Kind(extent)
-    return Value(machine, kind, machine.apply("spread", kind, [payload_of(operand)]))
+    value_type = ValueType(extent)
+    return Value(machine, value_type, machine.apply("spread", value_type, [payload_of(operand)]))
 
 
 def _off_its_lines(operand: Operand, extent: Extent) -> Operand:
@@ -275,9 +275,9 @@ def _off_its_lines(operand: Operand, extent: Extent) -> Operand:
     A line's value reaches the elements through an fp32 array in memory, so a condition is stored as
     0 or 1, and tested again on the other side.
     """
-    if not isinstance(operand, Value) or operand.kind.extent in (TENSOR, extent):
+    if not isinstance(operand, Value) or operand.type.extent in (TENSOR, extent):
         return operand
-    if not operand.kind.boolean:
+    if not operand.type.boolean:
         return spread(operand.machine, operand, extent)
-    one, zero = (spread(operand.machine, number, operand.kind.extent) for number in (1, 0))
+    one, zero = (spread(operand.machine, number, operand.type.extent) for number in (1, 0))
     return spread(operand.machine, primitive("where", operand, one, zero), extent) != 0

@@ -184,7 +184,7 @@ class OnebitAdam(FusedOptimizer):
                     owner = torch.tensor([ranks.rank, ranks.size], device=one.param.device)
                     self.state[one.param].update(zip(self._other_state, (*own, owner), strict=True))
 
-        self._stepper.step(
+        self._runner.step(
             self.param_groups,
             self.state,
             options,
@@ -231,7 +231,7 @@ class OnebitAdam(FusedOptimizer):
         try:
             phases = self._by_phase(self._local_gradients(options))
         except Exception:
-            rank_check.Agreement().veto([(peers, 0)])
+            rank_check.RankCheck().veto([(peers, 0)])
             raise
         positions = {id(param): position for position, param in enumerate(params)}
         sent = [
@@ -239,7 +239,7 @@ class OnebitAdam(FusedOptimizer):
         ]
         stepped = [one.param for own in phases for one in own]
         describe = functools.partial(rank_check.describe_gradients, self.param_groups, stepped)
-        rank_check.Agreement().confirm([(peers, rank_check.digest(sent))], describe)
+        rank_check.RankCheck().confirm([(peers, rank_check.digest(sent))], describe)
         return phases
 
     def _local_gradients(self, options: OptionTable) -> list[_Local]:

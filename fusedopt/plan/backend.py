@@ -15,7 +15,7 @@ from fusedopt.distributed.dtensors import Shard, Sharding
 from fusedopt.lang import Rule
 from fusedopt.lang.program import Program
 from fusedopt.plan.slabs import Slabbing
-from fusedopt.state.formats import Storage
+from fusedopt.state.formats import ParamFormat
 from fusedopt.state.layout import Strides
 from fusedopt.state.types import State
 
@@ -28,7 +28,7 @@ class UnavailableError(RuntimeError):
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class BatchKey:
     """What parameters must have in common for one kernel launch to serve them all."""
 
     device: torch.device
@@ -36,19 +36,19 @@ class Kind:
     #: The group's rule. `program` is its variant for the parameter's number of axes.
     rule: Rule
     program: Program
-    storage: Storage
+    format: ParamFormat
     sharding: Sharding | None
     #: None unless the rule works with lines, and the matrices are too small or thin for tiles.
     slabbing: Slabbing | None
 
 
-class Entry(NamedTuple):
+class ParamInfo(NamedTuple):
     """A parameter that has passed validation. It holds no tensor, so it keeps no memory alive."""
 
-    kind: Kind
+    key: BatchKey
     shard: Shard
     group: int
-    position: int
+    param_index: int
     rounding_seed: int
     #: The slots, "param" or "grad", that need a staging copy, each with the copy's strides.
     staged: dict[str, Strides]
@@ -75,7 +75,7 @@ class Buffers(NamedTuple):
 
 
 @dataclass(slots=True)
-class Step:
+class StepContext:
     """Everything that a plan's operations work on during one step."""
 
     params: list[Tensor]
@@ -108,7 +108,7 @@ class Step:
         )
 
 
-class Region(NamedTuple):
+class WorkspaceView(NamedTuple):
     """An array inside a device's workspace."""
 
     device: torch.device
@@ -116,7 +116,7 @@ class Region(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
 
-    def view(self, step: Step) -> Tensor:
+    def view(self, step: StepContext) -> Tensor:
         return self.within(step.buffers[self.device])
 
     def within(self, buffers: Buffers) -> Tensor:
@@ -132,16 +132,18 @@ class Backend(ABC):
     #: Whether a bound list of kernels is one native call, which no Python exception can cut short.
     launches_at_once = False
 
-    def prepare(self, program: Program, storage: Storage, numel: int) -> None:
+    def prepare(self, program: Program, param_format: ParamFormat, numel: int) -> None:
         """Get ready to run `program` on these slots, or raise `UnavailableError`.
 
         `numel` is the number of elements in the whole step.
         """
-        if storage.slots["param"].codec.dtype in (torch.float64, torch.complex128):
+        if param_format.tensors["param"].numbers.dtype in (torch.float64, torch.complex128):
             raise UnavailableError("its kernels do not compute in float64")
 
     @abstractmethod
-    def bind(self, device: torch.device, kernels: Sequence[Kernel]) -> Callable[[Step], None]:
+    def bind(
+        self, device: torch.device, kernels: Sequence[Kernel]
+    ) -> Callable[[StepContext], None]:
         """Return a function that launches `kernels` in order, without waiting for the device."""
 
     @abstractmethod

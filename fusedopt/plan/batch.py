@@ -22,15 +22,15 @@ from fusedopt.distributed.dtensors import Peers
 from fusedopt.lang.extents import TENSOR
 from fusedopt.lang.program import Program, Term
 from fusedopt.plan import operations as ops, stacks
-from fusedopt.plan.backend import Entry, Region, Step
+from fusedopt.plan.backend import ParamInfo, StepContext, WorkspaceView
 from fusedopt.plan.status import When
 
 #: One input of an all-reduce: a function that returns the local results in a step's workspace, the
 #: processes to reduce them over, and whether they are peaks instead of sums.
-Part = tuple[Callable[[Step], Tensor], Sequence[Peers], bool]
+Part = tuple[Callable[[StepContext], Tensor], Sequence[Peers], bool]
 
 
-class Round(NamedTuple):
+class Phase(NamedTuple):
     """Some operations, and what the processes must then do together before the next round."""
 
     operations: Sequence[ops.Operation] = ()
@@ -49,31 +49,31 @@ class Batch:
     def __init__(
         self,
         name: str,
-        entries: list[Entry],
+        infos: list[ParamInfo],
         indices: list[int],
         layout: WorkspaceLayout,
         groups: int,
         scratch: int | None = None,
     ) -> None:
-        self.name, self.entries, self.indices, self.kind = name, entries, indices, entries[0].kind
+        self.name, self.infos, self.indices, self.key = name, infos, indices, infos[0].key
         self.stacks, self._transformed = (
-            ([], []) if scratch is None else stacks.lay_out(entries, scratch)
+            ([], []) if scratch is None else stacks.lay_out(infos, scratch)
         )
-        self.tables = (SlabTables if self.kind.slabbing else Tables)(
-            entries, layout, groups, self._transformed
+        self.tables = (SlabTables if self.key.slabbing else Tables)(
+            infos, layout, groups, self._transformed
         )
         #: The plan sets these two regions if the step computes them. Each has two rows, and a
         #: column for every position. `statistics` has each gradient's sum of squares, and then a
         #: NaN if the gradient is not finite. `norms` has the sums of squares of the weight and of
         #: its update.
-        self.statistics: Region | None = None
-        self.norms: Region | None = None
+        self.statistics: WorkspaceView | None = None
+        self.norms: WorkspaceView | None = None
         #: The rows whose parameter or gradient needs a staging copy.
-        self.staged = [row for row, entry in enumerate(entries) if entry.staged]
+        self.staged = [row for row, info in enumerate(infos) if info.staged]
 
-    def write_addresses(self, words: array[int], name: str, in_snapshot: bytes) -> None:
+    def write_addresses(self, words: array[int], name: str, of_all: bytes) -> None:
         """Write a slot's addresses into the tables in `words`, given those of a whole snapshot."""
-        addresses = array("q", in_snapshot)
+        addresses = array("q", of_all)
         # A batch that has every parameter of the snapshot already has them in order.
         if len(addresses) != len(self.indices):
             addresses = array("q", map(addresses.__getitem__, self.indices))
@@ -81,55 +81,59 @@ class Batch:
             words[column] = addresses
 
     def describe_staging(self) -> str:
-        own = (self.entries[row] for row in self.staged)
-        return ", ".join(f"{name} {entry.position}" for entry in own for name in entry.staged)
+        own = (self.infos[row] for row in self.staged)
+        return ", ".join(f"{name} {info.param_index}" for info in own for name in info.staged)
 
-    def stage_tensors(self, step: Step) -> None:
+    def stage_tensors(self, step: StepContext) -> None:
         """Make the staging copies, and point this step's tables at them."""
-        device, words = self.kind.device, step.buffers[self.kind.device].words
+        device, words = self.key.device, step.buffers[self.key.device].words
         for row, index in ((row, self.indices[row]) for row in self.staged):
-            for name, strides in self.entries[row].staged.items():
+            for name, strides in self.infos[row].staged.items():
                 source = local((step.params if name == "param" else step.grads)[index])
-                dtype = self.kind.storage.slots[name].codec.dtype
+                dtype = self.key.format.tensors[name].numbers.dtype
                 copy = torch.empty_strided(source.shape, strides, dtype=dtype, device=device)
                 step.carried[name, index] = copy.copy_(source)
-                nbytes = math.prod(self.entries[row].shard.shape) * dtype.to_real().itemsize
+                nbytes = math.prod(self.infos[row].shard.shape) * dtype.to_real().itemsize
                 address = address_of(copy, device, "a staging copy", nbytes)
                 for column in self.tables.slot_columns.get(name, ()):
                     words[column.start + row * column.step] = address
 
     @torch.inference_mode()
-    def unstage_params(self, step: Step) -> None:
+    def unstage_params(self, step: StepContext) -> None:
         for index in map(self.indices.__getitem__, self.staged):
             if ("param", index) in step.carried:
                 local(step.params[index]).copy_(step.carried["param", index])
 
-    def copy_tensor_options(self, step: Step) -> None:
-        buffers = step.buffers[self.kind.device]
+    def copy_tensor_options(self, step: StepContext) -> None:
+        buffers = step.buffers[self.key.device]
         options = buffers.workspace[buffers.origin // 8 :][self.tables.options].view(torch.float64)
         alike = defaultdict[object, dict[int, Tensor]](dict)
-        for index, value in step.options.packed(self.kind).tensors.items():
+        for index, value in step.options.packed(self.key).tensors.items():
             alike[value.device, value.dtype][index] = value.reshape(())
         for values in alike.values():
             copy_each([options[index] for index in values], list(values.values()))
 
-    def rounds(
-        self, program: Program, sums: Region, when: When, total_statistics: Region | None = None
-    ) -> Iterator[Round]:
+    def phases(
+        self,
+        program: Program,
+        sums: WorkspaceView,
+        when: When,
+        total_statistics: WorkspaceView | None = None,
+    ) -> Iterator[Phase]:
         """The operations that run `program`, in rounds.
 
         An unsharded batch has one round. A sharded batch ends a round wherever the rule yields a
         reduction, or a transform that needs the other shards.
         """
-        sharding, sweeps, first = self.kind.sharding, program.sweeps, 0
-        if self.kind.backend.uses_tables:
+        sharding, sweeps, first = self.key.sharding, program.sweeps, 0
+        if self.key.backend.uses_tables:
             kernels = Kernels(self.name, self.tables, program, sums, when, self.statistics)
             operations = kernels.of_sweeps
         else:
             results = {term: self._results(term, sums) for sweep in sweeps for term in sweep.terms}
             statistics = total_statistics, self.statistics
             eager = EagerRun(
-                program, self.entries, self.indices, results, when, *statistics, self._transformed
+                program, self.infos, self.indices, results, when, *statistics, self._transformed
             )
             operations = partial(self._eager_call, eager)
         listed: list[ops.Operation] = []
@@ -139,7 +143,7 @@ class Batch:
                 for term in sweep.terms
                 if sharding and (holders := sharding.holders(term))
             ]
-            travelling = self.stacks if sweep.transforms and stacks.cuts_of(self.kind) else []
+            travelling = self.stacks if sweep.transforms and stacks.cuts_of(self.key) else []
             ends_round = bool(sharding and sweep.terms) or bool(travelling) or end == len(sweeps)
             if ends_round or sweep.transforms:
                 listed += operations(range(first, end))
@@ -148,15 +152,15 @@ class Batch:
                 what = f"{self.name}: {program.name}'s transform of {len(self.stacks)} stack(s)"
                 listed.append(ops.Call(what, partial(stacks.transform, self.stacks)))
             if ends_round:
-                yield Round(listed, parts, travelling)
+                yield Phase(listed, parts, travelling)
                 listed = []
 
     def _eager_call(self, run: EagerRun, sweeps: range) -> Iterator[ops.Operation]:
         what = f"{self.name}: {run.program.name} in plain PyTorch"
         yield ops.Call(what, partial(run.advance, sweeps))
 
-    def _results(self, term: Term, sums: Region) -> Region:
+    def _results(self, term: Term, sums: WorkspaceView) -> WorkspaceView:
         if term.per != TENSOR:
             return self.tables.line_results(term)
         offset = sums.offset + 8 * term.slot * sums.shape[1]
-        return Region(sums.device, offset, sums.dtype, sums.shape[1:])
+        return WorkspaceView(sums.device, offset, sums.dtype, sums.shape[1:])

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from fusedopt.backends.tables.layout import Column, Format, FrameOffsets, SlabInstruction
+from fusedopt.backends.tables.layout import Column, KernelFormat, KernelOffsets, SlabInstruction
 from fusedopt.backends.tables.passes import Pass
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.program import Program
-from fusedopt.plan.backend import Backend, Region, Step
+from fusedopt.plan.backend import Backend, StepContext, WorkspaceView
 
 
 @dataclass
@@ -39,8 +39,8 @@ class ProgramKernel(Kernel):
     batch: str
     program: Program
     #: How the batch's elements are stored, even if this table is one of lines.
-    format: Format
-    frame: FrameOffsets
+    format: KernelFormat
+    args: KernelOffsets
 
 
 @dataclass
@@ -50,24 +50,24 @@ class StageKernel(ProgramKernel):
     def __str__(self) -> str:
         title = f"{self.batch}: {self.program.name}, stage {self.stage}"
         stage = self.program.stages[self.stage]
-        in_tiles = isinstance(self, Sweep) and stage.operands
+        in_tiles = isinstance(self, Elementwise) and stage.operands
         return f"{title}, over {'tiles' if in_tiles else stage.extent.name}"
 
 
-class Prologue(StageKernel):
+class PerTensor(StageKernel):
     """For each tensor, computes the stage's coefficients and updates the per-tensor state."""
 
 
-class Sweep(StageKernel):
+class Elementwise(StageKernel):
     """For each chunk or tile, updates the values and leaves a partial result of each term."""
 
 
-class Fold(StageKernel):
+class Reduce(StageKernel):
     """For each tensor, combines the partial results of its chunks."""
 
 
 @dataclass
-class FoldLines(StageKernel):
+class ReduceLines(StageKernel):
     """For each line, combines the partial results that `column` describes into `slot`."""
 
     column: int
@@ -97,7 +97,7 @@ class SlabPass(ProgramKernel):
 class GradStatus(Kernel):
     """Turns the gradient statistics and a scaler's flag into the norm and the decision to skip."""
 
-    statistics: Region
+    statistics: WorkspaceView
     skip_nonfinite: bool
     reads_found_inf: bool
     skips_spikes: bool
@@ -118,12 +118,12 @@ class Call:
     """Work that torch does, outside autograd."""
 
     what: str
-    function: Callable[[Step], object]
+    function: Callable[[StepContext], object]
 
     def __str__(self) -> str:
         return self.what
 
-    def __call__(self, step: Step) -> None:
+    def __call__(self, step: StepContext) -> None:
         with torch.no_grad():
             self.function(step)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from fusedopt import devices
 from fusedopt.lang import Rule
 from fusedopt.lang.tracer import trace
-from fusedopt.plan.backend import Kind
+from fusedopt.plan.backend import BatchKey
 from fusedopt.state.types import Group, Settings
 
 #: Validates a group, and returns its rule and its options under the names that the rule reads.
@@ -27,7 +27,7 @@ ReadGroup = Callable[[Group], tuple[Rule, dict[str, Any]]]
 #: The options with which a rule neither clips nor needs the gradients' norms.
 NO_CLIPPING = {"max_grad_norm": 0, "max_tensor_grad_norm": 0, "measures_norm": False}
 
-_tokens = itertools.count()
+_versions = itertools.count()
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class GroupOptions:
     values: dict[str, Any]
     settings: Settings
     #: Part of each parameter's signature. It changes with the rule, settings or rounding seed.
-    token: int
+    version: int
     #: What `matches` compares the group with: its keys, a function that fetches its values, and
     #: those values when they were last read. It is None if a value can change in place, as a tensor
     #: can; then every step reads the group again.
@@ -78,12 +78,12 @@ class OptionTable:
         self.groups: list[GroupOptions] = []
         #: Options that hold for every group, such as the loss scale.
         self._shared: Mapping[str, Any] = {}
-        self._packed: dict[Kind, Packed] = {}
+        self._packed: dict[BatchKey, Packed] = {}
         #: For each item of `_packed` whose program reads lr, a view of every group's lr in
         #: `numbers`.
         self._rates: list[Any] = []
         self._stale = True
-        self.tokens: list[int] = []
+        self.versions: list[int] = []
         self.measures_norm = self.needs_norms = self.has_tensors = False
 
     def refresh(self, groups: Sequence[Group], shared: Mapping[str, Any], read: ReadGroup) -> None:
@@ -114,11 +114,11 @@ class OptionTable:
         If `group` is given, `refresh` can skip reading that group until it changes.
         """
         values = {name: value for name, value in values.items() if name not in self._unread}
-        new = GroupOptions(rule, values, self.settings.of_group(group or {}), next(_tokens))
+        new = GroupOptions(rule, values, self.settings.of_group(group or {}), next(_versions))
         old = self.groups[index] if index < len(self.groups) else None
         is_alike = old and (old.rule, old.settings) == (rule, new.settings)
         if old and is_alike and old.values["rounding_seed"] == values["rounding_seed"]:
-            new.token = old.token
+            new.version = old.version
         # Under `capturable`, reading a group also moves its lr to wherever its parameters are now.
         if group and not self.settings.capturable:
             names = [name for name in group if name not in self._unread]
@@ -132,7 +132,7 @@ class OptionTable:
         """Store the shared options, and recompute the tokens and flags that cover all groups."""
         self._stale, self._shared = True, shared
         self._packed, self._rates = {}, []
-        self.tokens = [group.token for group in self.groups]
+        self.versions = [group.version for group in self.groups]
         self.measures_norm = bool(self.settings.track_norms or self.settings.skip_spikes) or any(
             group.values["measures_norm"] for group in self.groups
         )
@@ -154,20 +154,20 @@ class OptionTable:
     def of_group(self, index: int) -> dict[str, Any]:
         return {**self.groups[index].values, **self._shared}
 
-    def packed(self, kind: Kind) -> Packed:
-        if kind not in self._packed:
-            names = kind.program.options
+    def packed(self, key: BatchKey) -> Packed:
+        if key not in self._packed:
+            names = key.program.options
             values: list[Any] = []
             for index, group in enumerate(self.groups):
-                own = self.of_group(index) if group.rule == kind.rule else dict.fromkeys(names, 0)
+                own = self.of_group(index) if group.rule == key.rule else dict.fromkeys(names, 0)
                 values += map(own.__getitem__, names)
             tensors = {index: value for index, value in enumerate(values) if _is_on_gpu(value)}
             with torch.no_grad():
                 numbers = array("d", [0.0 if i in tensors else v for i, v in enumerate(values)])
             if "lr" in names:
                 self._rates.append(memoryview(numbers)[names.index("lr") :: len(names)])
-            self._packed[kind] = Packed(numbers, tensors)
-        return self._packed[kind]
+            self._packed[key] = Packed(numbers, tensors)
+        return self._packed[key]
 
 
 @functools.cache

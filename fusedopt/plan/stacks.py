@@ -19,7 +19,7 @@ from fusedopt.distributed import owners
 from fusedopt.distributed.dtensors import Cut
 from fusedopt.lang import Rule
 from fusedopt.lang.extents import ELEMENTS
-from fusedopt.plan.backend import Entry, Kind, Region, Step
+from fusedopt.plan.backend import BatchKey, ParamInfo, StepContext, WorkspaceView
 from fusedopt.plan.options import OptionTable
 from fusedopt.plan.status import skip_flag_of
 
@@ -28,43 +28,43 @@ from fusedopt.plan.status import skip_flag_of
 MOST_ELEMENTS = 2**25
 
 #: Some entries, and their places in a snapshot's lists.
-Members = tuple[list[Entry], list[int]]
+Members = tuple[list[ParamInfo], list[int]]
 
 
 class Stack(NamedTuple):
     """The tensors of one shape and group, or this process's shards of them."""
 
-    region: Region
-    first: Entry
+    region: WorkspaceView
+    first: ParamInfo
 
 
-def cuts_of(kind: Kind) -> tuple[Cut, ...]:
+def cuts_of(key: BatchKey) -> tuple[Cut, ...]:
     """The cuts along which shards must be gathered before `transform` can work on the tensors."""
-    cuts = kind.sharding.in_order if kind.sharding else ()
-    return tuple(cut for cut in cuts if cut.axis >= kind.program.rule.batch_axes)
+    cuts = key.sharding.in_order if key.sharding else ()
+    return tuple(cut for cut in cuts if cut.axis >= key.program.rule.batch_axes)
 
 
-def in_turns(kind: Kind, members: Members) -> Iterator[Members]:
+def in_turns(key: BatchKey, members: Members) -> Iterator[Members]:
     """Divide a kind's parameters into batches of at most `MOST_ELEMENTS`, if it has a transform.
 
     Parameters whose shards must be gathered stay in one batch, so that one all-to-all serves them.
     """
-    if not kind.program.transforms or cuts_of(kind):
+    if not key.program.transforms or cuts_of(key):
         yield members
         return
-    turns: list[list[tuple[int, Entry]]] = [[]]
+    turns: list[list[tuple[int, ParamInfo]]] = [[]]
     size = 0
-    for entry, index in sorted(zip(*members, strict=True), key=lambda pair: _key(pair[0])):
+    for info, index in sorted(zip(*members, strict=True), key=lambda pair: _key(pair[0])):
         # Sizes come from whole shapes, and not from shards, so that all ranks form the same
         # batches.
-        numel = math.prod(entry.shard.whole_shape)
+        numel = math.prod(info.shard.whole_shape)
         if turns[-1] and size + numel > MOST_ELEMENTS:
             turns.append([])
             size = 0
         size += numel
-        turns[-1].append((index, entry))
+        turns[-1].append((index, info))
     for turn in map(sorted, turns):
-        yield [entry for _, entry in turn], [index for index, _ in turn]
+        yield [info for _, info in turn], [index for index, _ in turn]
 
 
 class Scratch:
@@ -75,16 +75,16 @@ class Scratch:
     batch gets an area of its own, because the next batch would overwrite its values.
     """
 
-    def __init__(self, batches: Sequence[tuple[Kind, Members]]) -> None:
+    def __init__(self, batches: Sequence[tuple[BatchKey, Members]]) -> None:
         #: The area of each batch that has a transform, by the batch's number. A shared area is
         #: known by its device, and any other by the number of its batch.
         self._areas: dict[int, torch.device | int] = {}
         self._sizes: dict[torch.device | int, int] = {}
         self._starts: dict[torch.device | int, int] = {}
-        for number, (kind, (entries, _)) in enumerate(batches):
-            if kind.program.transforms:
-                area = self._areas[number] = number if _waits_with_stacks(kind) else kind.device
-                nbytes = sum(_aligned(stack[0], len(stack)) for stack in _alike(entries))
+        for number, (key, (infos, _)) in enumerate(batches):
+            if key.program.transforms:
+                area = self._areas[number] = number if _waits_with_stacks(key) else key.device
+                nbytes = sum(_aligned(stack[0], len(stack)) for stack in _alike(infos))
                 self._sizes[area] = max(self._sizes.get(area, 0), nbytes)
 
     def start_of(self, number: int, reserve: Callable[[int], int]) -> int | None:
@@ -99,13 +99,13 @@ class Scratch:
         return self._starts[area]
 
 
-def _waits_with_stacks(kind: Kind) -> bool:
-    """Whether the stacks hold values that are still needed when `Batch.rounds` ends a round."""
-    if cuts_of(kind):
+def _waits_with_stacks(key: BatchKey) -> bool:
+    """Whether the stacks hold values that are still needed when `Batch.phases` ends a round."""
+    if cuts_of(key):
         return True
-    if not kind.sharding:
+    if not key.sharding:
         return False
-    program, is_needed = kind.program, False
+    program, is_needed = key.program, False
     # Going backwards, `is_needed` says whether a later sweep reads what the stacks hold after this
     # one. A sharded batch ends a round after every sweep with a reduction, and the sums of
     # `track_norms` count as reductions.
@@ -118,17 +118,19 @@ def _waits_with_stacks(kind: Kind) -> bool:
     return False
 
 
-def lay_out(entries: Sequence[Entry], start: int) -> tuple[list[Stack], list[Region]]:
+def lay_out(infos: Sequence[ParamInfo], start: int) -> tuple[list[Stack], list[WorkspaceView]]:
     """Place the stacks from byte `start` of the workspace on. Also return each entry's region."""
     stacks, places = [], {}
-    for alike in _alike(entries):
-        device, shape = alike[0].kind.device, alike[0].shard.shape
-        stacks.append(Stack(Region(device, start, torch.bfloat16, (len(alike), *shape)), alike[0]))
-        for number, entry in enumerate(alike):
+    for alike in _alike(infos):
+        device, shape = alike[0].key.device, alike[0].shard.shape
+        stacks.append(
+            Stack(WorkspaceView(device, start, torch.bfloat16, (len(alike), *shape)), alike[0])
+        )
+        for number, info in enumerate(alike):
             offset = start + 2 * number * math.prod(shape)
-            places[entry.position] = Region(device, offset, torch.bfloat16, shape)
+            places[info.param_index] = WorkspaceView(device, offset, torch.bfloat16, shape)
         start += _aligned(alike[0], len(alike))
-    return stacks, [places[entry.position] for entry in entries]
+    return stacks, [places[info.param_index] for info in infos]
 
 
 def try_allocation(stacks: Sequence[Stack], options: OptionTable) -> None:
@@ -136,7 +138,7 @@ def try_allocation(stacks: Sequence[Stack], options: OptionTable) -> None:
 
     They run after the first sweeps have written state. On a GPU, torch keeps the freed block.
     """
-    device, rule = stacks[0].region.device, stacks[0].first.kind.program.rule
+    device, rule = stacks[0].region.device, stacks[0].first.key.program.rule
     sizes = (
         rule.transform_bytes(
             (region.shape[0], *first.shard.whole_shape), device, options.groups[first.group].values
@@ -146,7 +148,7 @@ def try_allocation(stacks: Sequence[Stack], options: OptionTable) -> None:
     torch.empty(max(sizes), dtype=torch.uint8, device=device)
 
 
-def transform(stacks: Sequence[Stack], step: Step) -> None:
+def transform(stacks: Sequence[Stack], step: StepContext) -> None:
     """Call the rule's `transform` on each stack. Stacks with equal cuts share all-to-alls."""
     device = stacks[0].region.device
     # A skipped step needs no transform. But reading the flag from a GPU would make the host wait,
@@ -159,18 +161,18 @@ def transform(stacks: Sequence[Stack], step: Step) -> None:
         # After a failed vote, a process repeats the collectives only so that the others do not
         # hang. Such a step has no options, and nothing to transform.
         if step.options and not is_skipped:
-            function = partial(_call, first.kind.program.rule, step.options.of_group(first.group))
+            function = partial(_call, first.key.program.rule, step.options.of_group(first.group))
         if math.prod(first.shard.whole_shape):
             job = owners.Job(region.view(step), first.shard.whole_shape, _cost(first), function)
-            jobs.setdefault(cuts_of(first.kind), []).append(job)
+            jobs.setdefault(cuts_of(first.key), []).append(job)
     for cuts, own in jobs.items():
         owners.run_on_whole_tensors(own, cuts)
 
 
-def _cost(entry: Entry) -> int:
+def _cost(info: ParamInfo) -> int:
     """The work of multiplying each matrix by its transpose, along its longer side."""
-    rows, *columns = entry.shard.whole_shape[entry.kind.program.rule.batch_axes :]
-    return math.prod(entry.shard.whole_shape) * min(rows, math.prod(columns))
+    rows, *columns = info.shard.whole_shape[info.key.program.rule.batch_axes :]
+    return math.prod(info.shard.whole_shape) * min(rows, math.prod(columns))
 
 
 def _call(rule: Rule, options: Mapping[str, Any], tensors: torch.Tensor) -> None:
@@ -185,14 +187,14 @@ def _leave(tensors: torch.Tensor) -> None:
     """Stands in for `transform` when no sweep will read the result."""
 
 
-def _key(entry: Entry) -> tuple[tuple[int, ...], int]:
-    return entry.shard.whole_shape, entry.group
+def _key(info: ParamInfo) -> tuple[tuple[int, ...], int]:
+    return info.shard.whole_shape, info.group
 
 
-def _alike(entries: Sequence[Entry]) -> list[list[Entry]]:
-    return [list(run) for _, run in itertools.groupby(sorted(entries, key=_key), _key)]
+def _alike(infos: Sequence[ParamInfo]) -> list[list[ParamInfo]]:
+    return [list(run) for _, run in itertools.groupby(sorted(infos, key=_key), _key)]
 
 
-def _aligned(entry: Entry, count: int) -> int:
+def _aligned(info: ParamInfo, count: int) -> int:
     """The bytes of a stack, rounded up so that the next one allows 16-byte accesses."""
-    return -(-2 * count * math.prod(entry.shard.shape) // 16) * 16
+    return -(-2 * count * math.prod(info.shard.shape) // 16) * 16

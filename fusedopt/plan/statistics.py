@@ -13,7 +13,7 @@ from fusedopt._torch import local
 from fusedopt.distributed import collectives
 from fusedopt.distributed.dtensors import Peers
 from fusedopt.distributed.meshes import Meshes
-from fusedopt.plan.backend import Region, Step
+from fusedopt.plan.backend import StepContext, WorkspaceView
 
 #: A fingerprint covers at most this many elements of a gradient, evenly spread.
 _SAMPLE = 1024
@@ -29,10 +29,10 @@ class Source(NamedTuple):
     scope: Literal["sub-mesh", "plain", None]
 
     @staticmethod
-    def of(holders: Sequence[Peers], position: int, meshes: Meshes | None) -> Source:
-        if meshes and position in meshes.on_sub_meshes:
+    def of(holders: Sequence[Peers], param_index: int, meshes: Meshes | None) -> Source:
+        if meshes and param_index in meshes.on_sub_meshes:
             return Source(holders, "sub-mesh")
-        return Source(holders, "plain" if meshes and position in meshes.plain else None)
+        return Source(holders, "plain" if meshes and param_index in meshes.plain else None)
 
 
 @dataclass
@@ -43,16 +43,16 @@ class Combination:
     where a gradient is not finite.
     """
 
-    parts: dict[Region, Source]
+    parts: dict[WorkspaceView, Source]
     #: For each part, the position of each of its tensors and that tensor's index in a step.
-    members: dict[Region, list[tuple[int, int]]]
-    total: Region
+    members: dict[WorkspaceView, list[tuple[int, int]]]
+    total: WorkspaceView
     meshes: Meshes | None
     measures_norm: bool
     skip_nonfinite: bool
     may_skip: bool
 
-    def __call__(self, step: Step) -> None:
+    def __call__(self, step: StepContext) -> None:
         views = {sums: sums.view(step) for sums in self.parts}
         # Each item has the values, the processes to reduce them over, and whether they are peaks.
         reduced = [(views[sums], source.holders, False) for sums, source in self.parts.items()]
@@ -74,7 +74,9 @@ class Combination:
         if self.measures_norm and self.meshes and (self.meshes.plain or self.meshes.on_sub_meshes):
             total[0].add_(self._squares_of_others(step, views, self.meshes))
 
-    def _squares_of_others(self, step: Step, views: dict[Region, Tensor], meshes: Meshes) -> Tensor:
+    def _squares_of_others(
+        self, step: StepContext, views: dict[WorkspaceView, Tensor], meshes: Meshes
+    ) -> Tensor:
         """For each position, the squared norm of plain tensors and of tensors on sub-meshes.
 
         Processes may hold different tensors at one position, such as experts, or copies of one
@@ -98,17 +100,17 @@ class Combination:
         is_copy = (rows[:, 1:] == rows[:, :-1]).all(0)
         return rows[0, 0] + torch.where(is_copy, 0, rows[0, 1:]).sum(0)
 
-    def _fingerprints(self, step: Step, sums: Region) -> Tensor:
+    def _fingerprints(self, step: StepContext, sums: WorkspaceView) -> Tensor:
         """For each position, a whole number that depends on the bits of a gradient's sample."""
         samples = torch.zeros(sums.shape[1], _SAMPLE, dtype=torch.float32, device=sums.device)
         # After a failed vote, a process repeats the collectives with no gradients.
-        for position, index in self.members[sums] if step.grads else ():
+        for param_index, index in self.members[sums] if step.grads else ():
             grad = local(step.grads[index]).detach()
             flat = (
                 torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
             ).flatten()
             sample = flat[:: flat.numel() // _SAMPLE + 1]
-            samples[position, : len(sample)] = sample
+            samples[param_index, : len(sample)] = sample
         weights = torch.arange(1, 2 * _SAMPLE, 2, device=sums.device)
         # Below this prime, the fingerprints of all shards add up exactly in float64.
         return ((samples.view(torch.int32) * weights).sum(1) % (2**31 - 1)).double()

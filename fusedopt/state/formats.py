@@ -12,7 +12,7 @@ import torch
 from fusedopt.lang import Rule
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Blocks, Extent
 from fusedopt.state.blocks import keys_of
-from fusedopt.state.codecs import ENCODINGS, Codec, Encoding
+from fusedopt.state.number_formats import ENCODINGS, Encoding, NumberFormat
 from fusedopt.state.types import Settings
 
 
@@ -29,20 +29,20 @@ MASTER_KEYS = {Master.COPY: "master_param", Master.SPLIT: "master_low_bits"}
 WHOLE_MASTER = MASTER_KEYS[Master.COPY]
 
 
-class Slot(NamedTuple):
+class TensorFormat(NamedTuple):
     """One tensor of a parameter: "param", "grad", or the state under the key `name`."""
 
     name: str
     extent: Extent
-    codec: Codec
+    numbers: NumberFormat
     device: torch.device
 
 
 @dataclass(frozen=True, eq=False)
-class Storage:
+class ParamFormat:
     """All the slots of a parameter, by name. Parameters that are stored alike share one object."""
 
-    slots: dict[str, Slot]
+    tensors: dict[str, TensorFormat]
     master: Master
     master_key: str | None
     #: Whether the settings ask for stochastic rounding, even if the rule has no slot to round.
@@ -56,55 +56,57 @@ class Storage:
         return keys_of(name)[0] if name in self.eight_bit else name
 
     @property
-    def state_slots(self) -> list[Slot]:
-        return [slot for name, slot in self.slots.items() if name not in ("param", "grad")]
+    def state_tensors(self) -> list[TensorFormat]:
+        return [tensor for name, tensor in self.tensors.items() if name not in ("param", "grad")]
 
 
 @functools.cache
-def storage_for(
+def format_for(
     rule: Rule,
     dtype: torch.dtype,
     grad_dtype: torch.dtype,
     device: torch.device,
     settings: Settings,
     blocks: Blocks | None = None,
-) -> Storage:
+) -> ParamFormat:
     """Choose the slots of a parameter.
 
     `blocks` is the extent of the exponents if the parameter gets 8-bit state, and otherwise None.
     """
-    wide = Codec(torch.promote_types(dtype, torch.float32))
+    wide = NumberFormat(torch.promote_types(dtype, torch.float32))
     master = Master.NONE
     if dtype != wide.dtype and settings.master_weights:
         splits = settings.master_weights == "split" or settings.remainders
         master = Master.SPLIT if splits and dtype == torch.bfloat16 else Master.COPY
     at_random = settings.stochastic_rounding is None or bool(settings.stochastic_rounding)
-    weight = Codec(dtype, at_random and dtype != wide.dtype and not master)
+    weight = NumberFormat(dtype, at_random and dtype != wide.dtype and not master)
     # A rule computes in one precision, so a gradient is converted if only one side is float64.
     converts = Encoding.FP64 in (ENCODINGS[dtype], ENCODINGS[grad_dtype])
     narrow = settings.state_dtype == torch.bfloat16 and wide.dtype == torch.float32
     by_extent = {
-        ELEMENTS: Codec(torch.bfloat16, stochastic=True) if narrow else wide,
+        ELEMENTS: NumberFormat(torch.bfloat16, stochastic=True) if narrow else wide,
         # Step counts are exact up to 2^53, and torch's own optimizers can load them as floats.
-        TENSOR: Codec(torch.float64),
+        TENSOR: NumberFormat(torch.float64),
     }
-    slots = [
+    tensors = [
         ("param", ELEMENTS, weight),
-        ("grad", ELEMENTS, wide if converts else Codec(grad_dtype)),
+        ("grad", ELEMENTS, wide if converts else NumberFormat(grad_dtype)),
     ]
     for name, extent in {"step": TENSOR, **rule.stored}.items():
         if blocks and name in rule.narrowable:
             codes, exponents = keys_of(name)
-            slots.append((codes, ELEMENTS, Codec(torch.uint8, True, rule.narrowable[name])))
-            slots.append((exponents, blocks, Codec(torch.uint8)))
+            tensors.append(
+                (codes, ELEMENTS, NumberFormat(torch.uint8, True, rule.narrowable[name]))
+            )
+            tensors.append((exponents, blocks, NumberFormat(torch.uint8)))
             continue
-        codec = wide if name in rule.always_fp32 else by_extent.get(extent, wide)
-        slots.append((name, extent, codec))
+        numbers = wide if name in rule.always_fp32 else by_extent.get(extent, wide)
+        tensors.append((name, extent, numbers))
     master_key = MASTER_KEYS[Master.COPY if settings.remainders else master] if master else None
     if master_key:
-        codec = wide if master is Master.COPY else Codec(torch.int16)
-        slots.append((master_key, ELEMENTS, codec))
-    by_name = {slot[0]: Slot(*slot, device) for slot in slots}
+        numbers = wide if master is Master.COPY else NumberFormat(torch.int16)
+        tensors.append((master_key, ELEMENTS, numbers))
+    by_name = {tensor[0]: TensorFormat(*tensor, device) for tensor in tensors}
     eight_bit = tuple(rule.narrowable) if blocks else ()
     stochastic = narrow or weight.stochastic or bool(blocks)
-    return Storage(by_name, master, master_key, stochastic, eight_bit)
+    return ParamFormat(by_name, master, master_key, stochastic, eight_bit)

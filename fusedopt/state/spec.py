@@ -15,9 +15,16 @@ from fusedopt.distributed import dtensors
 from fusedopt.lang import Rule
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Blocks, Extent
 from fusedopt.lang.tracer import trace
-from fusedopt.state import blocks, codecs, layout
+from fusedopt.state import blocks, layout, number_formats
 from fusedopt.state.eight_bit import Encoded
-from fusedopt.state.formats import MASTER_KEYS, WHOLE_MASTER, Master, Slot, Storage, storage_for
+from fusedopt.state.formats import (
+    MASTER_KEYS,
+    WHOLE_MASTER,
+    Master,
+    ParamFormat,
+    TensorFormat,
+    format_for,
+)
 from fusedopt.state.types import Settings, State
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -63,7 +70,8 @@ def looks_recast(state: State, param: Tensor) -> bool:
     every = weight.numel() // 4096 | 1
     sample = weight.flatten()[::every], master.flatten()[::every]
     return not torch.equal(
-        codecs.master_value(*sample).nan_to_num(), codecs.recast_master_value(*sample).nan_to_num()
+        number_formats.master_value(*sample).nan_to_num(),
+        number_formats.recast_master_value(*sample).nan_to_num(),
     )
 
 
@@ -76,9 +84,9 @@ def full_precision(state: State, param: Tensor, recast: bool = False) -> Tensor:
     if master is None:
         value = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
     elif recast or _outlived_its_dtype(master, weight):
-        value = codecs.recast_master_value(weight, master)
+        value = number_formats.recast_master_value(weight, master)
     else:
-        value = codecs.master_value(weight, master)
+        value = number_formats.master_value(weight, master)
     return dtensors.as_state(value, param, ELEMENTS)
 
 
@@ -117,28 +125,31 @@ class StateSpec(NamedTuple):
 
     param: Tensor
     rule: Rule
-    storage: Storage
+    format: ParamFormat
     #: The strides with which kernels see every per-element tensor of this parameter.
     strides: layout.Strides
 
     @staticmethod
     def of(param: Tensor, grad_dtype: torch.dtype, rule: Rule, settings: Settings) -> StateSpec:
         device, in_blocks = local(param).device, _blocks_for(param, rule, settings)
-        storage = storage_for(rule, param.dtype, grad_dtype, device, settings, in_blocks)
+        param_format = format_for(rule, param.dtype, grad_dtype, device, settings, in_blocks)
         # Stochastic rounding, row statistics and transforms use an element's logical index. Kernels
         # only know its memory offset, and the two agree only in row-major layout.
-        by_index, shard = storage.stochastic or trace(rule).lines or rule.transforms, local(param)
+        by_index, shard = (
+            param_format.stochastic or trace(rule).lines or rule.transforms,
+            local(param),
+        )
         strides = layout.row_major(shard.shape) if by_index else layout.dense_like(shard)
-        return StateSpec(param, rule, storage, strides)
+        return StateSpec(param, rule, param_format, strides)
 
     def names_in(self, state: State) -> set[Any]:
         """The keys of `state`, as they would be if nothing were stored in eight bits."""
         return blocks.names_in(state, self.rule.state)
 
     def check_shards(self, name: str) -> None:
-        for slot in self.storage.state_slots:
-            if isinstance(slot.extent, Blocks):
-                dtensors.check_whole_blocks(self.param, slot.extent, name)
+        for wanted in self.format.state_tensors:
+            if isinstance(wanted.extent, Blocks):
+                dtensors.check_whole_blocks(self.param, wanted.extent, name)
 
     def checked_copy(self, state: State, name: str) -> State:
         """Return a shallow copy of `state`. Raises if it cannot be converted for this parameter."""
@@ -166,8 +177,10 @@ class StateSpec(NamedTuple):
     def is_met(self, state: State) -> bool:
         """Whether kernels can use `state` as it is."""
         forms = {*master_keys(state, self.param), *(state.keys() & self._keys_of_all_forms())}
-        fitting = (self.fits(state.get(slot.name), slot) for slot in self.storage.state_slots)
-        return forms <= self.storage.slots.keys() and all(fitting)
+        fitting = (
+            self.fits(state.get(wanted.name), wanted) for wanted in self.format.state_tensors
+        )
+        return forms <= self.format.tensors.keys() and all(fitting)
 
     @_in_ordinary_memory
     def fulfil(
@@ -192,10 +205,12 @@ class StateSpec(NamedTuple):
             nonlocal weight
             is_master = key in MASTER_KEYS.values()
             if is_master and master is None:
-                return self.param if self.storage.master is Master.COPY else 0
-            if is_master and self.storage.master is Master.SPLIT:
+                return self.param if self.format.master is Master.COPY else 0
+            if is_master and self.format.master is Master.SPLIT:
                 # A split weight rounds ties the other way, so the weight changes with its low bits.
-                weight, low_bits = codecs.split(local(full_precision(state, self.param, recast)))
+                weight, low_bits = number_formats.split(
+                    local(full_precision(state, self.param, recast))
+                )
                 return dtensors.as_state(low_bits, self.param, ELEMENTS)
             if is_master or (key in self.rule.starts_as_param and key not in state):
                 return full_precision(state, self.param, recast)
@@ -203,13 +218,13 @@ class StateSpec(NamedTuple):
             return found
 
         new = {
-            slot.name: self._create(source(slot.name), slot)
-            for slot in self.storage.state_slots
-            if slot.name in shared
-            or not self.fits(state.get(slot.name), slot)
-            or (recast and slot.name in MASTER_KEYS.values())
+            wanted.name: self._create(source(wanted.name), wanted)
+            for wanted in self.format.state_tensors
+            if wanted.name in shared
+            or not self.fits(state.get(wanted.name), wanted)
+            or (recast and wanted.name in MASTER_KEYS.values())
         }
-        for key in master_keys(state, self.param) - self.storage.slots.keys():
+        for key in master_keys(state, self.param) - self.format.tensors.keys():
             del state[key]
         state.update(new)
         return None if weight is None else weight.to(self.param.dtype)
@@ -219,14 +234,14 @@ class StateSpec(NamedTuple):
         """Convert each per-element state to or from eight bits, as the storage requires."""
         for name in self.rule.state:
             keys = blocks.keys_of(name)
-            if name not in self.storage.eight_bit:
+            if name not in self.format.eight_bit:
                 if encoded := Encoded.find(state, name, self.param, self.rule, "a parameter"):
                     state[name] = encoded.widened()
                 for key in keys:
                     state.pop(key, None)
             elif name in state:
                 values = dtensors.own_part(state.pop(name), self.param, ELEMENTS).detach()
-                state.update({key: self._create(0, self.storage.slots[key]) for key in keys})
+                state.update({key: self._create(0, self.format.tensors[key]) for key in keys})
                 blocks.narrow(values, self.rule.narrowable[name], *(local(state[k]) for k in keys))
 
     def set_weight(self, weight: Tensor | None) -> None:
@@ -237,24 +252,26 @@ class StateSpec(NamedTuple):
 
     @_in_ordinary_memory
     def copy_of(
-        self, saved: State, reuse: Callable[[str, Any, Slot | None], Tensor | None]
+        self, saved: State, reuse: Callable[[str, Any, TensorFormat | None], Tensor | None]
     ) -> State:
-        """Copy a checkpoint's state, except where `reuse(key, value, slot)` offers a tensor.
+        """Copy a checkpoint's state, except where `reuse(key, value, wanted)` offers a tensor.
 
         A master keeps its saved format until the next step, because converting it needs the
         weight, and the user may load the weights after the optimizer.
         """
         self.change_forms(saved := dict(saved))
         device = local(self.param).device
-        slots = {slot.name: slot for slot in self.storage.state_slots}
+        formats = {wanted.name: wanted for wanted in self.format.state_tensors}
         for key in saved.keys() & MASTER_KEYS.values():
-            slots[key] = Slot(key, ELEMENTS, codecs.Codec(saved[key].dtype), device)
+            formats[key] = TensorFormat(
+                key, ELEMENTS, number_formats.NumberFormat(saved[key].dtype), device
+            )
 
         def copied(key: str, value: Any) -> Any:
-            if (found := reuse(key, value, slots.get(key))) is not None:
+            if (found := reuse(key, value, formats.get(key))) is not None:
                 return found
-            if key in slots:
-                return self._create(value, slots[key])
+            if key in formats:
+                return self._create(value, formats[key])
             is_tensor = isinstance(value, Tensor)
             return value.detach().to(device, copy=True) if is_tensor else copy.deepcopy(value)
 
@@ -288,25 +305,25 @@ class StateSpec(NamedTuple):
                 f"{dtensors.describe(value)}; torch.distributed.checkpoint can reshard it"
             )
 
-    def _local_layout(self, slot: Slot) -> tuple[tuple[int, ...], layout.Strides]:
-        shape = slot.extent.state_shape(local(self.param).shape)
-        return shape, self.strides if slot.extent == ELEMENTS else layout.row_major(shape)
+    def _local_layout(self, wanted: TensorFormat) -> tuple[tuple[int, ...], layout.Strides]:
+        shape = wanted.extent.state_shape(local(self.param).shape)
+        return shape, self.strides if wanted.extent == ELEMENTS else layout.row_major(shape)
 
-    def fits(self, value: Any, slot: Slot) -> bool:
-        shape, strides = self._local_layout(slot)
+    def fits(self, value: Any, wanted: TensorFormat) -> bool:
+        shape, strides = self._local_layout(wanted)
         return (
             isinstance(value, Tensor)
-            and dtensors.placement_of(value) == dtensors.state_placement(self.param, slot.extent)
-            and (value.dtype, local(value).device) == (slot.codec.dtype, slot.device)
+            and dtensors.placement_of(value) == dtensors.state_placement(self.param, wanted.extent)
+            and (value.dtype, local(value).device) == (wanted.numbers.dtype, wanted.device)
             and local(value).shape == shape
             and layout.has_layout(local(value), strides)
         )
 
-    def _create(self, value: Tensor | float, slot: Slot) -> Tensor:
-        shape, strides = self._local_layout(slot)
-        made = torch.empty_strided(shape, strides, dtype=slot.codec.dtype, device=slot.device)
+    def _create(self, value: Tensor | float, wanted: TensorFormat) -> Tensor:
+        shape, strides = self._local_layout(wanted)
+        made = torch.empty_strided(shape, strides, dtype=wanted.numbers.dtype, device=wanted.device)
         if isinstance(value, Tensor):
-            made.copy_(dtensors.own_part(value, self.param, slot.extent).detach().reshape(shape))
+            made.copy_(dtensors.own_part(value, self.param, wanted.extent).detach().reshape(shape))
         else:
             made.fill_(float(value))
-        return dtensors.as_state(made, self.param, slot.extent)
+        return dtensors.as_state(made, self.param, wanted.extent)

@@ -54,10 +54,10 @@ class Captures:
         """Note a capture of `plan`. Raise unless its replays would equal ordinary steps."""
         if not settings.capturable:
             raise RuntimeError("capturing a step in a CUDA graph needs capturable=True")
-        for kind in (batch.kind for batch in plan.batches):
-            if not kind.backend.uses_tables or not devices.is_capturing(kind.device):
+        for key in (batch.key for batch in plan.batches):
+            if not key.backend.uses_tables or not devices.is_capturing(key.device):
                 raise RuntimeError(
-                    f"the {kind.backend.name!r} back end on {kind.device} cannot be part of this "
+                    f"the {key.backend.name!r} back end on {key.device} cannot be part of this "
                     "CUDA graph: its parameters would not move on replay"
                 )
         for index in plan.groups:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fusedopt import devices
 from fusedopt._torch import local
-from fusedopt.plan.backend import Step
+from fusedopt.plan.backend import StepContext
 from fusedopt.plan.status import SPIKE_WINDOW, History, recent_norms
 from fusedopt.state.types import Group, parameter_names
 
@@ -90,7 +90,7 @@ class StepHistory:
         numbers[History.SKIPPED] += skipped
         numbers[History.IN_A_ROW] = (numbers[History.IN_A_ROW] + 1) * skipped
 
-    def watch(self, step: Step, groups: Sequence[Group]) -> None:
+    def watch(self, step: StepContext, groups: Sequence[Group]) -> None:
         """Warn once of each long run of skipped steps. Call this after every step that may skip.
 
         This never waits for the device. Each check starts a copy to the host, and reads the copy
@@ -123,7 +123,7 @@ def _has_arrived(look: _Look) -> bool:
 
 
 @torch.no_grad()
-def _peaks(step: Step, groups: Sequence[Group]) -> dict[str, devices.Transfer]:
+def _peaks(step: StepContext, groups: Sequence[Group]) -> dict[str, devices.Transfer]:
     """Start copying each gradient's largest magnitude to the host, by parameter name.
 
     torch computes these, because a step that only obeys a scaler's flag has no gradient statistics.

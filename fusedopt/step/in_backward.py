@@ -21,7 +21,7 @@ from fusedopt.distributed.flattening import has_several_ranks
 from fusedopt.plan.options import OptionTable
 from fusedopt.state.types import Group, States, parameter_names
 from fusedopt.step.guard import Guard
-from fusedopt.step.runner import Stepper
+from fusedopt.step.runner import Runner
 
 #: A bucket is stepped once its gradients fill this many bytes. By calculation, an H100 then needs
 #: about 0.1 ms for each bucket, which leaves the host time to launch the next.
@@ -33,15 +33,15 @@ _OVERRIDE = "call step_in_backward(gradients_are_final=True)"
 
 @dataclass
 class _Bucket:
-    positions: list[int] = field(default_factory=list)
+    param_indices: list[int] = field(default_factory=list)
     nbytes: int = 0
 
 
-class BucketSteppers:
+class BucketRunners:
     """Keeps a stepper for each bucket, so that the nth bucket of every pass reuses its plan."""
 
-    def __init__(self, template: Stepper, guard: Guard) -> None:
-        self._template, self._guard, self._steppers = template, guard, list[Stepper]()
+    def __init__(self, template: Runner, guard: Guard) -> None:
+        self._template, self._guard, self._runners = template, guard, list[Runner]()
         #: The process's gradient scalers, and the `_census` that followed the search for them.
         self._scalers = weakref.WeakSet[Any]()
         self._last_census: object = None
@@ -79,14 +79,14 @@ class BucketSteppers:
         skips = bool(options.settings.skip_nonfinite)
         go_on = functools.partial(self._guard.leave_unfinished, WORK)
 
-        def step_bucket(number: int, grads: list[Tensor | None]) -> Stepper:
+        def step_bucket(number: int, grads: list[Tensor | None]) -> Runner:
             if number == 0 and not is_final:
                 self._refuse_scalers_and_ddp(groups)
-            if number == len(self._steppers):
-                self._steppers.append(self._template.sibling())
-            self._steppers[number].step(groups, states, options, grads, skips, finish=go_on)
+            if number == len(self._runners):
+                self._runners.append(self._template.sibling())
+            self._runners[number].step(groups, states, options, grads, skips, finish=go_on)
             self.stepped = step.stepped
-            return self._steppers[number]
+            return self._runners[number]
 
         def confirm_end() -> None:
             if options.needs_norms or skips:
@@ -97,7 +97,7 @@ class BucketSteppers:
         return step
 
 
-_every_bucket_steppers = weakref.WeakSet[BucketSteppers]()
+_every_bucket_steppers = weakref.WeakSet[BucketRunners]()
 
 
 def refuse_late_clipping(params: Sequence[Tensor]) -> None:
@@ -126,7 +126,7 @@ class BackwardStep:
         self,
         groups: Sequence[Group],
         guard: Guard,
-        step_bucket: Callable[[int, list[Tensor | None]], Stepper],
+        step_bucket: Callable[[int, list[Tensor | None]], Runner],
         confirm_end: Callable[[], None],
         one_by_one: bool,
     ) -> None:
@@ -142,7 +142,7 @@ class BackwardStep:
         self._arrived: set[int] = set()
         self._has_met_twice = False
         #: The stepper of each bucket that has been stepped, and the parameters of those buckets.
-        self.steppers: list[Stepper] = []
+        self.runners: list[Runner] = []
         self.stepped: list[Tensor] = []
 
     @contextlib.contextmanager
@@ -150,14 +150,14 @@ class BackwardStep:
         """Step gradients as they arrive within the block. Then step the rest, and call `finish`."""
         try:
             with contextlib.ExitStack() as hooks:
-                for position in self._positions.values():
-                    if (param := self._params[position]).requires_grad:
-                        hook = functools.partial(self._receive, position)
+                for param_index in self._positions.values():
+                    if (param := self._params[param_index]).requires_grad:
+                        hook = functools.partial(self._receive, param_index)
                         hooks.callback(param.register_post_accumulate_grad_hook(hook).remove)
                 yield
         except BaseException as error:
             # An error that comes after a whole backward pass does not spoil the step.
-            if self.steppers and not (self._has_met_twice or came_from_backward(error)):
+            if self.runners and not (self._has_met_twice or came_from_backward(error)):
                 self._end(finish)
             raise
         self._end(finish)
@@ -172,30 +172,30 @@ class BackwardStep:
                 raise self._twice(min(again))
             self._step(left)
             self._confirm_end()
-            if self.steppers:
+            if self.runners:
                 with self._guard.writing(WORK):
                     finish()
 
     # Compiled autograd would otherwise trace the hook.
     @disable_dynamo
-    def _receive(self, position: int, param: Tensor) -> None:
+    def _receive(self, param_index: int, param: Tensor) -> None:
         if (grad := param.grad) is None:
             return
         _wait_if_offloaded(grad)
         with self._guard.lock:
-            if position in self._arrived:
-                raise self._twice(position)
-            self._arrived.add(position)
+            if param_index in self._arrived:
+                raise self._twice(param_index)
+            self._arrived.add(param_index)
             if not self._is_ending_queued:
                 # Code that follows `backward()` in the block must not meet unused gradients.
                 after_backward(self._step_waiting)
                 self._is_ending_queued = True
             bucket = self._waiting.setdefault(stream := devices.stream_of(grad.device), _Bucket())
-            bucket.positions.append(position)
+            bucket.param_indices.append(param_index)
             # For a DTensor this is the whole size, so all ranks end their buckets alike.
             bucket.nbytes += grad.numel() * grad.element_size()
             if bucket.nbytes >= BUCKET_BYTES or self._one_by_one:
-                self._step(self._waiting.pop(stream).positions)
+                self._step(self._waiting.pop(stream).param_indices)
 
     def _step_waiting(self) -> None:
         """Step the buckets that have not filled up, on the current stream."""
@@ -203,30 +203,33 @@ class BackwardStep:
             waiting, self._waiting, self._is_ending_queued = self._waiting, {}, False
             for stream in waiting:
                 devices.wait_for(stream)
-            self._step([position for bucket in waiting.values() for position in bucket.positions])
+            self._step(
+                [param_index for bucket in waiting.values() for param_index in bucket.param_indices]
+            )
 
-    def _step(self, positions: Sequence[int]) -> None:
-        for bucket in [[each] for each in positions] if self._one_by_one else [positions]:
+    def _step(self, param_indices: Sequence[int]) -> None:
+        for bucket in [[each] for each in param_indices] if self._one_by_one else [param_indices]:
             if bucket:
                 self._step_together(bucket)
 
-    def _step_together(self, positions: Sequence[int]) -> None:
+    def _step_together(self, param_indices: Sequence[int]) -> None:
         grads: list[Tensor | None] = [None] * len(self._params)
-        for position in positions:
-            grads[position] = self._params[position].grad
-        self.steppers.append(self._step_bucket(len(self.steppers), grads))
-        self.stepped += map(self._params.__getitem__, positions)
-        for position in positions:
-            if (grad := grads[position]) is not None:
+        for param_index in param_indices:
+            grads[param_index] = self._params[param_index].grad
+        self.runners.append(self._step_bucket(len(self.runners), grads))
+        self.stepped += map(self._params.__getitem__, param_indices)
+        for param_index in param_indices:
+            if (grad := grads[param_index]) is not None:
                 devices.keep_until_read(local(grad))
-            self._params[position].grad = None
+            self._params[param_index].grad = None
 
-    def _twice(self, position: int) -> RuntimeError:
+    def _twice(self, param_index: int) -> RuntimeError:
         self._has_met_twice = True
         return RuntimeError(
-            f"{parameter_names(self._groups)[position]} got a gradient twice in step_in_backward, "
-            "so a step would use only part of it. That happens under reentrant checkpointing (pass "
-            "use_reentrant=False), and with two backward passes (put only the last in the block)"
+            f"{parameter_names(self._groups)[param_index]} got a gradient twice in "
+            "step_in_backward, so a step would use only part of it. That happens under reentrant "
+            "checkpointing (pass use_reentrant=False), and with two backward passes (put only the "
+            "last in the block)"
         )
 
 
@@ -264,9 +267,9 @@ def _refuse_replicas(groups: Sequence[Group]) -> None:
     if has_several_ranks():
         params = (param for group in groups for param in group["params"])
         plain = (i for i, p in enumerate(params) if p.requires_grad and not is_dtensor(p))
-        if (position := next(plain, None)) is not None:
+        if (param_index := next(plain, None)) is not None:
             raise RuntimeError(
-                f"{parameter_names(groups)[position]} is no DTensor, and under "
+                f"{parameter_names(groups)[param_index]} is no DTensor, and under "
                 "DistributedDataParallel or ZeRO, step_in_backward would use its gradient before "
                 f"the ranks have averaged it. Use FSDP2. If it needs no averaging, {_OVERRIDE}"
             )

@@ -25,7 +25,7 @@ from fusedopt._torch import SHARD_ATTRIBUTE, SPEC_ATTRIBUTE, is_zero_tensor, loc
 from fusedopt.backends.native.module import import_native
 from fusedopt.distributed.dtensors import placement_of
 from fusedopt.plan.backend import UnavailableError
-from fusedopt.state.formats import Storage
+from fusedopt.state.formats import ParamFormat
 from fusedopt.state.types import Group, States
 from fusedopt.step import overlap
 
@@ -33,7 +33,7 @@ from fusedopt.step import overlap
 Described = tuple[Hashable, bytes, list[UntypedStorage]]
 
 
-class Snapshot(NamedTuple):
+class StepInputs(NamedTuple):
     """Each list has an item for each parameter that has a gradient."""
 
     params: list[Tensor]
@@ -41,7 +41,7 @@ class Snapshot(NamedTuple):
     states: list[Any]
     signatures: list[Hashable]
     #: These three hold 64-bit integers.
-    positions: bytes
+    param_indices: bytes
     grad_addresses: bytes
     #: Under "param", and under each key of the states. A state that lacks the key has a 0.
     addresses: Mapping[str, bytes]
@@ -56,12 +56,12 @@ class Snapshot(NamedTuple):
     #: Likewise, whether two of the parameters and state tensors may share memory.
     may_overlap: bool = False
 
-    def written(self, index: int, storage: Storage) -> list[Tensor]:
+    def written(self, index: int, storage: ParamFormat) -> list[Tensor]:
         """The local tensors that a step may write for one parameter."""
-        state = (self.states[index][slot.name] for slot in storage.state_slots)
+        state = (self.states[index][slot.name] for slot in storage.state_tensors)
         return [local(tensor) for tensor in (self.params[index], *state)]
 
-    def collide(self, stepped: Iterable[tuple[int, Storage]]) -> bool:
+    def collide(self, stepped: Iterable[tuple[int, ParamFormat]]) -> bool:
         """Whether any two tensors that are `written` for these parameters share memory."""
         if not self.may_overlap:
             return False
@@ -70,17 +70,17 @@ class Snapshot(NamedTuple):
 
 
 def native_reader() -> Any:
-    """A new `Reader` of csrc/host/inputs.cpp. Raises `UnavailableError` with the reason."""
+    """A new `InputReader` of csrc/host/inputs.cpp. Raises `UnavailableError` with the reason."""
     module, attributes = import_native(), (SHARD_ATTRIBUTE, SPEC_ATTRIBUTE)
     try:
-        return module.Reader(Tensor, torch.nn.Parameter, *attributes)
+        return module.InputReader(Tensor, torch.nn.Parameter, *attributes)
     except (AttributeError, ValueError) as error:
         raise UnavailableError(
             f"torch {torch.__version__} lacks DLPack's C exchange interface; upgrade torch"
         ) from error
 
 
-class Reader:
+class InputReader:
     """Reads in C++ where it can. C++ returns None for a tensor that DLPack cannot describe."""
 
     def __init__(self) -> None:
@@ -90,18 +90,18 @@ class Reader:
             self._native = None
 
     def take(
-        self, groups: Sequence[Group], tokens: list[int], states: States, grads: list[Any] | None
-    ) -> Snapshot:
-        """Take a snapshot. `tokens` has the `GroupOptions.token` of each group.
+        self, groups: Sequence[Group], versions: list[int], states: States, grads: list[Any] | None
+    ) -> StepInputs:
+        """Take a snapshot. `versions` has the `GroupOptions.version` of each group.
 
         If `grads` is given, it has a gradient or None for every parameter, and `.grad` is not read.
         """
-        if self._native and (taken := self._native.take(groups, tokens, states, grads)):
-            return Snapshot(*taken)
-        everyone = [(p, tokens[i]) for i, group in enumerate(groups) for p in group["params"]]
+        if self._native and (taken := self._native.take(groups, versions, states, grads)):
+            return StepInputs(*taken)
+        everyone = [(p, versions[i]) for i, group in enumerate(groups) for p in group["params"]]
         grads = [param.grad for param, _ in everyone] if grads is None else grads
-        positions = array("q", [i for i, grad in enumerate(grads) if grad is not None])
-        params, grads = [everyone[i][0] for i in positions], [grads[i] for i in positions]
+        param_indices = array("q", [i for i, grad in enumerate(grads) if grad is not None])
+        params, grads = [everyone[i][0] for i in param_indices], [grads[i] for i in param_indices]
         own_states = list(map(states.get, params))
         storages: list[UntypedStorage] = []
         columns = defaultdict[str, "array[int]"](lambda: array("q", bytes(8 * len(params))))
@@ -117,22 +117,30 @@ class Reader:
         of_params, addresses["param"], held = _describe_all(params)
         storages += held
         of_grads, grad_addresses, held = _describe_all(grads)
-        places = ((i, everyone[i][1], id(everyone[i][0])) for i in positions)
+        places = ((i, everyone[i][1], id(everyone[i][0])) for i in param_indices)
         signatures: list[Hashable] = list(zip(places, of_params, of_states, of_grads, strict=True))
-        listed = params, grads, own_states, signatures, bytes(positions), grad_addresses, addresses
+        listed = (
+            params,
+            grads,
+            own_states,
+            signatures,
+            bytes(param_indices),
+            grad_addresses,
+            addresses,
+        )
         may_alias = _intersect([*(distinct := set(storages)), *set(held)])
         # If no distinct storages intersect, tensors can overlap only within one that is repeated.
         may_overlap = (may_alias or len(distinct) < len(storages)) and _intersect(storages)
-        return Snapshot(*listed, len(everyone), storages + held, may_alias, may_overlap)
+        return StepInputs(*listed, len(everyone), storages + held, may_alias, may_overlap)
 
     def retake(
-        self, old: Snapshot, groups: Sequence[Group], tokens: list[int], states: States
-    ) -> Snapshot:
+        self, old: StepInputs, groups: Sequence[Group], versions: list[int], states: States
+    ) -> StepInputs:
         """A snapshot of the same gradients as `old`, with these states."""
         grads: list[Tensor | None] = [None] * old.total
-        for position, grad in zip(array("q", old.positions), old.grads, strict=True):
-            grads[position] = grad
-        return self.take(groups, tokens, states, grads)
+        for param_index, grad in zip(array("q", old.param_indices), old.grads, strict=True):
+            grads[param_index] = grad
+        return self.take(groups, versions, states, grads)
 
     def describe_all(self, tensors: list[Tensor]) -> Described:
         return (self._native and self._native.describe_all(tensors)) or _describe_all(tensors)

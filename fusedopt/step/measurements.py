@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedopt import devices
-from fusedopt.plan.backend import Buffers, Region
+from fusedopt.plan.backend import Buffers, WorkspaceView
 from fusedopt.plan.plan import StepPlan
 from fusedopt.step.graphs import Captures
 
@@ -44,13 +44,13 @@ class Measurements:
         self, plan: StepPlan, buffers: dict[torch.device, Buffers], captures: Captures
     ) -> None:
         self._plan, self._buffers = plan, buffers
-        self._copies: dict[Region, Tensor] = {}
+        self._copies: dict[WorkspaceView, Tensor] = {}
         if captures.options or not plan.is_small:
             for number, region in enumerate(plan.measurements):
                 self._copies[region] = captures.copy_of(self._of(region), number)
             self._buffers = {}
 
-    def _of(self, region: Region) -> Tensor:
+    def _of(self, region: WorkspaceView) -> Tensor:
         return (
             region.within(self._buffers[region.device]) if self._buffers else self._copies[region]
         )
@@ -69,9 +69,9 @@ class Measurements:
                 assert batch.statistics
                 grads, nonfinite = rows[batch.statistics]
                 squares = [grads, *rows[batch.norms]] if batch.norms else []
-                for position in (entry.position for entry in batch.entries):
-                    norms = [math.sqrt(row[position]) for row in squares]
-                    readings[position] = Reading(
-                        nonfinite[position] == 0, TensorNorms(*norms) if norms else None
+                for param_index in (info.param_index for info in batch.infos):
+                    norms = [math.sqrt(row[param_index]) for row in squares]
+                    readings[param_index] = Reading(
+                        nonfinite[param_index] == 0, TensorNorms(*norms) if norms else None
                     )
         return dict(sorted(readings.items()))

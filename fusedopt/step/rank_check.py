@@ -50,25 +50,28 @@ def votes_on(plan: StepPlan | None, meshes: Meshes | None, groups: Sequence[Grou
     names = [name for group in groups for name in group.get("param_names", ())]
     votes = []
     for mesh in meshes.each:
-        outline = None if plan is None else _outline(plan, meshes, mesh.positions, names)
+        outline = None if plan is None else _outline(plan, meshes, mesh.param_indices, names)
         votes += [(peers, digest(outline)) for peers in mesh.peers]
     # Unless the last mesh has every process, one more round takes its flags to the others.
     last_spans = meshes.everyone == meshes.each[-1].peers
     return votes if last_spans else votes + [(peers, 0) for peers in meshes.everyone]
 
 
-def _outline(plan: StepPlan, meshes: Meshes, positions: Container[int], names: list[str]) -> object:
-    """The plan as far as it concerns the parameters at `positions`."""
+def _outline(
+    plan: StepPlan, meshes: Meshes, param_indices: Container[int], names: list[str]
+) -> object:
+    """The plan as far as it concerns the parameters at `param_indices`."""
     batches = []
     for batch in plan.batches:
-        entries = [entry for entry in batch.entries if entry.position in positions]
+        infos = [info for info in batch.infos if info.param_index in param_indices]
         tensors = [
-            (e.position, names[e.position : e.position + 1], e.shard.whole_shape) for e in entries
+            (e.param_index, names[e.param_index : e.param_index + 1], e.shard.whole_shape)
+            for e in infos
         ]
         if tensors:
-            batches.append((batch.kind.program.name, tensors))
+            batches.append((batch.key.program.name, tensors))
     statistics = plan.measures_norm, plan.may_skip, bool(meshes.plain), bool(meshes.on_sub_meshes)
-    return batches, plan.mode.positions, plan.mode.skips_spikes, statistics
+    return batches, plan.mode.param_indices, plan.mode.skips_spikes, statistics
 
 
 def describe_gradients(groups: Sequence[Group], with_gradient: Sequence[Tensor]) -> str:
@@ -87,7 +90,7 @@ def describe_gradients(groups: Sequence[Group], with_gradient: Sequence[Tensor])
     )
 
 
-class Agreement:
+class RankCheck:
     def __init__(self) -> None:
         #: These describe the last step whose vote passed: its votes, the ballots to send when going
         #: ahead with the same votes, and a function that repeats the step's other collectives.

@@ -19,19 +19,19 @@ from fusedopt.distributed.meshes import Meshes
 from fusedopt.lang.gradients import GradStatistics
 from fusedopt.lang.tracer import trace
 from fusedopt.plan import operations as ops, stacks
-from fusedopt.plan.backend import Buffers, Step
+from fusedopt.plan.backend import Buffers, StepContext
 from fusedopt.plan.batch import Batch
 from fusedopt.plan.options import OptionTable
-from fusedopt.plan.plan import Mode, StepPlan
+from fusedopt.plan.plan import PlanKey, StepPlan
 from fusedopt.state.types import Gradients, Group, States
 from fusedopt.step import rank_check, validation
 from fusedopt.step.counts import GroupCounts
 from fusedopt.step.graphs import Captures
 from fusedopt.step.guard import Guard
 from fusedopt.step.history import StepHistory
-from fusedopt.step.inputs import Reader, Snapshot
+from fusedopt.step.inputs import InputReader, StepInputs
 from fusedopt.step.kept_buffers import KeptBuffers
-from fusedopt.step.known_params import KnownEntries
+from fusedopt.step.known_params import KnownParams
 from fusedopt.step.measurements import Measurements
 
 _STATISTICS = trace(GradStatistics())
@@ -40,7 +40,7 @@ _STATISTICS = trace(GradStatistics())
 Change = Callable[[], None]
 
 
-class Stepper:
+class Runner:
     """What an optimizer remembers from one step to the next. None of it belongs in a checkpoint."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Stepper:
         self._takes_sparse = takes_sparse
         self.captures = Captures(option_names)
         self._guard, self._history = guard, history
-        self._reader, self._known = Reader(), KnownEntries()
+        self._reader, self._known = InputReader(), KnownParams()
         starting_count = counts.starting_count if counts else None
         self._validator = validation.Validator(option_names, starting_count)
         self._forget_last_step()
@@ -66,9 +66,9 @@ class Stepper:
         self._signatures: list[Any] = []
         self._version = self._known.version
         self._votes: rank_check.Votes = ()
-        self._kept, self._agreement = KeptBuffers(), rank_check.Agreement()
+        self._kept, self._agreement = KeptBuffers(), rank_check.RankCheck()
 
-    def sibling(self) -> Stepper:
+    def sibling(self) -> Runner:
         """A stepper that keeps a plan of its own, and shares all that this one has validated.
 
         It takes only a part of a step, and so keeps no history.
@@ -103,12 +103,12 @@ class Stepper:
             self._agreement.check_last_vote()
         try:
             grads = _evaluate(gradients, groups) if callable(gradients) else gradients
-            snapshot = self._reader.take(groups, options.tokens, states, grads)
-            if self._takes_sparse and self._signatures != snapshot.signatures:
-                snapshot = self._with_dense_gradients(snapshot, groups, states, options)
+            inputs = self._reader.take(groups, options.versions, states, grads)
+            if self._takes_sparse and self._signatures != inputs.signatures:
+                inputs = self._with_dense_gradients(inputs, groups, states, options)
             statistics = _STATISTICS if options.measures_norm or skip_nonfinite else None
-            mode = Mode(
-                snapshot.total,
+            mode = PlanKey(
+                inputs.total,
                 len(groups),
                 statistics,
                 skip_nonfinite,
@@ -117,11 +117,11 @@ class Stepper:
                 needs_peers,
                 skips_spikes,
             )
-            if plan is None or plan.mode != mode or not self._fits(plan, snapshot):
-                plan, snapshot, found = self._new_plan(snapshot, groups, states, options, mode)
+            if plan is None or plan.mode != mode or not self._fits(plan, inputs):
+                plan, inputs, found = self._new_plan(inputs, groups, states, options, mode)
                 votes = rank_check.votes_on(plan, plan.meshes, groups)
-            if snapshot.may_alias:
-                validation.check_gradients_apart(snapshot, plan.batches, groups)
+            if inputs.may_alias:
+                validation.check_gradients_apart(inputs, plan.batches, groups)
             kept = None
             if any(map(devices.is_capturing, plan.workspaces)):
                 self.captures.record(plan, groups, options.settings)
@@ -130,7 +130,7 @@ class Stepper:
                 if self.captures.options:
                     self.captures.warn_of_changes(groups)
                 kept = self._kept.take(plan)
-            step = prepare(plan, snapshot, options, found_inf, self.captures, kept)
+            step = prepare(plan, inputs, options, found_inf, self.captures, kept)
             if plan.may_skip and self._history:
                 _attach_history(plan, step, self._history)
         except Exception:
@@ -141,7 +141,7 @@ class Stepper:
         if votes:
             self._vote(votes, plan, step, groups)
         if found or finish or not plan.writes_at_once:
-            remember = partial(self._remember, plan, snapshot, votes, step)
+            remember = partial(self._remember, plan, inputs, votes, step)
             self._run_guarded(plan, step, found, remember, finish)
         else:
             read(plan, step)
@@ -153,31 +153,35 @@ class Stepper:
                 # CUDA may have refused a launch after others had run.
                 self._guard.unfinished = "a step"
                 raise
-            self._remember(plan, snapshot, votes, step)
+            self._remember(plan, inputs, votes, step)
         if plan.may_skip and self._history:
             self._history.watch(step, groups)
 
-    def _fits(self, plan: StepPlan, snapshot: Snapshot) -> bool:
+    def _fits(self, plan: StepPlan, inputs: StepInputs) -> bool:
         """Whether the last step's plan can serve these tensors, wherever they are now."""
-        if self._signatures != snapshot.signatures or self._version != self._known.version:
+        if self._signatures != inputs.signatures or self._version != self._known.version:
             return False
         # Tensors that have moved may now share memory, in which their updates would race.
-        if not snapshot.may_overlap or snapshot.addresses == plan.addresses:
+        if not inputs.may_overlap or inputs.addresses == plan.addresses:
             return True
-        return not snapshot.collide((i, b.kind.storage) for b in plan.batches for i in b.indices)
+        return not inputs.collide((i, b.key.format) for b in plan.batches for i in b.indices)
 
     def _with_dense_gradients(
-        self, snapshot: Snapshot, groups: Sequence[Group], states: States, options: OptionTable
-    ) -> Snapshot:
-        if all(grad.layout == torch.strided for grad in snapshot.grads):
-            return snapshot
-        pairs = zip(snapshot.params, snapshot.grads, strict=True)
+        self, inputs: StepInputs, groups: Sequence[Group], states: States, options: OptionTable
+    ) -> StepInputs:
+        if all(grad.layout == torch.strided for grad in inputs.grads):
+            return inputs
+        pairs = zip(inputs.params, inputs.grads, strict=True)
         dense = {id(param): grad.detach().to_dense() for param, grad in pairs}
         grads = _evaluate(lambda param: dense.get(id(param)), groups)
-        return self._reader.take(groups, options.tokens, states, grads)
+        return self._reader.take(groups, options.versions, states, grads)
 
     def _run_guarded(
-        self, plan: StepPlan, step: Step, found: validation.Validated | None, *last: Change | None
+        self,
+        plan: StepPlan,
+        step: StepContext,
+        found: validation.Validated | None,
+        *last: Change | None,
     ) -> None:
         """Install any new state, run the plan, and make the `last` changes, inside one guard."""
         # A weight that is rewritten must be in place before the plan makes its staging copy.
@@ -206,10 +210,10 @@ class Stepper:
             self._agreement.confirm(votes, lambda: " This rank's backward pass has ended.")
 
     def _remember(
-        self, plan: StepPlan, snapshot: Snapshot, votes: rank_check.Votes, step: Step
+        self, plan: StepPlan, inputs: StepInputs, votes: rank_check.Votes, step: StepContext
     ) -> None:
         self._kept.keep(step.buffers)
-        self.plan, self._signatures, self._votes = plan, snapshot.signatures, votes
+        self.plan, self._signatures, self._votes = plan, inputs.signatures, votes
         self._version = self._known.version
         self.status = step.buffers[plan.status_device].status if plan.status_device else None
         is_measured = plan.measures_norm
@@ -217,25 +221,27 @@ class Stepper:
 
     def _new_plan(
         self,
-        snapshot: Snapshot,
+        inputs: StepInputs,
         groups: Sequence[Group],
         states: States,
         options: OptionTable,
-        mode: Mode,
-    ) -> tuple[StepPlan, Snapshot, validation.Validated | None]:
+        mode: PlanKey,
+    ) -> tuple[StepPlan, StepInputs, validation.Validated | None]:
         """Return a new plan, the snapshot to run it on, and the result of validation if any ran."""
         meshes = _meshes_of(groups) if mode.needs_peers else None
-        if (entries := self._known.find(snapshot)) is not None:
-            return StepPlan(entries, range(len(entries)), mode, meshes), snapshot, None
-        found = self._validator.validate(snapshot, groups, states, options)
+        if (infos := self._known.find(inputs)) is not None:
+            return StepPlan(infos, range(len(infos)), mode, meshes), inputs, None
+        found = self._validator.validate(inputs, groups, states, options)
         # New or converted state changes the signatures.
-        after = self._reader.retake(snapshot, groups, options.tokens, found.states)
-        validation.check_unchanged(snapshot, found, after)
-        found.changes.append(partial(self._known.add, found.entries, after, states))
-        plan = StepPlan(list(found.entries.values()), list(found.entries), mode, meshes)
+        after = self._reader.retake(inputs, groups, options.versions, found.states)
+        validation.check_unchanged(inputs, found, after)
+        found.changes.append(partial(self._known.add, found.infos, after, states))
+        plan = StepPlan(list(found.infos.values()), list(found.infos), mode, meshes)
         return plan, after, found
 
-    def _vote(self, votes: rank_check.Votes, plan: StepPlan, step: Step, groups: Any) -> None:
+    def _vote(
+        self, votes: rank_check.Votes, plan: StepPlan, step: StepContext, groups: Any
+    ) -> None:
         describe = partial(rank_check.describe_gradients, groups, step.params)
         repeat = partial(_all_reduce_zeros, plan)
         failed = self._agreement.confirm(votes, describe, repeat, plan.skips_on_failed_vote)
@@ -266,30 +272,30 @@ def _meshes_of(groups: Sequence[Group]) -> Meshes | None:
 
 def prepare(
     plan: StepPlan,
-    snapshot: Snapshot,
+    inputs: StepInputs,
     options: OptionTable,
     found_inf: Any,
     captures: Captures,
     kept: dict[torch.device, Buffers] | None = None,
-) -> Step:
+) -> StepContext:
     """Allocate the step's memory and fill in its tables. This writes no parameter and no state."""
     if found_inf is not None and plan.status_device:
         found_inf = torch.as_tensor(
             local(found_inf), dtype=torch.float32, device=plan.status_device
         )
         address_of(found_inf, plan.status_device, "the scaler's found_inf", 4)
-    plan.point_at(snapshot.addresses)
+    plan.point_at(inputs.addresses)
     buffers = _allocate(plan, captures, kept)
-    step = Step(snapshot.params, snapshot.grads, snapshot.states, options, found_inf, buffers, {})
+    step = StepContext(inputs.params, inputs.grads, inputs.states, options, found_inf, buffers, {})
     for batch in plan.batches:
-        if batch.kind.backend.uses_tables:
-            _fill_tables(batch, snapshot, step)
+        if batch.key.backend.uses_tables:
+            _fill_tables(batch, inputs, step)
         if batch.stacks:
             stacks.try_allocation(batch.stacks, options)
     return step
 
 
-def _attach_history(plan: StepPlan, step: Step, history: StepHistory) -> None:
+def _attach_history(plan: StepPlan, step: StepContext, history: StepHistory) -> None:
     """Give the status kernel the history's address and `skip_spikes`, in its `controls` words."""
     assert plan.status_device
     step.history = history.on(plan.status_device)
@@ -299,13 +305,13 @@ def _attach_history(plan: StepPlan, step: Step, history: StepHistory) -> None:
         (words[plan.controls + 1],) = struct.unpack("q", struct.pack("d", limit))
 
 
-def read(plan: StepPlan, step: Step) -> None:
+def read(plan: StepPlan, step: StepContext) -> None:
     """Run the plan's first operations, which change no parameter and no state."""
     for action in plan.reads:
         action(step)
 
 
-def write(plan: StepPlan, step: Step) -> None:
+def write(plan: StepPlan, step: StepContext) -> None:
     """Run the rest of the plan's operations, which include the update."""
     if plan.writes_params:
         # Autograd cannot see a write through an address, and must notice a step before backward.
@@ -335,7 +341,7 @@ def _allocate(
 def _all_reduce_zeros(plan: StepPlan) -> None:
     """Take part in the collectives of `plan`, without reading or writing any parameter."""
     flag = torch.zeros((), device=plan.status_device)
-    step = Step([], [], [], None, flag, _allocate(plan, Captures()), {})
+    step = StepContext([], [], [], None, flag, _allocate(plan, Captures()), {})
     for buffers in step.buffers.values():
         buffers.workspace.zero_()
     for operation in plan.operations:
@@ -343,10 +349,10 @@ def _all_reduce_zeros(plan: StepPlan) -> None:
             operation(step)
 
 
-def _fill_tables(batch: Batch, snapshot: Snapshot, step: Step) -> None:
-    tables, buffers = batch.tables, step.buffers[batch.kind.device]
+def _fill_tables(batch: Batch, inputs: StepInputs, step: StepContext) -> None:
+    tables, buffers = batch.tables, step.buffers[batch.key.device]
     words = buffers.words
-    words[tables.options] = array("q", step.options.packed(batch.kind).numbers.tobytes())
-    batch.write_addresses(words, "grad", snapshot.grad_addresses)
+    words[tables.options] = array("q", step.options.packed(batch.key).numbers.tobytes())
+    batch.write_addresses(words, "grad", inputs.grad_addresses)
     for column in tables.scratch_columns:
         words[column] = array("q", [buffers.address + offset for offset in words[column]])

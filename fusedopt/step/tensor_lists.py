@@ -15,17 +15,17 @@ from fusedopt.distributed.dtensors import is_dtensor
 from fusedopt.lang import Rule
 from fusedopt.lang.gradients import GradStatistics, Scale
 from fusedopt.lang.tracer import trace
-from fusedopt.plan.backend import Step
+from fusedopt.plan.backend import StepContext
 from fusedopt.plan.options import NO_CLIPPING, OptionTable
-from fusedopt.plan.plan import Mode, StepPlan
+from fusedopt.plan.plan import PlanKey, StepPlan
 from fusedopt.plan.status import grad_norm_of, skip_flag_of
 from fusedopt.state import layout
 from fusedopt.state.types import Settings, State
 from fusedopt.step import overlap
 from fusedopt.step.graphs import Captures
-from fusedopt.step.inputs import Reader, Snapshot
+from fusedopt.step.inputs import InputReader, StepInputs
 from fusedopt.step.runner import prepare, read, refuse_tracing, write
-from fusedopt.step.validation import Kinds, examine, with_row
+from fusedopt.step.validation import BatchKeys, examine, with_row
 
 # How many plans each thread keeps. A training loop calls these functions on a few lists in turn.
 _KEPT_PLANS = 32
@@ -136,14 +136,16 @@ def _as_state(tensor: Tensor, param: Tensor, stochastic_rounding: bool) -> Tenso
 
 
 def _check_types(tensors: Sequence[Tensor]) -> None:
-    for position, tensor in enumerate(tensors):
+    for param_index, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor) or is_dtensor(tensor):
-            raise TypeError(f"tensor {position} is a {type(tensor).__name__}, not a plain tensor")
+            raise TypeError(
+                f"tensor {param_index} is a {type(tensor).__name__}, not a plain tensor"
+            )
 
 
 class _Cache(threading.local):
     def __init__(self) -> None:
-        self.reader = Reader()
+        self.reader = InputReader()
         self.plans: dict[Hashable, StepPlan] = {}
 
 
@@ -178,7 +180,7 @@ def _prepare(
     values: Mapping[str, Any],
     settings: Settings,
     skip: Tensor | None,
-) -> tuple[StepPlan, Step]:
+) -> tuple[StepPlan, StepContext]:
     refuse_tracing()
     options, cache, grads = OptionTable(settings), _cache(), [*lists["grad"]]
     options.set_group(0, rule, {**_NEUTRAL_OPTIONS, **values})
@@ -203,8 +205,8 @@ def _prepare(
     of_grads = by_slot.pop("grad")
     by_slot.setdefault("param", of_grads)
     # The empty fields are the signatures and the positions, which `prepare` does not read.
-    snapshot = Snapshot(params, grads, states, [], b"", of_grads, by_slot, count, storages)
-    return plan, prepare(plan, snapshot, options, skip, Captures())
+    inputs = StepInputs(params, grads, states, [], b"", of_grads, by_slot, count, storages)
+    return plan, prepare(plan, inputs, options, skip, Captures())
 
 
 def _plan(
@@ -214,20 +216,20 @@ def _plan(
     options: OptionTable,
     may_skip: bool,
 ) -> StepPlan:
-    kinds: Kinds = {}
-    entries, grads, params = [], lists["grad"], lists.get("param", lists["grad"])
+    keys: BatchKeys = {}
+    infos, grads, params = [], lists["grad"], lists.get("param", lists["grad"])
     _check_types(grads)
     _check_types(params)
     numel = sum(map(Tensor.numel, grads))
-    for position, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
-        name = f"tensor {position}"
+    for param_index, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
+        name = f"tensor {param_index}"
         if grad.device != grads[0].device:
             raise RuntimeError(f"{name} is on {grad.device}, but tensor 0 on {grads[0].device}")
-        candidate = examine(param, grad, name, (0, position), options, kinds, numel)
+        candidate = examine(param, grad, name, (0, param_index), options, keys, numel)
         if state and not candidate.spec.is_met(candidate.spec.checked_copy(state, name)):
             raise RuntimeError(f"the state of {name} has another device or dtype than it needs")
-        entries.append(with_row(candidate, state))
-    mode = Mode(len(grads), 1, reads_found_inf=may_skip, tensor_options=options.has_tensors)
+        infos.append(with_row(candidate, state))
+    mode = PlanKey(len(grads), 1, reads_found_inf=may_skip, tensor_options=options.has_tensors)
     if "param" not in lists:
         mode = mode._replace(statistics=trace(rule), skip_nonfinite=True, updates=False)
-    return StepPlan(entries, range(len(entries)), mode)
+    return StepPlan(infos, range(len(infos)), mode)

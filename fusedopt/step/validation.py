@@ -1,4 +1,4 @@
-"""Checks each parameter of a step, gives it its state, and turns it into an `Entry`."""
+"""Checks each parameter of a step, gives it its state, and turns it into an `ParamInfo`."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ from fusedopt.backends.tables.schedule import choose_slabbing
 from fusedopt.distributed import dtensors
 from fusedopt.lang.program import Program
 from fusedopt.lang.tracer import trace
-from fusedopt.plan.backend import Entry, Kind
+from fusedopt.plan.backend import BatchKey, ParamInfo
 from fusedopt.plan.batch import Batch
 from fusedopt.plan.options import OptionTable
 from fusedopt.state import layout
-from fusedopt.state.codecs import ENCODINGS
+from fusedopt.state.number_formats import ENCODINGS
 from fusedopt.state.spec import StateSpec, looks_recast
 from fusedopt.state.types import Group, State, States, parameter_name
 from fusedopt.step import overlap
-from fusedopt.step.inputs import Snapshot, storages_of
+from fusedopt.step.inputs import StepInputs, storages_of
 
 
 class Candidate(NamedTuple):
@@ -38,16 +38,16 @@ class Candidate(NamedTuple):
 
     name: str
     spec: StateSpec
-    entry: Entry
+    info: ParamInfo
 
 
 #: Each kind is created once, so that entries can be sorted into batches by its identity.
-Kinds = dict[object, Kind]
+BatchKeys = dict[object, BatchKey]
 
 
 class Validated(NamedTuple):
     #: The validated parameters, by their index in the snapshot.
-    entries: dict[int, Entry]
+    infos: dict[int, ParamInfo]
     #: A copy of each parameter's state, with the tensors that the step will use.
     states: States
     #: Functions that put the new tensors into the optimizer's own state. Until they are called,
@@ -70,30 +70,30 @@ class Validator:
     ) -> None:
         self._starting_count = starting_count
         self._has_initial_step = "initial_step" in option_names
-        self._kinds: Kinds = {}
+        self._keys: BatchKeys = {}
         #: The dtype that each parameter last had, by id.
         self._dtypes: dict[int, torch.dtype] = {}
 
     @torch.no_grad()
     def validate(
-        self, snapshot: Snapshot, groups: Sequence[Group], states: States, options: OptionTable
+        self, inputs: StepInputs, groups: Sequence[Group], states: States, options: OptionTable
     ) -> Validated:
-        """Validate the parameters in `snapshot` and prepare their state, without installing it.
+        """Validate the parameters in `inputs` and prepare their state, without installing it.
 
         All parameters are examined before any state is allocated.
         """
-        candidates, copies, numel = {}, {}, sum(map(Tensor.numel, snapshot.params))
-        for index, (group, position, name) in enumerate(_places(snapshot, groups)):
+        candidates, copies, numel = {}, {}, sum(map(Tensor.numel, inputs.params))
+        for index, (group, param_index, name) in enumerate(_places(inputs, groups)):
             # A tied weight may be listed twice, and is stepped once.
-            if (param := snapshot.params[index]) not in copies:
-                grad, place = snapshot.grads[index], (group, position)
-                one = examine(param, grad, name, place, options, self._kinds, numel)
+            if (param := inputs.params[index]) not in copies:
+                grad, place = inputs.grads[index], (group, param_index)
+                one = examine(param, grad, name, place, options, self._keys, numel)
                 candidates[index] = one
-                copies[param] = one.spec.checked_copy(snapshot.states[index] or {}, name)
+                copies[param] = one.spec.checked_copy(inputs.states[index] or {}, name)
         changes, rewrites = self._provide_state(list(candidates.values()), groups, states, copies)
         storages = storages_of(value for state in copies.values() for value in state.values())
-        entries = {i: with_row(one, copies[one.spec.param]) for i, one in candidates.items()}
-        return Validated(entries, copies, changes, rewrites, storages)
+        infos = {i: with_row(one, copies[one.spec.param]) for i, one in candidates.items()}
+        return Validated(infos, copies, changes, rewrites, storages)
 
     def _provide_state(
         self, candidates: list[Candidate], groups: Sequence[Group], states: States, copies: States
@@ -101,9 +101,9 @@ class Validator:
         """Create or convert state in `copies`. Return the `changes` and `rewrites_weights`."""
         changes: list[Callable[[], None]] = []
         shared, ids_of_dicts, rewrites = _shared_state(candidates, copies), set(), False
-        for number, (name, spec, entry) in enumerate(candidates):
+        for number, (name, spec, info) in enumerate(candidates):
             param, state, live = spec.param, copies[spec.param], states.get(spec.param)
-            if id(param) in self._dtypes or devices.is_capturing(entry.kind.device):
+            if id(param) in self._dtypes or devices.is_capturing(info.key.device):
                 recast = self._dtypes.setdefault(id(param), param.dtype) != param.dtype
             elif not (recast := looks_recast(state, param)):
                 self._dtypes[id(param)] = param.dtype
@@ -112,12 +112,12 @@ class Validator:
             ids_of_dicts.add(id(live))
             if not (recast or number in shared or live is None or not spec.is_met(state)):
                 continue
-            if devices.is_capturing(entry.kind.device):
+            if devices.is_capturing(info.key.device):
                 raise RuntimeError(
                     f"the state of {name} would be created inside a CUDA graph, and so be reset by "
                     "every replay; take one step before capturing"
                 )
-            before, count = dict(state), self._first_count(spec, state, groups[entry.group])
+            before, count = dict(state), self._first_count(spec, state, groups[info.group])
             weight = spec.fulfil(state, count, shared.get(number, ()), recast)
             rewrites |= weight is not None
             changes += [
@@ -139,12 +139,12 @@ class Validator:
         return group.get("step", int(spec.rule.restarts_with_new_state))
 
 
-def _places(snapshot: Snapshot, groups: Sequence[Group]) -> Iterator[tuple[int, int, str]]:
-    """The group, the position and the name of each parameter in `snapshot`."""
+def _places(inputs: StepInputs, groups: Sequence[Group]) -> Iterator[tuple[int, int, str]]:
+    """The group, the position and the name of each parameter in `inputs`."""
     starts = list(itertools.accumulate((len(group["params"]) for group in groups), initial=0))
-    for position in array("q", snapshot.positions):
-        group = bisect.bisect_right(starts, position) - 1
-        yield group, position, parameter_name(groups[group], group, position - starts[group])
+    for param_index in array("q", inputs.param_indices):
+        group = bisect.bisect_right(starts, param_index) - 1
+        yield group, param_index, parameter_name(groups[group], group, param_index - starts[group])
 
 
 def _shared_state(candidates: list[Candidate], states: States) -> dict[int, list[str]]:
@@ -155,7 +155,7 @@ def _shared_state(candidates: list[Candidate], states: States) -> dict[int, list
     places = [
         (number, slot.name)
         for number, one in enumerate(candidates)
-        for slot in one.spec.storage.state_slots
+        for slot in one.spec.format.state_tensors
         if isinstance(states[one.spec.param].get(slot.name), Tensor)
     ]
     tensors = [one.spec.param for one in candidates]
@@ -184,7 +184,7 @@ def _install(
     live.update({key: value for key, value in after.items() if value is not before.get(key)})
 
 
-def check_unchanged(before: Snapshot, found: Validated, after: Snapshot) -> None:
+def check_unchanged(before: StepInputs, found: Validated, after: StepInputs) -> None:
     """Raise unless `after` describes the very tensors that were validated."""
     same_params = list(map(id, before.params)) == list(map(id, after.params))
     if not (same_params and {*before.storages, *found.storages}.issuperset(after.storages)):
@@ -195,21 +195,21 @@ def check_unchanged(before: Snapshot, found: Validated, after: Snapshot) -> None
 
 
 def check_gradients_apart(
-    snapshot: Snapshot, batches: Sequence[Batch], groups: Sequence[Group]
+    inputs: StepInputs, batches: Sequence[Batch], groups: Sequence[Group]
 ) -> None:
     """Raise if a kernel could write to a gradient's memory before another has read it."""
     written: list[Tensor] = []
     grads = {}
     for batch in batches:
         for index in batch.indices:
-            param, *state = snapshot.written(index, batch.kind.storage)
+            param, *state = inputs.written(index, batch.key.format)
             written += param, *state
             # Each element of a parameter that is its own gradient is read before it is written.
-            if not overlap.is_same(grad := local(snapshot.grads[index]), param):
+            if not overlap.is_same(grad := local(inputs.grads[index]), param):
                 grads[index] = grad
     for found in overlap.collisions(written, list(grads.values())):
         index = list(grads)[found - len(written)]
-        _, _, name = list(_places(snapshot, groups))[index]
+        _, _, name = list(_places(inputs, groups))[index]
         raise RuntimeError(
             f"the gradient of {name} shares memory with a parameter or a state tensor that the "
             "step writes; give the gradient memory of its own, with clone()"
@@ -222,7 +222,7 @@ def examine(
     name: str,
     place: tuple[int, int],
     options: OptionTable,
-    kinds: Kinds,
+    keys: BatchKeys,
     numel: int,
 ) -> Candidate:
     """Check one parameter and its gradient, and choose its kind.
@@ -239,34 +239,34 @@ def examine(
     spec.check_shards(name)
     # 8-bit state needs tiles, because a slab may start in the middle of a block. So does a rule
     # with a transform, because a pass over slabs cannot pause for it.
-    in_tiles = bool(spec.storage.eight_bit) or program.transforms
+    in_tiles = bool(spec.format.eight_bit) or program.transforms
     slabbing = None if in_tiles else choose_slabbing(program, shard.whole_shape, sharding)
-    key = (group.rule, program, spec.storage, sharding, slabbing)
-    if (kind := kinds.get(key)) is None:
+    fields = (group.rule, program, spec.format, sharding, slabbing)
+    if (key := keys.get(fields)) is None:
         device = local(param).device
-        backend = selection.select(options.settings.backend, device, (program, spec.storage, numel))
-        kind = kinds[key] = Kind(device, backend, *key)
+        backend = selection.select(options.settings.backend, device, (program, spec.format, numel))
+        key = keys[fields] = BatchKey(device, backend, *fields)
     staged = {}
     for slot, tensor in (("param", local(param)), ("grad", local(grad))):
-        dtype = spec.storage.slots[slot].codec.dtype
+        dtype = spec.format.tensors[slot].numbers.dtype
         if tensor.dtype != dtype or not layout.has_layout(tensor, spec.strides):
             staged[slot] = spec.strides
-        elif kind.backend.uses_tables:
+        elif key.backend.uses_tables:
             # This call only checks the tensor. Each step's snapshot supplies the address.
-            address_of(tensor, kind.device, f"{slot!r} of {name}", tensor.nbytes)
+            address_of(tensor, key.device, f"{slot!r} of {name}", tensor.nbytes)
     seed = group.values["rounding_seed"]
-    return Candidate(name, spec, Entry(kind, shard, *place, seed, staged))
+    return Candidate(name, spec, ParamInfo(key, shard, *place, seed, staged))
 
 
-def with_row(candidate: Candidate, state: Mapping[str, Tensor]) -> Entry:
+def with_row(candidate: Candidate, state: Mapping[str, Tensor]) -> ParamInfo:
     """Complete an entry, once its `state` has passed the gate for addresses."""
-    name, spec, entry = candidate
-    if not entry.kind.backend.uses_tables:
-        return entry
-    for slot in spec.storage.state_slots if state else ():
-        nbytes = slot.extent.numel(entry.shard.shape) * slot.codec.dtype.to_real().itemsize
+    name, spec, info = candidate
+    if not info.key.backend.uses_tables:
+        return info
+    for slot in spec.format.state_tensors if state else ():
+        nbytes = slot.extent.numel(info.shard.shape) * slot.numbers.dtype.to_real().itemsize
         address_of(local(state[slot.name]), slot.device, f"{slot.name!r} of {name}", nbytes)
-    return entry._replace(has_count=bool(state), row=builder.element_row(entry))
+    return info._replace(has_count=bool(state), row=builder.element_row(info))
 
 
 def check_parameter(param: Tensor, grad: Tensor, name: str) -> None:

@@ -9,18 +9,20 @@ from fusedopt.backends.native import choice, finder, nvrtc
 from fusedopt.backends.native.codegen import kernel_name
 from fusedopt.backends.native.library import COMMON_KERNELS, SHIPPED, cuda_target
 from fusedopt.backends.native.module import import_native
-from fusedopt.backends.tables.layout import Format
+from fusedopt.backends.tables.layout import KernelFormat
 from fusedopt.cli import programs
 from fusedopt.lang.extents import ELEMENTS
-from fusedopt.state.codecs import Encoding
 from fusedopt.state.formats import Master
+from fusedopt.state.number_formats import Encoding
 from tests.support import machine_code
 from tests.support.environment import require
 from tests.support.nvcc import Nvcc
 
 ARCHITECTURES = [75, 80, 90, 100, 120]
 ADAMW = programs.by_default()["AdamW"]
-STOCHASTIC = Format(Encoding.BF16_STOCHASTIC, Encoding.BF16, Encoding.BF16_STOCHASTIC, Master.NONE)
+STOCHASTIC = KernelFormat(
+    Encoding.BF16_STOCHASTIC, Encoding.BF16, Encoding.BF16_STOCHASTIC, Master.NONE
+)
 EIGHT_BIT = STOCHASTIC._replace(state=Encoding.EIGHT_BIT)
 
 
@@ -66,7 +68,7 @@ def test_sweeps_move_sixteen_bytes_at_a_time(program):
     library = choice.Libraries(program, choice.FP32, "cuda").general
     kernels = machine_code.functions(shipped(library, "ptx").decode(), r"\.entry")
     for index, stage in enumerate(program.stages):
-        sweep = kernels[kernel_name(program, "sweep", index)]
+        sweep = kernels[kernel_name(program, "elementwise", index)]
         for direction, slots in (("ld", stage.reads), ("st", stage.writes)):
             least = (2 + (stage.extent == ELEMENTS)) * slots.bit_count()
             assert machine_code.wide_accesses(sweep, direction) >= least

@@ -19,8 +19,10 @@ def compile_for(target, directory, *flags):
     kernels = {path.name.split("-")[0] for path in directory.iterdir()}
     # Triton 3.8 may reorder the additions that it turns into this instruction.
     assert not [p.name for p in directory.glob("*.llir") if "vector.reduce.fadd" in p.read_text()]
-    assert kernels >= {"prologue", "sweep"} | (
-        set() if flags else {"fold", "grad_status", "tile_sweep", "fold_lines", "slab_pass"}
+    assert kernels >= {"per_tensor", "elementwise"} | (
+        set()
+        if flags
+        else {"reduce", "grad_status", "elementwise_in_tiles", "reduce_lines", "slab_pass"}
     )
 
 
@@ -33,10 +35,10 @@ def test_nvidia(tmp_path, architecture):
         ptx = path.read_text()
         assert not machine_code.inexact_instructions(ptx), path.name
         # Four elements an access: 16 bytes of fp32, or 8 of a 16-bit type.
-        if "sweep" in path.name and not re.search(r"(ld|st)\.global\.v[24]\.b32", ptx):
+        if "elementwise" in path.name and not re.search(r"(ld|st)\.global\.v[24]\.b32", ptx):
             narrow.append(path.name.split("-")[1])
     assert narrow == ["Adafactor"], "only its mean of the rows, which reads no element"
-    adam = [path.read_text() for path in tmp_path.glob("sweep-AdamW-fp32-*.ptx")]
+    adam = [path.read_text() for path in tmp_path.glob("elementwise-AdamW-fp32-*.ptx")]
     accesses = {tuple(machine_code.wide_accesses(p, way) for way in ("ld", "st")) for p in adam}
     assert accesses == {(2, 0), (4, 3)}, "the statistics and the update"
     assert all("bar.sync" not in ptx for ptx in adam if "sqrt.rn.f32" in ptx), "a transposition"
@@ -55,13 +57,13 @@ def test_amd(tmp_path):
     for path in tmp_path.glob("*.amdgcn"):
         assembly = path.read_text()
         assert re.search(r"\.private_segment_fixed_size:\s+0\b", assembly), path.name
-        if path.name.startswith("sweep-AdamW-fp32"):
+        if path.name.startswith("elementwise-AdamW-fp32"):
             assert "global_load_dwordx4" in assembly
 
 
 def test_the_check_sees_contraction(tmp_path):
     compile_for("sm_90", tmp_path, "--contract")
-    (sweep,) = tmp_path.glob("sweep*.ptx")
+    (sweep,) = tmp_path.glob("elementwise*.ptx")
     assert "fma.rn.f32" in machine_code.inexact_instructions(sweep.read_text())
 
 

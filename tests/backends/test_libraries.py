@@ -9,7 +9,7 @@ import fusedopt
 from fusedopt.backends import selection
 from fusedopt.backends.native import cache, choice, library
 from fusedopt.backends.native.backend import NativeBackend
-from fusedopt.backends.tables.layout import format_of
+from fusedopt.backends.tables.layout import kernel_format
 from fusedopt.catalogue import OPTIMIZERS
 from fusedopt.cli import programs
 from fusedopt.lang import total
@@ -121,8 +121,8 @@ def test_building_ahead_covers_every_step_of_an_optimizer(case):
             # Some optimizers have no state that could be stored in eight bits.
             warnings.simplefilter("ignore")
             run = Run(REFERENCE, name, normal(shapes, 0), storage, **settings).train([1])
-        for kind in (batch.kind for batch in run.optimizer.step_plan.batches):
-            own = choice.as_seen_by(kind.program, format_of(kind.storage))
+        for kind in (batch.key for batch in run.optimizer.step_plan.batches):
+            own = choice.as_seen_by(kind.program, kernel_format(kind.format))
             for engine in ("cpu", "cuda"):
                 serving = choice.Libraries(kind.program, own, engine).all
                 assert set(serving) & set(programs.libraries(wanted, engine))

@@ -107,6 +107,6 @@ def test_without_kernels_a_gpu_takes_triton_and_says_how_to_build_ahead(monkeypa
 @pytest.mark.simulated
 def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
     backend = CudaBackend(torch.device("cuda", 0), lambda architecture: nvrtc.Nvrtc(990))
-    assert backend.finder.new(COMMON_KERNELS)("fusedopt_fold")
+    assert backend.finder.new(COMMON_KERNELS)("fusedopt_reduce")
     (path,) = cache.folder().glob("*.zip")
     assert nvrtc.member(cache.read(path.name), "code").startswith(b"//")

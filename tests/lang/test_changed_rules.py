@@ -147,7 +147,7 @@ def test_a_rule_that_comes_to_read_the_norm_cannot_step_inside_backward():
 def test_optimizers_with_the_same_mathematics_share_their_program():
     def program(gain):
         kind.gain = gain
-        return built(REFERENCE, kind()).train([1]).optimizer.step_plan.batches[0].kind.program
+        return built(REFERENCE, kind()).train([1]).optimizer.step_plan.batches[0].key.program
 
     kind = scaled_descent()
     one, two, one_again, two_again = map(program, (1.0, 2.0, 1.0, 2.0))

@@ -212,7 +212,7 @@ def test_small_and_thin_matrices(compiled, rule, in_slabs):
     values, gradients = normal(shapes, 0), [normal(shapes, 1)]
     run = assert_parity(compiled, "RuleOptimizer", values, gradients, rule=rule, lr=0.1)
     assert_moved(run, values)
-    assert bool(run.optimizer.step_plan.batches[0].kind.slabbing) == in_slabs
+    assert bool(run.optimizer.step_plan.batches[0].key.slabbing) == in_slabs
 
 
 def test_a_rule_that_refuses_some_of_its_variants_resumes():

@@ -140,7 +140,7 @@ class Victim:
         left_out = "params", twin.optimizer._group_count
         group = self.run.optimizer.param_groups[0]
         twin.optimizer.param_groups[0].update({k: v for k, v in group.items() if k not in left_out})
-        earlier_dtypes = twin.optimizer._stepper._validator._dtypes
+        earlier_dtypes = twin.optimizer._runner._validator._dtypes
         for param, own in zip(self.params, twin.params, strict=True):
             if param.grad is not None:
                 own.data = clean(param)

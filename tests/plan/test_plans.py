@@ -57,7 +57,7 @@ def test_staging_copies_are_listed_around_the_kernels():
     param.grad = torch.ones(4, 3)
     optimizer = fusedopt.AdamW([param])
     optimizer.step()
-    assert operations(optimizer) == "Copy Upload Prologue Sweep Copy"
+    assert operations(optimizer) == "Copy Upload PerTensor Elementwise Copy"
     assert "to staging copies: param 0" in str(optimizer.step_plan)
 
 
@@ -194,9 +194,7 @@ def test_two_devices_share_one_status(backend, monkeypatch):
 
     def relabelled(*fields):
         own = kind(*fields)
-        return (
-            dataclasses.replace(own, device=torch.device("cpu", 0)) if own.storage.master else own
-        )
+        return dataclasses.replace(own, device=torch.device("cpu", 0)) if own.format.master else own
 
     monkeypatch.setattr(validation, "Kind", relabelled)
     for module in (runner, validation):
@@ -236,7 +234,7 @@ def test_every_address_in_a_table_has_passed_the_gate(monkeypatch):
     optimizer = fusedopt.Lamb(params)
     optimizer.step()
     (own,) = optimizer.step_plan.batches
-    (table,) = own.tables.by_key.values()
+    (table,) = own.tables.by_label.values()
     words = steps[0].buffers[torch.device("cpu")].words
     found = {a for column in range(Column.STEP, table.width) for a in words[table.column(column)]}
     assert len(found) == 2 * 9
@@ -342,7 +340,7 @@ def test_parameters_that_come_and_go_leave_no_growing_trail():
         optimizer.state.clear()
         optimizer.param_groups[0]["params"] = [param]
         optimizer.step()
-    assert len(optimizer._stepper._known._entries) <= 3
+    assert len(optimizer._runner._known._entries) <= 3
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")

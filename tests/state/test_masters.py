@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from benchmarks.footprint import tensor_peak
-from fusedopt.state import codecs
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.cases import required
 from tests.support.runs import Run, normal, typical
@@ -153,7 +152,7 @@ def test_a_refused_step_after_a_cast_converts_nothing(storage, has_gaps):
 def test_a_large_master_is_read_and_converted_in_pieces(monkeypatch, before, after):
     shapes, results = [(1, 3, 101, 303)], []
     for piece in (2**30, 2**10):
-        monkeypatch.setattr(codecs, "_PIECE", piece)
+        monkeypatch.setattr(number_formats, "_PIECE", piece)
         run = typical(CPU, "SGD", shapes, "bf16-master").train([1])
         optimizer, (param,) = run.optimizer, run.params
         optimizer.master_weights = before

@@ -114,7 +114,7 @@ def test_a_large_workspace_is_released_and_its_measurements_are_kept(monkeypatch
     expected = typical(CPU, "Adafactor", track_norms=True).train([1]).optimizer
     monkeypatch.setattr("fusedopt.plan.plan._MOST_KEPT_BYTES", 0)
     optimizer = typical(CPU, "Adafactor", track_norms=True).train([1]).optimizer
-    assert not optimizer._stepper.measurements._buffers
+    assert not optimizer._runner.measurements._buffers
     assert_same_outcome(optimizer, expected)
 
 

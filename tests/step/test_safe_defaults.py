@@ -7,7 +7,7 @@ import torch
 
 import fusedopt
 from fusedopt.compat import apex
-from fusedopt.state import codecs
+from fusedopt.state import number_formats
 from tests.support.bits import assert_same_bits
 from tests.support.cases import BF16, FP16, TYPICAL
 from tests.support.runs import Run, assert_parity, normal
@@ -64,7 +64,7 @@ def test_every_class_rounds_at_random_by_default(name, dtype):
 )
 def test_rounding_to_fp16_is_unbiased(value):
     exact = torch.full((2**16,), value)
-    rounded = codecs.round_at_random(exact, torch.arange(2**16), FP16)
+    rounded = number_formats.round_at_random(exact, torch.arange(2**16), FP16)
     spacing = 2.0 ** (math.floor(math.log2(max(abs(value), 2.0**-14))) - 10)
     assert (rounded.double() - exact).abs().max() < spacing
     assert abs(rounded.double().mean() - exact[0]) <= spacing * 2.0**-13

@@ -81,7 +81,9 @@ def interpreted_target(machine, architecture, cubins=None):
 
 def main(target_name, directory, contract=False):
     def save(compiled, grid, arguments):
-        stem = f"{compiled.name}-{label if 'sweep' in compiled.name else ''}-{compiled.hash[:8]}"
+        stem = (
+            f"{compiled.name}-{label if 'elementwise' in compiled.name else ''}-{compiled.hash[:8]}"
+        )
         for suffix in compiled.asm.keys() & {"llir", "ptx", "cubin", "amdgcn"}:
             code = compiled.asm[suffix]
             Path(directory, f"{stem}.{suffix}").write_bytes(

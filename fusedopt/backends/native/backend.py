@@ -15,15 +15,15 @@ from fusedopt.backends.native.codegen import kernel_name
 from fusedopt.backends.native.finder import CompileError, Finder, Loaded
 from fusedopt.backends.native.library import Library
 from fusedopt.backends.native.module import import_native
-from fusedopt.backends.tables.layout import Format, FrameOffsets, format_of
+from fusedopt.backends.tables.layout import KernelFormat, KernelOffsets, kernel_format
 from fusedopt.lang.gradients import GradStatistics, WeightNorm
 from fusedopt.lang.program import Program, Stage
 from fusedopt.lang.tracer import trace
 from fusedopt.plan import operations as ops
-from fusedopt.plan.backend import Backend, Step
+from fusedopt.plan.backend import Backend, StepContext
 from fusedopt.plan.tiles import CHUNK
-from fusedopt.state.codecs import Encoding
-from fusedopt.state.formats import Storage
+from fusedopt.state.formats import ParamFormat
+from fusedopt.state.number_formats import Encoding
 
 #: The elements that one block of a GPU sweeps, in a stage with no sum. Slices that are shorter than
 #: a chunk keep the accesses closer together, and leave fewer multiprocessors idle at the end.
@@ -48,23 +48,26 @@ class NativeBackend(Backend):
         self.finder, self._device, self._engine = finder, device, engine
         self._launches = import_native().Launches
         #: The programs and formats of large steps, and the library for each program and format.
-        self._large: set[tuple[Program, Format]] = set()
-        self._chosen: dict[tuple[Program, Format, bool], Loaded] = {}
+        self._large: set[tuple[Program, KernelFormat]] = set()
+        self._chosen: dict[tuple[Program, KernelFormat, bool], Loaded] = {}
 
     @abstractmethod
-    def run(self, launches: Any, device: torch.device, step: Step) -> None:
+    def run(self, launches: Any, device: torch.device, step: StepContext) -> None:
         """Make the native call, on the stream or the number of threads that is current now."""
 
-    def prepare(self, program: Program, storage: Storage, numel: int) -> None:
-        super().prepare(program, storage, numel)
+    def prepare(self, program: Program, param_format: ParamFormat, numel: int) -> None:
+        super().prepare(program, param_format, numel)
         # A step compiles these only when it needs them, as it builds its plan.
         helpers = [trace(GradStatistics()), *[trace(WeightNorm())] * program.tracks_norms]
-        seen = {each: choice.as_seen_by(each, format_of(storage)) for each in (program, *helpers)}
+        seen = {
+            each: choice.as_seen_by(each, kernel_format(param_format))
+            for each in (program, *helpers)
+        }
         if numel >= self.large_step:
             self._large.update(seen.items())
         self._kernels(program, seen[program])
 
-    def _kernels(self, program: Program, own: Format) -> Loaded:
+    def _kernels(self, program: Program, own: KernelFormat) -> Loaded:
         is_large = (program, own) in self._large
         if (key := (program, own, is_large)) not in self._chosen:
             libraries = choice.Libraries(program, own, self.finder.compiler.target.engine)
@@ -94,7 +97,9 @@ class NativeBackend(Backend):
     def _first_existing(self, libraries: Sequence[Library]) -> Loaded | None:
         return next(filter(None, map(self.finder.existing, libraries)), None)
 
-    def bind(self, device: torch.device, kernels: Sequence[ops.Kernel]) -> Callable[[Step], None]:
+    def bind(
+        self, device: torch.device, kernels: Sequence[ops.Kernel]
+    ) -> Callable[[StepContext], None]:
         launches = self._launches(self._engine)
         for kernel in kernels:
             self._append(launches, kernel)
@@ -104,34 +109,34 @@ class NativeBackend(Backend):
         match kernel:
             case ops.Upload(words=words):
                 launches.upload(words)
-            case ops.Prologue(stage=stage):
-                launches.prologue(*self._frame_and_kernel(kernel, "prologue", stage))
-            case ops.Sweep(program=program, stage=stage):
+            case ops.PerTensor(stage=stage):
+                launches.per_tensor(*self._args_and_kernel(kernel, "per_tensor", stage))
+            case ops.Elementwise(program=program, stage=stage):
                 length = _slice_length(program.stages[stage], kernel.format)
-                launches.sweep(*self._frame_and_kernel(kernel, "sweep", stage), length)
-            case ops.Fold(program=program, stage=stage, frame=frame):
+                launches.elementwise(*self._args_and_kernel(kernel, "elementwise", stage), length)
+            case ops.Reduce(program=program, stage=stage, args=args):
                 traced = program.stages[stage]
-                launches.fold(frame, traced.first_sum, traced.sums, traced.peaks)
-            case ops.FoldLines(frame=frame, column=column, slot=slot):
-                launches.fold_lines(frame, column, slot, kernel.is_peak)
-            case ops.SlabPass(code=code, frame=frame):
-                start = (kernel.offset - frame.table) // 8
+                launches.reduce(args, traced.first_sum, traced.sums, traced.peaks)
+            case ops.ReduceLines(args=args, column=column, slot=slot):
+                launches.reduce_lines(args, column, slot, kernel.is_peak)
+            case ops.SlabPass(code=code, args=args):
+                start = (kernel.offset - args.table) // 8
                 sizes = len(code.body), len(code.tail), code.buffers
                 arguments = start, *sizes, kernel.shape_column, code.summed_lines
-                launches.slab_pass(*self._frame_and_kernel(kernel, "slabs"), *arguments)
+                launches.slab_pass(*self._args_and_kernel(kernel, "slabs"), *arguments)
             case ops.GradStatus(statistics=sums, controls=controls):
                 launches.grad_status(sums.offset, sums.shape[1], kernel.skip_nonfinite, controls)
 
-    def _frame_and_kernel(
+    def _args_and_kernel(
         self, kernel: ops.ProgramKernel, role: str, stage: int | None = None
-    ) -> tuple[FrameOffsets, int]:
+    ) -> tuple[KernelOffsets, int]:
         own = choice.as_seen_by(kernel.program, kernel.format)
         library = self._kernels(kernel.program, own)
-        frame = kernel.frame._replace(**own._asdict())
-        return frame, library(kernel_name(kernel.program, role, stage))
+        args = kernel.args._replace(**own._asdict())
+        return args, library(kernel_name(kernel.program, role, stage))
 
 
-def _slice_length(stage: Stage, own: Format) -> int:
+def _slice_length(stage: Stage, own: KernelFormat) -> int:
     """A stage with sums needs a block to see a whole chunk, and one in tiles has no slices."""
     if stage.operands or stage.sums:
         return 0 if stage.operands else CHUNK

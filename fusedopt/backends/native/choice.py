@@ -17,35 +17,35 @@ from collections.abc import Iterable, Iterator
 
 from fusedopt.backends.native import codegen
 from fusedopt.backends.native.library import Library
-from fusedopt.backends.tables.layout import Format
+from fusedopt.backends.tables.layout import KernelFormat
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.lang.program import Program
-from fusedopt.state.codecs import Encoding
 from fusedopt.state.formats import Master
+from fusedopt.state.number_formats import Encoding
 
 _FP32, _BF16, _FP16 = Encoding.FP32, Encoding.BF16, Encoding.FP16
 _STOCHASTIC, _EIGHT_BIT = Encoding.BF16_STOCHASTIC, Encoding.EIGHT_BIT
-FP32 = Format(_FP32, _FP32, _FP32, Master.NONE)
+FP32 = KernelFormat(_FP32, _FP32, _FP32, Master.NONE)
 _COMMON_FORMATS = (
     FP32,
-    Format(_BF16, _BF16, _FP32, Master.COPY),
-    Format(_STOCHASTIC, _BF16, _STOCHASTIC, Master.NONE),
-    Format(_FP32, _FP32, _EIGHT_BIT, Master.NONE),
-    Format(_BF16, _BF16, _EIGHT_BIT, Master.COPY),
-    Format(_STOCHASTIC, _BF16, _EIGHT_BIT, Master.NONE),
+    KernelFormat(_BF16, _BF16, _FP32, Master.COPY),
+    KernelFormat(_STOCHASTIC, _BF16, _STOCHASTIC, Master.NONE),
+    KernelFormat(_FP32, _FP32, _EIGHT_BIT, Master.NONE),
+    KernelFormat(_BF16, _BF16, _EIGHT_BIT, Master.COPY),
+    KernelFormat(_STOCHASTIC, _BF16, _EIGHT_BIT, Master.NONE),
 )
 #: AdamW and the gradient statistics are shipped specialised for these as well.
 _ADAMWS_FORMATS = (
     *_COMMON_FORMATS,
-    Format(_STOCHASTIC, _BF16, _FP32, Master.NONE),
-    Format(_BF16, _BF16, _FP32, Master.SPLIT),
-    Format(_BF16, _BF16, _STOCHASTIC, Master.COPY),
-    Format(_FP16, _FP16, _FP32, Master.COPY),
+    KernelFormat(_STOCHASTIC, _BF16, _FP32, Master.NONE),
+    KernelFormat(_BF16, _BF16, _FP32, Master.SPLIT),
+    KernelFormat(_BF16, _BF16, _STOCHASTIC, Master.COPY),
+    KernelFormat(_FP16, _FP16, _FP32, Master.COPY),
 )
 
 
 @functools.cache
-def as_seen_by(program: Program, given: Format) -> Format:
+def as_seen_by(program: Program, given: KernelFormat) -> KernelFormat:
     """`given` with fp32 for all that `program` never touches, so that fewer libraries serve it."""
     stages = (stage for stage in program.stages if stage.extent == ELEMENTS)
     used = functools.reduce(int.__or__, (stage.reads | stage.writes for stage in stages), 0)
@@ -60,7 +60,7 @@ def as_seen_by(program: Program, given: Format) -> Format:
 class Libraries:
     """The three sorts for one format, which must be `as_seen_by` the program."""
 
-    def __init__(self, program: Program, own: Format, engine: str) -> None:
+    def __init__(self, program: Program, own: KernelFormat, engine: str) -> None:
         has_codes = own.state == _EIGHT_BIT
         seen = dict.fromkeys(as_seen_by(program, each) for each in _COMMON_FORMATS)
         loops = [
@@ -92,7 +92,7 @@ def to_build_ahead(programs: Iterable[Program], engine: str) -> Iterator[Library
         yield from found
 
 
-def _type_of(given: Format) -> str:
+def _type_of(given: KernelFormat) -> str:
     encodings = (f"Encoding::{codegen.constant_name(Encoding(each).name)}" for each in given[:3])
     master = codegen.constant_name(Master(given.master).name)
     return f"FixedFormat<{', '.join(encodings)}, Master::{master}>"

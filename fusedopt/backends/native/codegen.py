@@ -43,7 +43,7 @@ class _CppPrinter(Printer):
         return f"float({text})" if varies else text
 
     def declaration(self, node: Node, name: str, expression: str) -> str:
-        return f"const {_TYPES[node.kind.varies, node.kind.boolean]} {name} = {expression};"
+        return f"const {_TYPES[node.type.varies, node.type.boolean]} {name} = {expression};"
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def source_of(program: Program) -> str:
     indices = range(len(program.stages))
     body = [line for index in indices for line in (*_stage(program, index), "")]
     for index in indices:
-        names = (kernel_name(program, role, index) for role in ("prologue", "sweep"))
+        names = (kernel_name(program, role, index) for role in ("per_tensor", "elementwise"))
         body.append(f"FUSEDOPT_STAGE_KERNELS(Stage{index}, {', '.join(names)})")
     if program.lines:
         stages = ", ".join(f"Stage{index}" for index in indices)
@@ -81,24 +81,26 @@ def generated_file(source: str, preamble: Sequence[str], body: Sequence[str]) ->
 
 def _stage(program: Program, index: int) -> list[str]:
     stage = program.stages[index]
-    prologue, sweep, fields = _CppPrinter(), _CppPrinter(), _CppPrinter()
+    per_tensor, elementwise, fields = _CppPrinter(), _CppPrinter(), _CppPrinter()
 
     names = [fields.claim(node.name or _field_name(node)) for node in stage.coefficients]
-    types = ["bool" if node.kind.boolean else "float" for node in stage.coefficients]
-    results = prologue.compute([*stage.coefficients, *stage.scalar_stores.values()], False)
+    types = ["bool" if node.type.boolean else "float" for node in stage.coefficients]
+    results = per_tensor.compute([*stage.coefficients, *stage.scalar_stores.values()], False)
     targets = [f"k.{name}" for name in names]
     targets += [f"tensor.scalar(kFirstScalar + {slot})" for slot in stage.scalar_stores]
     for target, kind, result in zip(targets, types + ["double"] * len(targets), results):  # noqa: B905
-        prologue.lines.append(f"{target} = {f'float({result})' if kind == 'float' else result};")
+        per_tensor.lines.append(f"{target} = {f'float({result})' if kind == 'float' else result};")
 
     for node, name in zip(stage.coefficients, names, strict=True):
-        sweep.provide(node, f"k.{name}")
+        elementwise.provide(node, f"k.{name}")
     for operand, node in enumerate(stage.line_inputs):
-        sweep.provide(node, f"lines[{operand}]")
-    results = sweep.compute(stage.roots, True)
+        elementwise.provide(node, f"lines[{operand}]")
+    results = elementwise.compute(stage.roots, True)
     targets = [f"x[{slot}]" for slot in stage.stores]
     targets += [f"terms[{term}]" for term in range(len(stage.terms))]
-    sweep.lines += [f"{target} = {text};" for target, text in zip(targets, results, strict=True)]
+    elementwise.lines += [
+        f"{target} = {text};" for target, text in zip(targets, results, strict=True)
+    ]
 
     members = [
         *(f"static constexpr {constant}" for constant in _constants(program, stage)),
@@ -106,10 +108,10 @@ def _stage(program: Program, index: int) -> list[str]:
         "struct Coefficients {",
         *(f"  {kind} {name};" for kind, name in zip(types, names, strict=True)),
         "};",
-        *_function("prologue", prologue.lines, tensor="const Scalars&", k="Coefficients&"),
+        *_function("per_tensor", per_tensor.lines, tensor="const Scalars&", k="Coefficients&"),
         *_function(
-            "sweep",
-            sweep.lines,
+            "elementwise",
+            elementwise.lines,
             k="const Coefficients&",
             x="Floats*",
             lines="const Floats*",
@@ -166,4 +168,4 @@ def _field_name(node: Node) -> str:
     first = node.args[0] if node.args else None
     if node.op == "ne" and isinstance(first, Node) and first.name:
         return f"has_{first.name}"
-    return "test" if node.kind.boolean else "factor"
+    return "test" if node.type.boolean else "factor"

@@ -19,7 +19,7 @@ from fusedopt.backends.native.backend import NativeBackend
 from fusedopt.backends.native.finder import CompileError, Compiler, Finder, Loaded, UnfitError
 from fusedopt.backends.native.library import Target, cpu_target, headers
 from fusedopt.backends.native.module import import_native
-from fusedopt.plan.backend import Step, UnavailableError
+from fusedopt.plan.backend import StepContext, UnavailableError
 
 _MFD_CLOEXEC = 1
 
@@ -96,7 +96,7 @@ class CpuBackend(NativeBackend):
         finder = Finder(CppCompiler(cpu_target(self._instruction_set)), _load)
         super().__init__(torch.device("cpu"), module.cpu_engine(), finder)
 
-    def run(self, launches: Any, device: torch.device, step: Step) -> None:
+    def run(self, launches: Any, device: torch.device, step: StepContext) -> None:
         launches.run(*step.addresses(device), torch.get_num_threads())
 
     def describe(self) -> str:

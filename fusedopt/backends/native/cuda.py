@@ -16,8 +16,8 @@ from fusedopt.backends.native.finder import Compiler, Finder, UnfitError
 from fusedopt.backends.native.library import COMMON_KERNELS
 from fusedopt.backends.native.module import import_native
 from fusedopt.lang.program import Program
-from fusedopt.plan.backend import Step, UnavailableError
-from fusedopt.state.formats import Storage
+from fusedopt.plan.backend import StepContext, UnavailableError
+from fusedopt.state.formats import ParamFormat
 
 
 class CudaLibrary:
@@ -59,8 +59,8 @@ class CudaBackend(NativeBackend):
         super().__init__(device, engine, Finder(compiler_for(self._architecture), load))
         self._has_common_kernels = False
 
-    def prepare(self, program: Program, storage: Storage, numel: int) -> None:
-        super().prepare(program, storage, numel)
+    def prepare(self, program: Program, param_format: ParamFormat, numel: int) -> None:
+        super().prepare(program, param_format, numel)
         if not self._has_common_kernels:
             common = self._obtain([COMMON_KERNELS], COMMON_KERNELS)
             assert isinstance(common, CudaLibrary)
@@ -68,7 +68,7 @@ class CudaBackend(NativeBackend):
                 self._engine.use_common_kernels(common.handle)
             self._has_common_kernels = True
 
-    def run(self, launches: Any, device: torch.device, step: Step) -> None:
+    def run(self, launches: Any, device: torch.device, step: StepContext) -> None:
         with devices.guard(device):
             launches.run(*step.addresses(device), devices.current_stream(device))
 

@@ -9,8 +9,8 @@ from fusedopt.backends.tables import layout
 from fusedopt.lang.extents import BLOCK
 from fusedopt.plan import status, tiles
 from fusedopt.state import blocks
-from fusedopt.state.codecs import Encoding
 from fusedopt.state.formats import Master
+from fusedopt.state.number_formats import Encoding
 
 _SHARED = {
     tiles: "CHUNK LANES FOLD_LANES TILE_ROWS TILE_COLUMNS SLAB",
@@ -38,7 +38,7 @@ def _definitions() -> list[str]:
         # A column indexes a row, so it has to convert to an int.
         title = enum.__name__ if enum is layout.Column else f"class {enum.__name__} : int"
         lines += [f"enum {title} {{", *(f"  {_named(m.name, m)}," for m in enum), "};", ""]
-    for record in (layout.FrameOffsets, layout.SlabInstruction):
+    for record in (layout.KernelOffsets, layout.SlabInstruction):
         fields = (f"  int64_t {name};" for name in record._fields)
         lines += [f"struct {record.__name__} {{", *fields, "};", ""]
     return lines

@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedopt.backends.reference.arithmetic import ON_SCALARS
 from fusedopt.backends.reference.reductions import fold
 from fusedopt.plan import operations as ops
-from fusedopt.plan.backend import Step
+from fusedopt.plan.backend import StepContext
 from fusedopt.plan.status import (
     LEAST_NORMS,
     SPIKE_WINDOW,
@@ -29,7 +29,7 @@ def norm_in_fp32(squares: float) -> float:
     return exact.float().item()
 
 
-def write_grad_status(kernel: ops.GradStatus, step: Step) -> None:
+def write_grad_status(kernel: ops.GradStatus, step: StepContext) -> None:
     squares, nonfinite = map(fold, kernel.statistics.view(step)[:2])
     norm, history = norm_in_fp32(squares), step.history
     skip = bool(step.found_inf) or (kernel.skip_nonfinite and nonfinite != 0)

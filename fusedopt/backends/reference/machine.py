@@ -15,10 +15,10 @@ from fusedopt.lang import SIGNED
 from fusedopt.lang.extents import ELEMENTS, TENSOR
 from fusedopt.lang.program import Program
 from fusedopt.lang.rule import TRANSFORMED
-from fusedopt.lang.values import Kind, Request
-from fusedopt.plan.backend import Entry
+from fusedopt.lang.values import Request, ValueType
+from fusedopt.plan.backend import ParamInfo
 from fusedopt.plan.slabs import Slabbing
-from fusedopt.state import blocks, codecs
+from fusedopt.state import blocks, number_formats
 from fusedopt.state.formats import Master
 
 
@@ -28,43 +28,43 @@ class EagerMachine:
     def __init__(
         self,
         program: Program,
-        entry: Entry,
+        info: ParamInfo,
         tensors: Mapping[str, Tensor],
         options: Mapping[str, Any],
         norms: Mapping[str, float],
     ) -> None:
         self._program, self._sweeps = program, iter(program.sweeps)
-        self._entry, self._tensors, self._storage = entry, tensors, entry.kind.storage
-        self._shape, self._device = entry.shard.shape, entry.kind.device
+        self._info, self._tensors, self._format = info, tensors, info.key.format
+        self._shape, self._device = info.shard.shape, info.key.device
         self._dtype = torch.promote_types(tensors["param"].dtype, torch.float32).to_real()
         self._numbers: dict[str, Mapping[Any, Any]] = {
             "option": options,
             "given": {"step": tensors.get("step", 0), **norms},
             "clipping": norms,
-            "length": {e: e.length(entry.shard.whole_shape) for e in program.lengths},
+            "length": {e: e.length(info.shard.whole_shape) for e in program.lengths},
             "scalar": tensors,
         }
         self._slots = {
             name: _in_memory_order(tensors[name], slot.extent.broadcast_shape(self._shape))
-            for name, slot in self._storage.slots.items()
+            for name, slot in self._format.tensors.items()
             if slot.extent != TENSOR
         }
         if program.transforms:
             self._slots[TRANSFORMED] = tensors[TRANSFORMED]
-        self._master = self._slots[key] if (key := self._storage.master_key) else None
+        self._master = self._slots[key] if (key := self._format.master_key) else None
 
     def read(self, source: str, name: Any) -> Any:
         if source != "slot":
             return float(self._numbers[source][name])
         if name == "param" and self._master is not None:
-            return codecs.master_value(self._slots[name], self._master)
-        if name in self._storage.eight_bit:
+            return number_formats.master_value(self._slots[name], self._master)
+        if name in self._format.eight_bit:
             codes, exponents = (self._slots[key] for key in blocks.keys_of(name))
             return blocks.widen(codes, exponents, self._program.rule.narrowable[name])
         return self._slots[name].to(self._dtype, copy=True)
 
-    def apply(self, op: str, kind: Kind, payloads: Sequence[Any]) -> Any:
-        if kind.varies:
+    def apply(self, op: str, value_type: ValueType, payloads: Sequence[Any]) -> Any:
+        if value_type.varies:
             return ON_TENSORS[op](*map(self._as_tensor, payloads))
         return ON_SCALARS[op](*payloads)
 
@@ -89,7 +89,7 @@ class EagerMachine:
         if request.per != TENSOR:
             return reductions.over_lines(terms, request.per, combine)
         meets_lines = tiled or request.over != ELEMENTS
-        if meets_lines and self._entry.kind.slabbing is Slabbing.STACK:
+        if meets_lines and self._info.key.slabbing is Slabbing.STACK:
             return reductions.over_stack(terms, self._shape, request.over, combine)
         if tiled and request.over == ELEMENTS:
             return reductions.over_tiles(terms, self._program.lines[0], combine)
@@ -104,26 +104,26 @@ class EagerMachine:
     def _store_elements(self, name: str, value: Tensor) -> None:
         if name == "param" and self._master is not None:
             master = value
-            if self._storage.master is Master.SPLIT:
-                value, master = codecs.split(value)
+            if self._format.master is Master.SPLIT:
+                value, master = number_formats.split(value)
             self._master.copy_(master)
-        codec = self._storage.slots[self._storage.key_of(name)].codec
-        if codec.contents:
-            encoded = blocks.encode(value.flatten(), codec.contents, self._noise(name))
+        numbers = self._format.tensors[self._format.key_of(name)].numbers
+        if numbers.contents:
+            encoded = blocks.encode(value.flatten(), numbers.contents, self._noise(name))
             for key, stored in zip(blocks.keys_of(name), encoded, strict=True):
                 self._slots[key].view(-1).copy_(stored)
             return
-        if codec.stochastic:
+        if numbers.stochastic:
             bits = (self._noise(name) >> 16).view(value.shape)
-            value = codecs.round_at_random(value, bits, codec.dtype)
+            value = number_formats.round_at_random(value, bits, numbers.dtype)
         self._slots[name].copy_(value)
 
     def _noise(self, name: str) -> Tensor:
         slot, step = self._program.slots[ELEMENTS].index(name), int(self.read("given", "step"))
-        if not self._storage.eight_bit:
-            return noise.hashed(self._entry, step, slot)
+        if not self._format.eight_bit:
+            return noise.hashed(self._info, step, slot)
         is_divisor = self._program.rule.narrowable.get(name, SIGNED) is not SIGNED
-        return (noise.for_blocks if is_divisor else noise.for_elements)(self._entry, step, slot)
+        return (noise.for_blocks if is_divisor else noise.for_elements)(self._info, step, slot)
 
 
 def _in_memory_order(dense: Tensor, shape: Sequence[int]) -> Tensor:

@@ -11,38 +11,38 @@ import torch
 from torch import Tensor
 
 from fusedopt.lang.extents import BLOCK
-from fusedopt.plan.backend import Entry
+from fusedopt.plan.backend import ParamInfo
 from fusedopt.state.blocks import BLOCK_STRIDE, STEP_STRIDE, UPWARD_SHIFT
 
 _WORD = 0xFFFF_FFFF
 
 
-def hashed(entry: Entry, step: int, slot: int) -> Tensor:
+def hashed(info: ParamInfo, step: int, slot: int) -> Tensor:
     """The random bits for any slot of a parameter that has no 8-bit state."""
-    x = _times(_indices(entry), 0x9E3779B9) + _mix(_seed_key(entry) + step) & _WORD
+    x = _times(_indices(info), 0x9E3779B9) + _mix(_seed_key(info) + step) & _WORD
     x = _times(x ^ (x >> 15), 0x85EBCA6B)
     return _times(x ^ (x >> 13), _mix(slot + 1) | 1)
 
 
-def for_elements(entry: Entry, step: int, slot: int) -> Tensor:
+def for_elements(info: ParamInfo, step: int, slot: int) -> Tensor:
     """The random bits for `SIGNED` codes, and for the weight of a parameter with 8-bit state."""
-    key = _slot_key(entry, step, slot)
-    return (_times(_indices(entry), _mix(key)) + key) & _WORD
+    key = _slot_key(info, step, slot)
+    return (_times(_indices(info), _mix(key)) + key) & _WORD
 
 
-def for_blocks(entry: Entry, step: int, slot: int) -> Tensor:
+def for_blocks(info: ParamInfo, step: int, slot: int) -> Tensor:
     """The random bits for `SQUARES` and `MAGNITUDES` codes. A block's elements share theirs."""
-    phase = (_mix(_seed_key(entry) + slot) + step * STEP_STRIDE) & _WORD
-    even = (_indices(entry) // BLOCK * BLOCK_STRIDE + phase) & _WORD
+    phase = (_mix(_seed_key(info) + slot) + step * STEP_STRIDE) & _WORD
+    even = (_indices(info) // BLOCK * BLOCK_STRIDE + phase) & _WORD
     return even + (torch.minimum(even, _WORD - even) >> UPWARD_SHIFT)
 
 
-def _seed_key(entry: Entry) -> int:
-    return _mix(_mix(entry.rounding_seed + 1))
+def _seed_key(info: ParamInfo) -> int:
+    return _mix(_mix(info.rounding_seed + 1))
 
 
-def _slot_key(entry: Entry, step: int, slot: int) -> int:
-    return _mix(_mix(_seed_key(entry) + step) + slot)
+def _slot_key(info: ParamInfo, step: int, slot: int) -> int:
+    return _mix(_mix(_seed_key(info) + step) + slot)
 
 
 def _mix(x: int) -> int:
@@ -58,8 +58,8 @@ def _times(words: Tensor, factor: int) -> Tensor:
     return words * ((factor ^ 2**31) - 2**31) & _WORD
 
 
-def _indices(entry: Entry) -> Tensor:
+def _indices(info: ParamInfo) -> Tensor:
     """Each local element's index in the whole tensor, modulo 2^32."""
-    first, run, gap = entry.shard.numbering()
-    own = torch.arange(math.prod(entry.shard.shape), device=entry.kind.device)
+    first, run, gap = info.shard.numbering()
+    own = torch.arange(math.prod(info.shard.shape), device=info.key.device)
     return (first + own + own // run * gap) & _WORD

@@ -15,11 +15,11 @@ import torch
 from fusedopt.backends.tables.layout import LINES_WORDS, Column
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Stage, Term
-from fusedopt.plan.backend import Entry, Kind, Region
+from fusedopt.plan.backend import BatchKey, ParamInfo, WorkspaceView
 from fusedopt.plan.tiles import CHUNK, Matrices, spacing
 from fusedopt.state import blocks
 
-#: The keys of the tables of tiles and of slabs in `Tables.by_key`. The key of any other table is
+#: The keys of the tables of tiles and of slabs in `Tables.by_label`. The key of any other table is
 #: the extent that it walks.
 TILES, SLABS = Extent("tiles"), Extent("slabs")
 
@@ -75,14 +75,14 @@ class Tables:
 
     def __init__(
         self,
-        entries: Sequence[Entry],
+        infos: Sequence[ParamInfo],
         workspace: WorkspaceLayout,
         groups: int,
-        transformed: Sequence[Region] = (),
+        transformed: Sequence[WorkspaceView] = (),
     ) -> None:
         """`transformed` has each entry's scratch memory for the rule's `transform`."""
-        self.entries, self.workspace, self.kind = entries, workspace, entries[0].kind
-        self.by_key: dict[Extent, Table] = {}
+        self.infos, self.workspace, self.key = infos, workspace, infos[0].key
+        self.by_label: dict[Extent, Table] = {}
         self._transformed = ScratchOffsets(region.offset for region in transformed)
         self._regions: dict[object, ScratchOffsets] = {}
         #: The words that a step fills in: the options, the addresses of each slot, and the
@@ -91,13 +91,13 @@ class Tables:
         self.slot_columns: dict[str, list[slice]] = defaultdict(list)
         self.scratch_columns: list[slice] = []
         # The reference needs no tables, but it does keep the results of lines in scratch memory.
-        if self.kind.backend.uses_tables:
-            program = self.kind.program
-            table = self._add_table(ELEMENTS, b"".join([entry.row for entry in entries]))
-            self._slot_names = _slots_by_column(self.kind, entries[0].has_count)
+        if self.key.backend.uses_tables:
+            program = self.key.program
+            table = self._add_table(ELEMENTS, b"".join([info.row for info in infos]))
+            self._slot_names = _slots_by_column(self.key, infos[0].has_count)
             for index, name in self._slot_names.items():
                 self.slot_columns[name].append(table.column(index))
-            if not entries[0].has_count:
+            if not infos[0].has_count:
                 # Kernels always read a step count. With no state, they get the zero at offset 0.
                 self.scratch_columns.append(table.column(Column.STEP))
             if transformed:
@@ -112,46 +112,46 @@ class Tables:
     def _column(self, index: int) -> Sequence[int]:
         """A column of the table of elements, to be repeated in another table."""
         if index in self._slot_names:
-            return SlotAddresses(self._slot_names[index], len(self.entries))
-        return self.workspace.words[self.by_key[ELEMENTS].column(index)]
+            return SlotAddresses(self._slot_names[index], len(self.infos))
+        return self.workspace.words[self.by_label[ELEMENTS].column(index)]
 
     def partials_column(self, stage: Stage, term: Term) -> int:
         """The column at which the table of a term's lines describes its partial results."""
-        slots = len(self.kind.program.slots[term.per])
+        slots = len(self.key.program.slots[term.per])
         return Column.PARAM + slots + LINES_WORDS * self._partials_number(stage, term)
 
-    def line_results(self, term: Term) -> Region:
+    def line_results(self, term: Term) -> WorkspaceView:
         """The results of a term over lines, for one entry after another."""
-        numel = sum(term.per.numel(entry.shard.shape) for entry in self.entries)
+        numel = sum(term.per.numel(info.shard.shape) for info in self.infos)
         offset = self._values(term.per, term.slot)[0]
-        return Region(self.kind.device, offset, self._line_dtype, (numel,))
+        return WorkspaceView(self.key.device, offset, self._line_dtype, (numel,))
 
     @property
     def _line_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.kind.storage.slots["param"].codec.dtype, torch.float32)
+        return torch.promote_types(self.key.format.tensors["param"].numbers.dtype, torch.float32)
 
     def _add_tables_for_lines(self) -> None:
-        for lines in self.kind.program.lines:
+        for lines in self.key.program.lines:
             self._add_columns(lines, self._line_columns(lines))
         self._add_columns(TILES, self._tile_columns())
 
-    def _add_table(self, key: Extent, rows: bytes) -> Table:
+    def _add_table(self, label: Extent, rows: bytes) -> Table:
         """Append a table to the workspace.
 
         In `rows`, `FIRST_CHUNK` holds each tensor's count of chunks. This replaces the counts by
         their running total.
         """
-        words, count = self.workspace.words, len(self.entries)
+        words, count = self.workspace.words, len(self.infos)
         table = Table(self.workspace.append(rows), count, len(rows) // 8 // count, 0, 0)
         column = table.column(Column.FIRST_CHUNK)
         totals = array("q", itertools.accumulate(words[column], initial=0))
         words[column], longest = totals[:-1], min(CHUNK, max(words[table.column(Column.NUMEL)]))
-        self.by_key[key] = table._replace(chunks=totals[-1], longest_chunk=longest)
+        self.by_label[label] = table._replace(chunks=totals[-1], longest_chunk=longest)
         return table
 
-    def _add_columns(self, key: Extent, columns: list[Sequence[int]]) -> None:
+    def _add_columns(self, label: Extent, columns: list[Sequence[int]]) -> None:
         words = array("q", itertools.chain.from_iterable(zip(*columns, strict=True)))
-        table = self._add_table(key, words.tobytes())
+        table = self._add_table(label, words.tobytes())
         for index, column in enumerate(columns):
             if isinstance(column, ScratchOffsets):
                 self.scratch_columns.append(table.column(index))
@@ -159,12 +159,12 @@ class Tables:
                 self.slot_columns[column.name].append(table.column(index))
 
     def _line_header(self, lines: Extent) -> list[Sequence[int]]:
-        numels = [lines.numel(entry.shard.shape) for entry in self.entries]
+        numels = [lines.numel(info.shard.shape) for info in self.infos]
         columns: list[Sequence[int]] = [numels, [-(-numel // CHUNK) for numel in numels]]
         return columns + [self._column(i) for i in range(Column.OPTIONS, Column.PARAM)]
 
     def _line_columns(self, lines: Extent) -> list[Sequence[int]]:
-        program, columns = self.kind.program, self._line_header(lines)
+        program, columns = self.key.program, self._line_header(lines)
         columns += [self._values(lines, slot) for slot in range(len(program.slots[lines]))]
         terms = ((s, term) for s in program.stages for term in s.terms if term.per == lines)
         for number in sorted({self._partials_number(*each) for each in terms}):
@@ -173,7 +173,7 @@ class Tables:
 
     def _element_columns(self, counts: Sequence[int]) -> list[Sequence[int]]:
         """The table of elements up to its last slot, with `counts` in place of its chunks."""
-        end = Column.PARAM + len(self.kind.program.slots[ELEMENTS])
+        end = Column.PARAM + len(self.key.program.slots[ELEMENTS])
         columns = [self._column(index) for index in range(end)]
         columns[Column.FIRST_CHUNK] = counts
         if self._transformed:
@@ -181,74 +181,74 @@ class Tables:
         return columns
 
     def _matrices(self) -> list[Matrices]:
-        return [Matrices.of(e.shard.shape, self.kind.program.lines[0]) for e in self.entries]
+        return [Matrices.of(e.shard.shape, self.key.program.lines[0]) for e in self.infos]
 
     def _tile_columns(self) -> list[Sequence[int]]:
         matrices = self._matrices()
         columns = self._element_columns([each.tiles for each in matrices])
         columns += [[each.rows for each in matrices], [each.columns for each in matrices]]
-        for stage in self.kind.program.stages:
+        for stage in self.key.program.stages:
             for lines, slot in stage.line_slots:
                 columns += self._lines_record(self._values(lines, slot), lines)
             for term in stage.line_terms:
                 partials = self._partials(term.per, self._partials_number(stage, term))
                 columns += self._lines_record(partials, term.per)
-        width = self.by_key[ELEMENTS].width
-        return [*columns, *map(self._column, range(width - len(_exponent_keys(self.kind)), width))]
+        width = self.by_label[ELEMENTS].width
+        return [*columns, *map(self._column, range(width - len(_exponent_keys(self.key)), width))]
 
     def _partials_number(self, stage: Stage, term: Term) -> int:
         """Which array of partial results `term` uses. All stages reuse the same few arrays."""
         return [other for other in stage.terms if other.per == term.per].index(term)
 
     def _lines_record(self, addresses: Sequence[int], lines: Extent) -> list[Sequence[int]]:
-        spacings = (spacing(entry.shard.shape, lines) for entry in self.entries)
+        spacings = (spacing(info.shard.shape, lines) for info in self.infos)
         return [addresses, *zip(*spacings, strict=True)]
 
     def _values(self, lines: Extent, slot: int) -> Sequence[int]:
         """Where each entry keeps a slot of `lines`: in its state, or in scratch memory."""
-        if (key := self.kind.program.slots[lines][slot]) is not None:
-            return SlotAddresses(key, len(self.entries))
-        return self._region((lines, slot), [lines.numel(e.shard.shape) for e in self.entries])
+        if (label := self.key.program.slots[lines][slot]) is not None:
+            return SlotAddresses(label, len(self.infos))
+        return self._region((lines, slot), [lines.numel(e.shard.shape) for e in self.infos])
 
     def _partials(self, lines: Extent, number: int) -> Sequence[int]:
-        shapes = (entry.shard.shape for entry in self.entries)
+        shapes = (info.shard.shape for info in self.infos)
         sizes = [Matrices.of(s, lines).stacked * math.prod(spacing(s, lines)) for s in shapes]
         return self._region((lines, "partials", number), sizes)
 
-    def _region(self, key: object, sizes: list[int]) -> ScratchOffsets:
+    def _region(self, label: object, sizes: list[int]) -> ScratchOffsets:
         """Reserve, once for each key, scratch memory with a piece for each entry in turn."""
-        if key not in self._regions:
+        if label not in self._regions:
             sizes = [size * self._line_dtype.itemsize for size in sizes]
             start = self.workspace.reserve(sum(sizes))
-            self._regions[key] = ScratchOffsets(itertools.accumulate(sizes[:-1], initial=start))
-        return self._regions[key]
+            self._regions[label] = ScratchOffsets(itertools.accumulate(sizes[:-1], initial=start))
+        return self._regions[label]
 
 
-def element_row(entry: Entry) -> bytes:
+def element_row(info: ParamInfo) -> bytes:
     """A row of the table of elements, with 0 for each address."""
-    program, (shape, whole, _) = entry.kind.program, entry.shard
-    numbers = entry.rounding_seed, *entry.shard.numbering()
+    program, (shape, whole, _) = info.key.program, info.shard
+    numbers = info.rounding_seed, *info.shard.numbering()
     numbering = struct.pack("4I", *(number % 2**32 for number in numbers))
     words = [0] * (Column.PARAM + len(program.slots[ELEMENTS]) + len(program.rule.scalars))
     words[Column.NUMEL], words[Column.FIRST_CHUNK] = math.prod(shape), -(-math.prod(shape) // CHUNK)
-    words[Column.OPTIONS] = entry.group * len(program.options)
-    words[Column.POSITION] = entry.position
+    words[Column.OPTIONS] = info.group * len(program.options)
+    words[Column.PARAM_INDEX] = info.param_index
     words[Column.NUMBERING : Column.NUMBERING + 2] = struct.unpack("2q", numbering)
     words += [extent.length(whole) for extent in program.lengths]
-    return array("q", words + [0] * len(_exponent_keys(entry.kind))).tobytes()
+    return array("q", words + [0] * len(_exponent_keys(info.key))).tobytes()
 
 
-def _slots_by_column(kind: Kind, has_count: bool) -> dict[int, str]:
+def _slots_by_column(key: BatchKey, has_count: bool) -> dict[int, str]:
     """For each column of the table of elements that holds the address of a slot, its name."""
-    program, storage = kind.program, kind.storage
-    names = ["step" if has_count else None, storage.master_key, "param", "grad"]
-    names += [*map(storage.key_of, program.rule.state), *[None] * program.transforms]
-    names += [*program.rule.scalars, *[None] * len(program.lengths), *_exponent_keys(kind)]
+    program, param_format = key.program, key.format
+    names = ["step" if has_count else None, param_format.master_key, "param", "grad"]
+    names += [*map(param_format.key_of, program.rule.state), *[None] * program.transforms]
+    names += [*program.rule.scalars, *[None] * len(program.lengths), *_exponent_keys(key)]
     return {index: name for index, name in enumerate(names, Column.STEP) if name}
 
 
-def _exponent_keys(kind: Kind) -> list[str | None]:
+def _exponent_keys(key: BatchKey) -> list[str | None]:
     """The slots in the last columns of a row with 8-bit state: each state's exponents, or None."""
-    eight_bit = kind.storage.eight_bit
-    names = map(str, kind.program.slots[ELEMENTS][2:]) if eight_bit else ()
+    eight_bit = key.format.eight_bit
+    names = map(str, key.program.slots[ELEMENTS][2:]) if eight_bit else ()
     return [blocks.keys_of(name)[1] if name in eight_bit else None for name in names]

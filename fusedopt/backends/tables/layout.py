@@ -26,9 +26,9 @@ import torch
 from torch import Tensor
 
 from fusedopt.lang.extents import ELEMENTS
-from fusedopt.state.codecs import Encoding
-from fusedopt.state.formats import Storage
+from fusedopt.state.formats import ParamFormat
 from fusedopt.state.layout import bytes_available
+from fusedopt.state.number_formats import Encoding
 
 #: How many buffers of `SLAB` floats a pass may use. Ten, with a spare and padding, fit in the 48 KB
 #: of shared memory that a CUDA block gets by default.
@@ -44,7 +44,7 @@ class Column(IntEnum):
     #: The index of the first option of the tensor's group.
     OPTIONS = 2
     #: The parameter's index among all of the optimizer's, including those without a gradient.
-    POSITION = 3
+    PARAM_INDEX = 3
     #: Two words that stochastic rounding needs: see `Numbering` in csrc/core/table.h.
     NUMBERING = 4
     #: From here on, the columns hold addresses.
@@ -56,7 +56,7 @@ class Column(IntEnum):
     STATE = 10
 
 
-class FrameOffsets(NamedTuple):
+class KernelOffsets(NamedTuple):
     """A kernel's argument, with each address given as a byte offset into the step's workspace."""
 
     table: int
@@ -64,7 +64,7 @@ class FrameOffsets(NamedTuple):
     width: int
     chunks: int
     longest_chunk: int
-    # These four are a `Format`.
+    # These four are a `KernelFormat`.
     param: int
     grad: int
     state: int
@@ -73,7 +73,7 @@ class FrameOffsets(NamedTuple):
     coefficients: int
     partials: int
     sums: int
-    positions: int
+    param_count: int
     #: The offset of the array with each position's sum of squared gradients, or 0 if the step does
     #: not compute it.
     grad_squares: int
@@ -124,7 +124,7 @@ class SlabInstruction(NamedTuple):
     coefficients: int
 
 
-class Format(NamedTuple):
+class KernelFormat(NamedTuple):
     """The `Encoding` of the parameter, of the gradient and of the state, and the `Master`."""
 
     param: int
@@ -133,13 +133,17 @@ class Format(NamedTuple):
     master: int
 
 
-def format_of(storage: Storage) -> Format:
-    param, grad, *others = (s.codec for s in storage.slots.values() if s.extent == ELEMENTS)
+def kernel_format(param_format: ParamFormat) -> KernelFormat:
+    param, grad, *others = (
+        s.numbers for s in param_format.tensors.values() if s.extent == ELEMENTS
+    )
     # Kernels take one encoding for the state, and know which slots stay in fp32 regardless.
-    narrow = any(codec.stochastic for codec in others)
+    narrow = any(numbers.stochastic for numbers in others)
     state = Encoding.BF16_STOCHASTIC if narrow else Encoding.FP32
-    state = Encoding.EIGHT_BIT if storage.eight_bit else state
-    return Format(int(param.encoding), int(grad.encoding), int(state), int(storage.master))
+    state = Encoding.EIGHT_BIT if param_format.eight_bit else state
+    return KernelFormat(
+        int(param.encoding), int(grad.encoding), int(state), int(param_format.master)
+    )
 
 
 def address_of(tensor: Tensor, device: torch.device, name: str, nbytes: int | None = None) -> int:

@@ -7,14 +7,14 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 from fusedopt.backends.tables.builder import SLABS, TILES, Tables
-from fusedopt.backends.tables.layout import FrameOffsets, Opcode, SlabInstruction, format_of
+from fusedopt.backends.tables.layout import KernelOffsets, Opcode, SlabInstruction, kernel_format
 from fusedopt.backends.tables.passes import Instruction, Pass
 from fusedopt.backends.tables.schedule import Phase, reduced_sweeps, runs_on_slabs, schedule
 from fusedopt.backends.tables.slab_builder import SlabTables
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Program, Stage
 from fusedopt.plan import operations as ops
-from fusedopt.plan.backend import Region
+from fusedopt.plan.backend import WorkspaceView
 from fusedopt.plan.status import When
 
 
@@ -32,29 +32,31 @@ class Kernels:
         batch: str,
         tables: Tables,
         program: Program,
-        sums: Region,
+        sums: WorkspaceView,
         when: When,
-        statistics: Region | None,
+        statistics: WorkspaceView | None,
     ) -> None:
-        kind, reserve = tables.kind, tables.workspace.reserve
+        key, reserve = tables.key, tables.workspace.reserve
         self._tables, self._program = tables, program
-        self._common = kind.backend, kind.device, batch, program, format_of(kind.storage)
-        self._slabbing = kind.slabbing if program.lines else None
-        self._schedule = schedule(program, self._slabbing, reduced_sweeps(program, kind.sharding))
+        self._common = key.backend, key.device, batch, program, kernel_format(key.format)
+        self._slabbing = key.slabbing if program.lines else None
+        self._schedule = schedule(program, self._slabbing, reduced_sweeps(program, key.sharding))
 
         # A slab pass runs several stages at once, so each stage needs its own coefficients.
-        sizes = [4 * len(stage.coefficients) * len(tables.entries) for stage in program.stages]
+        sizes = [4 * len(stage.coefficients) * len(tables.infos) for stage in program.stages]
         *self._coefficient_offsets, size = itertools.accumulate(sizes, initial=0)
         # A sweep's fold follows it at once, so all sweeps can use one array for partial results.
         swept = (stage for stage in program.stages if not runs_on_slabs(stage, self._slabbing))
-        partials = max((s.sums * tables.by_key[_walked(s)].chunks for s in swept), default=0)
+        partials = max((s.sums * tables.by_label[_walked(s)].chunks for s in swept), default=0)
         rest = 8 * tables.options.start, reserve(size), reserve(4 * partials), sums.offset
         # The values of lines have `Encoding.FP32` and `Master.NONE`, which are both 0.
-        formats = dict.fromkeys((ELEMENTS, TILES, SLABS), format_of(kind.storage))
+        formats = dict.fromkeys((ELEMENTS, TILES, SLABS), kernel_format(key.format))
         last = sums.shape[1], statistics.offset if statistics else 0, when.value
-        self._frames = {
-            key: FrameOffsets._make((8 * start, *shape, *formats.get(key, [0] * 4), *rest, *last))
-            for key, (start, *shape) in tables.by_key.items()
+        self._all_args = {
+            label: KernelOffsets._make(
+                (8 * start, *shape, *formats.get(label, [0] * 4), *rest, *last)
+            )
+            for label, (start, *shape) in tables.by_label.items()
         }
 
     def of_sweeps(self, sweeps: range) -> Iterator[ops.Operation]:
@@ -63,37 +65,39 @@ class Kernels:
                 yield from self._slab_pass(work)
                 continue
             index, stage = work.stage, self._program.stages[work.stage]
-            if work.phase is Phase.PROLOGUE:
-                yield ops.Prologue(*self._common, self._frame(ELEMENTS, index), index)
+            if work.phase is Phase.PER_TENSOR:
+                yield ops.PerTensor(*self._common, self._args(ELEMENTS, index), index)
             elif work.phase is Phase.FOLDS:
                 yield from self._folds(index, stage)
             # CUDA refuses a launch with no blocks.
-            elif stage.roots and (frame := self._frame(_walked(stage), index)).chunks:
-                yield ops.Sweep(*self._common, frame, index)
+            elif stage.roots and (args := self._args(_walked(stage), index)).chunks:
+                yield ops.Elementwise(*self._common, args, index)
 
-    def _frame(self, key: Extent, stage: int) -> FrameOffsets:
-        frame, offset = self._frames[key], self._coefficient_offsets[stage]
-        return frame._replace(coefficients=frame.coefficients + offset) if offset else frame
+    def _args(self, label: Extent, stage: int) -> KernelOffsets:
+        args, offset = self._all_args[label], self._coefficient_offsets[stage]
+        return args._replace(coefficients=args.coefficients + offset) if offset else args
 
     def _folds(self, index: int, stage: Stage) -> Iterator[ops.Operation]:
         if stage.sums and runs_on_slabs(stage, self._slabbing):
             assert isinstance(self._tables, SlabTables)
-            key, partials = self._tables.sum_partials(stage)
-            yield ops.Fold(*self._common, self._frames[key]._replace(partials=partials), index)
+            label, partials = self._tables.sum_partials(stage)
+            yield ops.Reduce(
+                *self._common, self._all_args[label]._replace(partials=partials), index
+            )
         elif stage.sums:
-            yield ops.Fold(*self._common, self._frames[_walked(stage)], index)
+            yield ops.Reduce(*self._common, self._all_args[_walked(stage)], index)
         for term in stage.line_terms:
             is_local = self._slabbing and self._slabbing.is_local(term.per)
-            if not is_local and (frame := self._frames[term.per]).chunks:
+            if not is_local and (args := self._all_args[term.per]).chunks:
                 place = self._tables.partials_column(stage, term), term.slot
-                yield ops.FoldLines(*self._common, frame, index, *place, term.is_peak)
+                yield ops.ReduceLines(*self._common, args, index, *place, term.is_peak)
 
     def _slab_pass(self, code: Pass) -> Iterator[ops.Operation]:
-        if (frame := self._frames[SLABS]).chunks:
+        if (args := self._all_args[SLABS]).chunks:
             instructions = [self._encoded(each) for each in (*code.body, *code.tail)]
             words = array("q", itertools.chain.from_iterable(instructions))
             offset = 8 * self._tables.workspace.append(words.tobytes())
-            yield ops.SlabPass(*self._common, frame, code, instructions, offset)
+            yield ops.SlabPass(*self._common, args, code, instructions, offset)
 
     def _encoded(self, instruction: Instruction) -> SlabInstruction:
         assert isinstance(self._tables, SlabTables)

@@ -33,7 +33,7 @@ class Printer:
 
     def spelling(self, node: Node) -> str | None:
         # The engine has already broadcast a line's value to the elements.
-        if node.op == "spread" and isinstance(node.args[0], Node) and node.args[0].kind.varies:
+        if node.op == "spread" and isinstance(node.args[0], Node) and node.args[0].type.varies:
             return "{0}"
         return self.spellings.get(node.op)
 
@@ -80,7 +80,7 @@ class Printer:
             symbol, binding = (_ARITHMETIC | _COMPARISONS)[node.op]
             # Floating point is not associative: a right operand of equal rank keeps its brackets.
             return f"{_bound(args[0], binding)} {symbol} {_bound(args[1], binding + 1)}", binding
-        if node.kind.boolean:
+        if node.type.boolean:
             return spelling.format(*(_bound(arg, _ATOM) for arg in args)), 0
         return spelling.format(*(text for text, _ in args), slot=node.slot), _ATOM
 

@@ -15,7 +15,7 @@ from fusedopt.plan.slabs import Slabbing
 
 
 class Phase(Enum):
-    PROLOGUE = "prologue"
+    PER_TENSOR = "prologue"
     SWEEP = "sweep"
     FOLDS = "folds"
 
@@ -82,8 +82,8 @@ def schedule(program: Program, slabbing: Slabbing | None, reduced: tuple[bool, .
 class _Scheduler:
     """Takes the stages in order, and gathers those that run on slabs into passes.
 
-    A prologue is launched at once, and so before the pass that is being gathered. The sweep of a
-    stage that does not run on slabs is held back until that pass has ended.
+    A per-tensor kernel is launched at once, and so before the pass that is being gathered. The
+    sweep of a stage that does not run on slabs is held back until that pass has ended.
     """
 
     def __init__(self, program: Program, slabbing: Slabbing | None) -> None:
@@ -98,7 +98,7 @@ class _Scheduler:
         if self._needs_pending_sum(stage) or (joins and self._cannot_join(stage)):
             self.end_pass()
         if stage.advances_step or stage.coefficients or stage.scalar_stores:
-            self.launched.append(Work(Phase.PROLOGUE, index))
+            self.launched.append(Work(Phase.PER_TENSOR, index))
         (self._in_pass if joins else self._waiting).append(index)
         if not self._in_pass:
             self.end_pass()

@@ -17,7 +17,7 @@ class SlabTables(Tables):
     """The tables of a batch that is walked in slabs.
 
     The passes read the table of slabs. The tables of tiles and of local lines serve only to fold
-    sums, so their rows end after `Column.POSITION`.
+    sums, so their rows end after `Column.PARAM_INDEX`.
     """
 
     def operand_of(self, instruction: Instruction) -> int:
@@ -31,9 +31,9 @@ class SlabTables(Tables):
         return self._summed_by(stage), self._sum_partials(stage)[0]
 
     def _add_tables_for_lines(self) -> None:
-        program, slabbing = self.kind.program, self.kind.slabbing
+        program, slabbing = self.key.program, self.key.slabbing
         assert slabbing
-        shapes = [entry.shard.shape for entry in self.entries]
+        shapes = [info.shard.shape for info in self.infos]
         cuts = [slabbing.cut(shape, program.lines[0]) for shape in shapes]
         counts = [cut.count(shape) for cut, shape in zip(cuts, shapes, strict=True)]
         columns = [*self._element_columns(counts), *zip(*cuts, strict=True)]
@@ -48,7 +48,7 @@ class SlabTables(Tables):
                 self._add_fold_table(lines, self._line_header(lines))
 
         self._operand_columns: dict[Slot | Term, int] = {}
-        sweeps = schedule(program, slabbing, reduced_sweeps(program, self.kind.sharding))
+        sweeps = schedule(program, slabbing, reduced_sweeps(program, self.key.sharding))
         for code in (work for sweep in sweeps for work in sweep if isinstance(work, Pass)):
             for opcode, _, _, _, operand, _ in (*code.body, *code.tail):
                 if isinstance(operand, Slot | Term) and operand not in self._operand_columns:
@@ -56,23 +56,23 @@ class SlabTables(Tables):
                     columns += self._describe(operand, opcode)
         self._add_columns(SLABS, columns)
 
-    def _add_fold_table(self, key: Extent, columns: list[Sequence[int]]) -> None:
-        self._chunks[key] = columns[Column.FIRST_CHUNK]
-        self._add_columns(key, columns[: Column.POSITION + 1])
+    def _add_fold_table(self, label: Extent, columns: list[Sequence[int]]) -> None:
+        self._chunks[label] = columns[Column.FIRST_CHUNK]
+        self._add_columns(label, columns[: Column.PARAM_INDEX + 1])
 
     def _describe(self, operand: Slot | Term, opcode: Opcode) -> list[Sequence[int]]:
         if isinstance(operand, Slot):
             values = self._values(*operand)
             is_gathered = opcode is Opcode.GATHER
             return self._lines_record(values, operand.extent) if is_gathered else [values]
-        stage = next(stage for stage in self.kind.program.stages if operand in stage.terms)
+        stage = next(stage for stage in self.key.program.stages if operand in stage.terms)
         if operand.per != TENSOR:
             return [self._partials(operand.per, self._partials_number(stage, operand))]
-        offsets, first = self._sum_partials(stage), stage.terms.index(operand) * len(self.entries)
-        return [ScratchOffsets(offsets[first : first + len(self.entries)])]
+        offsets, first = self._sum_partials(stage), stage.terms.index(operand) * len(self.infos)
+        return [ScratchOffsets(offsets[first : first + len(self.infos)])]
 
     def _summed_by(self, stage: Stage) -> Extent:
-        if self.kind.slabbing is Slabbing.STACK:
+        if self.key.slabbing is Slabbing.STACK:
             return SLABS
         return TILES if stage.extent == ELEMENTS else stage.extent
 
@@ -82,7 +82,7 @@ class SlabTables(Tables):
 
     def _partials_number(self, stage: Stage, term: Term) -> int:
         """The stages of a pass run together, so each term needs its own partial results."""
-        stages = self.kind.program.stages
+        stages = self.key.program.stages
         return [other for each in stages for other in each.terms if other.per == term.per].index(
             term
         )

@@ -24,7 +24,7 @@ from fusedopt.state.formats import Master
 NUMEL = tl.constexpr(Column.NUMEL.value)
 FIRST_CHUNK = tl.constexpr(Column.FIRST_CHUNK.value)
 OPTIONS = tl.constexpr(Column.OPTIONS.value)
-POSITION = tl.constexpr(Column.POSITION.value)
+PARAM_INDEX = tl.constexpr(Column.PARAM_INDEX.value)
 NUMBERING = tl.constexpr(Column.NUMBERING.value)
 STEP = tl.constexpr(Column.STEP.value)
 MASTER = tl.constexpr(Column.MASTER.value)
@@ -132,7 +132,7 @@ def visit(
     offsets,
     inside,
     lines,
-    SWEEP: tl.constexpr,
+    ELEMENTWISE: tl.constexpr,
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     ENCODINGS: tl.constexpr,
@@ -169,7 +169,7 @@ def visit(
                 value = join(value, tl.load(master, inside))
         x = x + (value,)
 
-    x, terms = SWEEP(k, x, lines)
+    x, terms = ELEMENTWISE(k, x, lines)
 
     seed, step, first, run, skip = noise
     whole_index = index + first

@@ -38,7 +38,7 @@ class _TritonPrinter(Printer):
     }
 
     def spelling(self, node: Node) -> str | None:
-        exact = _ON_FLOAT32.get(node.op) if node.kind.varies else None
+        exact = _ON_FLOAT32.get(node.op) if node.type.varies else None
         return exact or super().spelling(node)
 
     def literal(self, number: float, varies: bool) -> str:
@@ -53,38 +53,41 @@ class _TritonPrinter(Printer):
 
 
 def stage_source(program: Program, index: int) -> str:
-    """Source of `prologue_<id>` and `sweep_<id>`, which need `triton`, `tl` and `powi`.
+    """Source of `per_tensor_<id>` and `elementwise_<id>`, which need `triton`, `tl` and `powi`.
 
-    The prologue returns the coefficients and the per-tensor state. The sweep returns the slots and
-    the terms. Each result is a tuple, in which whatever the stage does not store is unchanged.
+    The per-tensor function returns the coefficients and the per-tensor state. The elementwise one
+    returns the slots and the terms. Each result is a tuple, in which whatever the stage does not
+    store is unchanged.
     """
     stage, rule = program.stages[index], program.rule
-    prologue, sweep = _TritonPrinter(), _TritonPrinter()
+    per_tensor, elementwise = _TritonPrinter(), _TritonPrinter()
 
-    results = prologue.compute([*stage.coefficients, *stage.scalar_stores.values()], False)
+    results = per_tensor.compute([*stage.coefficients, *stage.scalar_stores.values()], False)
     count = len(stage.coefficients)
     scalars = _updated("scalars", len(rule.scalars), stage.scalar_stores, results[count:])
-    prologue.lines.append(f"return {_tuple(results[:count])}, {scalars}")
+    per_tensor.lines.append(f"return {_tuple(results[:count])}, {scalars}")
 
     for slot, node in enumerate(stage.coefficients):
         # A condition is tested as an integer, because Triton's interpreter gives floats when it
         # broadcasts a comparison of floats.
-        sweep.provide(node, f"(k[{slot}].to(tl.int32) != 0)" if node.kind.boolean else f"k[{slot}]")
+        elementwise.provide(
+            node, f"(k[{slot}].to(tl.int32) != 0)" if node.type.boolean else f"k[{slot}]"
+        )
     for operand, node in enumerate(stage.line_inputs):
-        sweep.provide(node, f"lines[{operand}]")
-    results = sweep.compute(stage.roots, True)
+        elementwise.provide(node, f"lines[{operand}]")
+    results = elementwise.compute(stage.roots, True)
     count = len(stage.stores)
     elements = _updated("x", len(program.slots[stage.extent]), stage.stores, results[:count])
-    sweep.lines.append(f"return {elements}, {_tuple(results[count:])}")
+    elementwise.lines.append(f"return {elements}, {_tuple(results[count:])}")
 
     lines = [
         "@triton.jit",
-        f"def prologue_{program.stage_ids[index]}(options, given, scalars, lengths, sums):",
-        *indent(prologue.lines, 4),
+        f"def per_tensor_{program.stage_ids[index]}(options, given, scalars, lengths, sums):",
+        *indent(per_tensor.lines, 4),
         "",
         "@triton.jit",
-        f"def sweep_{program.stage_ids[index]}(k, x, lines):",
-        *indent(sweep.lines, 4),
+        f"def elementwise_{program.stage_ids[index]}(k, x, lines):",
+        *indent(elementwise.lines, 4),
     ]
     return "\n".join(lines) + "\n"
 

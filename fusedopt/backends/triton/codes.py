@@ -6,7 +6,7 @@ import triton.language as tl
 from fusedopt.backends.triton.storage import bits_of, mix
 from fusedopt.lang import extents
 from fusedopt.state import blocks
-from fusedopt.state.codecs import Encoding
+from fusedopt.state.number_formats import Encoding
 
 BLOCK = tl.constexpr(extents.BLOCK)
 SIGNED = tl.constexpr(Encoding.SIGNED.value)

@@ -49,7 +49,7 @@ def grad_status(
     status: tl.int64,
     found_inf: tl.int64,
     statistics_offset: tl.int64,
-    positions: tl.int32,
+    param_count: tl.int32,
     controls_offset: tl.int64,
     SKIP_NONFINITE: tl.constexpr,
     READS_FOUND_INF: tl.constexpr,
@@ -57,14 +57,14 @@ def grad_status(
 ):
     """Write both gradient statuses, and update the history. This runs as a single program.
 
-    The statistics have two rows, with a column for each position: the sums of squared gradients,
+    The statistics have two rows, with a column for each param_index: the sums of squared gradients,
     and a number that is nonzero if the gradient is not finite.
     """
     sums = pointer(workspace + statistics_offset, tl.float64)
-    norm = tl.sqrt(folded(False, sums, positions)).to(tl.float32)
+    norm = tl.sqrt(folded(False, sums, param_count)).to(tl.float32)
     skip = tl.full((), 0, tl.int1)
     if SKIP_NONFINITE:
-        skip |= folded(False, sums + positions, positions) != 0
+        skip |= folded(False, sums + param_count, param_count) != 0
     if READS_FOUND_INF:
         skip |= tl.load(pointer(found_inf, tl.float32)) != 0
     history_address = tl.load(pointer(workspace + controls_offset, tl.int64))

@@ -2,7 +2,8 @@
 
 A stage's mathematics arrives as a generated function. Formats are compile-time constants here,
 since Triton compiles only the ones in use. Memory arrives as the addresses of the step's workspace
-and gradient status, and as byte offsets into the workspace: see `FrameOffsets` in tables/layout.py.
+and gradient status, and as byte offsets into the workspace: see `KernelOffsets` in
+tables/layout.py.
 """
 
 import inspect
@@ -14,7 +15,7 @@ from fusedopt.backends.triton.apply import (
     FIRST_CHUNK,
     NUMEL,
     OPTIONS,
-    POSITION,
+    PARAM_INDEX,
     STATE,
     STEP,
     consecutive,
@@ -61,7 +62,7 @@ def accumulate(PEAKS: tl.constexpr, totals, terms):
 
 
 @kernel
-def sweep(
+def elementwise(
     workspace: tl.int64,
     status: tl.int64,
     table_offset: tl.int64,
@@ -72,7 +73,7 @@ def sweep(
     partials_offset: tl.int64,
     slices: tl.int32,
     SLICE: tl.constexpr,
-    SWEEP: tl.constexpr,
+    ELEMENTWISE: tl.constexpr,
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     COEFFICIENTS: tl.constexpr,
@@ -81,7 +82,7 @@ def sweep(
     ENCODINGS: tl.constexpr,
     MASTER_KIND: tl.constexpr,
 ):
-    """Sweep over elements, or over the values of lines.
+    """Walk over elements, or over the values of lines.
 
     Each chunk is divided among `slices` programs, which take `SLICE` elements each. `ENCODINGS` has
     the encoding of each slot.
@@ -112,7 +113,7 @@ def sweep(
         for _ in tl.static_range(BLOCKS):
             first, offsets = tl.multiple_of(start, LANES), consecutive(LANES, ENCODINGS)
             terms = visit(
-                tensor, first, offsets, None, (), SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND
+                tensor, first, offsets, None, (), ELEMENTWISE, READS, WRITES, ENCODINGS, MASTER_KIND
             )
             totals = accumulate(PEAKS, totals, terms)
             start += LANES
@@ -123,7 +124,9 @@ def sweep(
         if has_codes(ENCODINGS):
             grid = consecutive(LANES, ENCODINGS)
         inside = start + grid < end
-        edge = visit(tensor, start, grid, inside, (), SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND)
+        edge = visit(
+            tensor, start, grid, inside, (), ELEMENTWISE, READS, WRITES, ENCODINGS, MASTER_KIND
+        )
         totals = accumulate(PEAKS, totals, edge)
         start += LANES
     for i in tl.static_range(SUMS):
@@ -131,7 +134,7 @@ def sweep(
 
 
 @kernel
-def fold(
+def reduce(
     workspace: tl.int64,
     status: tl.int64,
     table_offset: tl.int64,
@@ -140,7 +143,7 @@ def fold(
     chunks: tl.int32,
     partials_offset: tl.int64,
     sums_offset: tl.int64,
-    positions: tl.int32,
+    param_count: tl.int32,
     first_sum: tl.int32,
     PEAKS: tl.constexpr,
 ):
@@ -158,11 +161,11 @@ def fold(
         result = folded(True, partials + term * chunks + first, end - first)
     else:
         result = folded(False, partials + term * chunks + first, end - first)
-    tl.store(sums + (first_sum + term) * positions + tl.load(row + POSITION), result)
+    tl.store(sums + (first_sum + term) * param_count + tl.load(row + PARAM_INDEX), result)
 
 
 @kernel
-def prologue(
+def per_tensor(
     workspace: tl.int64,
     status: tl.int64,
     table_offset: tl.int64,
@@ -171,9 +174,9 @@ def prologue(
     options_offset: tl.int64,
     coefficients_offset: tl.int64,
     sums_offset: tl.int64,
-    positions: tl.int32,
+    param_count: tl.int32,
     grad_squares_offset: tl.int64,
-    PROLOGUE: tl.constexpr,
+    PER_TENSOR: tl.constexpr,
     ADVANCES_STEP: tl.constexpr,
     OPTION_COUNT: tl.constexpr,
     EARLIER_SUMS: tl.constexpr,
@@ -182,7 +185,7 @@ def prologue(
     SCALAR_WRITES: tl.constexpr,
     LENGTHS: tl.constexpr,
 ):
-    """Run a stage's prologue, with one lane for each tensor.
+    """Run a stage's per-tensor kernel, with one lane for each tensor.
 
     Lanes past the last tensor read the last row again, and store nothing.
     """
@@ -204,17 +207,19 @@ def prologue(
     for i in tl.static_range(OPTION_COUNT):
         options = options + (tl.load(first_option + i),)
     for i in tl.static_range(EARLIER_SUMS):
-        own_sums = own_sums + (tl.load(sums + tl.load(row + POSITION) + i * positions),)
+        own_sums = own_sums + (tl.load(sums + tl.load(row + PARAM_INDEX) + i * param_count),)
     for i in tl.static_range(SCALARS):
         scalars = scalars + (tl.load(scalar_at(row, STATE + STATES + i)),)
     for i in tl.static_range(LENGTHS):
         lengths = lengths + (tl.load(row + STATE + STATES + SCALARS + i).to(tl.float64),)
     grad_norm = tl.load(pointer(status, tl.float32) + 0 * row_number).to(tl.float64)
-    grad_squares = pointer(workspace + grad_squares_offset, tl.float64) + tl.load(row + POSITION)
+    grad_squares = pointer(workspace + grad_squares_offset, tl.float64) + tl.load(row + PARAM_INDEX)
     own_squares = tl.load(grad_squares, grad_squares_offset != 0, other=0)
     tensor_grad_norm = tl.sqrt(own_squares).to(tl.float32).to(tl.float64)
 
-    k, scalars = PROLOGUE(options, (step, grad_norm, tensor_grad_norm), scalars, lengths, own_sums)
+    k, scalars = PER_TENSOR(
+        options, (step, grad_norm, tensor_grad_norm), scalars, lengths, own_sums
+    )
 
     for i in tl.static_range(len(k)):
         tl.store(coefficients + row_number * len(k) + i, k[i].to(tl.float32), live)

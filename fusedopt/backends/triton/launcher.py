@@ -14,19 +14,19 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedopt import devices
-from fusedopt.backends.tables.layout import FrameOffsets
+from fusedopt.backends.tables.layout import KernelOffsets
 from fusedopt.backends.triton import grad_status, kernels, passes, slabs, tiles
 from fusedopt.backends.triton.codegen import stage_source
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Program
 from fusedopt.plan import operations as ops
-from fusedopt.plan.backend import Backend, Buffers, Step
+from fusedopt.plan.backend import Backend, Buffers, StepContext
 from fusedopt.plan.status import STATUS_BYTES, When
 from fusedopt.plan.tiles import CHUNK, LANES, TILE_COLUMNS
-from fusedopt.state.codecs import Encoding
+from fusedopt.state.number_formats import Encoding
 
 # Each thread takes four elements. With eight, Triton moves mixed dtypes through shared memory.
-_SWEEP_THREADS = LANES // 4
+_ELEMENTWISE_THREADS = LANES // 4
 _TILE_THREADS = TILE_COLUMNS // 4
 _SMALL_THREADS = kernels.THREADS.value
 # csrc/cuda/tuning.cuh gives the reasons for these two.
@@ -77,13 +77,15 @@ class TritonBackend(Backend):
     def __init__(self) -> None:
         self._graph_memory = PinnedArena()
 
-    def bind(self, device: torch.device, listed: Sequence[ops.Kernel]) -> Callable[[Step], None]:
+    def bind(
+        self, device: torch.device, listed: Sequence[ops.Kernel]
+    ) -> Callable[[StepContext], None]:
         # Compiling happens here, so a kernel that does not compile fails before any has run.
         with devices.guard(device):
             launches = [_bind(op) for op in listed if not isinstance(op, ops.Upload)]
         uploads = len(launches) < len(listed)
 
-        def launch(step: Step) -> None:
+        def launch(step: StepContext) -> None:
             workspace, _, _, status, found_inf = step.addresses(device)
             with devices.guard(device):
                 if uploads:
@@ -113,48 +115,54 @@ def _bind(op: Any) -> Callable[[int, int, int], None]:
     `known` may have more values than a kernel needs, and `launcher` picks them by argument name.
     """
     if isinstance(op, ops.GradStatus):
-        known = dict(statistics_offset=op.statistics.offset, positions=op.statistics.shape[1])
+        known = dict(statistics_offset=op.statistics.offset, param_count=op.statistics.shape[1])
         known.update(SKIP_NONFINITE=op.skip_nonfinite, READS_FOUND_INF=op.reads_found_inf)
         known.update(controls_offset=op.controls, SKIPS_SPIKES=op.skips_spikes)
         return launcher(grad_status.grad_status, op.device, [1], _SMALL_THREADS, False, **known)
-    frame = op.frame
-    known = frame._asdict() | {f"{name}_offset": value for name, value in frame._asdict().items()}
+    args = op.args
+    known = args._asdict() | {f"{name}_offset": value for name, value in args._asdict().items()}
     launch = (_bind_pass if isinstance(op, ops.SlabPass) else _bind_stage)(op, known)
-    if frame.when == When.ALWAYS:
+    if args.when == When.ALWAYS:
         return lambda workspace, *_: launch(workspace, workspace)
-    offset = STATUS_BYTES * (frame.when == When.SKIPPED)
+    offset = STATUS_BYTES * (args.when == When.SKIPPED)
     return lambda workspace, status, _: launch(workspace, status + offset)
 
 
 def _bind_pass(op: ops.SlabPass, known: dict[str, Any]) -> Callable[..., None]:
     known["BODY"], known["TAIL"] = _pass_functions(op.program, passes.pass_source(op))
-    known.update(SHAPE_COLUMN=op.shape_column, MASTER_KIND=op.frame.master)
+    known.update(SHAPE_COLUMN=op.shape_column, MASTER_KIND=op.args.master)
     known.update(LINE_SUMS=len(passes.line_sums(op)), SUMMED_LINES=op.code.summed_lines.value)
-    known.update(ENCODINGS=_encodings(op.program, ELEMENTS, op.frame))
-    return launcher(slabs.slab_pass, op.device, [op.frame.chunks], _SWEEP_THREADS, True, **known)
+    known.update(ENCODINGS=_encodings(op.program, ELEMENTS, op.args))
+    return launcher(
+        slabs.slab_pass, op.device, [op.args.chunks], _ELEMENTWISE_THREADS, True, **known
+    )
 
 
 def _bind_stage(op: ops.StageKernel, known: dict[str, Any]) -> Callable[..., None]:
-    program, stage, frame = op.program, op.program.stages[op.stage], op.frame
-    if isinstance(op, ops.Prologue):
-        blocks = triton.cdiv(frame.rows, _SMALL_THREADS)
-        kernel, grid, threads = kernels.prologue, [blocks], _SMALL_THREADS
-    elif isinstance(op, ops.Fold):
-        kernel, grid, threads = kernels.fold, [frame.rows, stage.sums], _SMALL_THREADS
-    elif isinstance(op, ops.FoldLines):
-        blocks = triton.cdiv(frame.longest_chunk, _SMALL_THREADS)
-        blocks = max(blocks, min(frame.longest_chunk, _LONG_LINE_PROGRAMS))
+    program, stage, args = op.program, op.program.stages[op.stage], op.args
+    if isinstance(op, ops.PerTensor):
+        blocks = triton.cdiv(args.rows, _SMALL_THREADS)
+        kernel, grid, threads = kernels.per_tensor, [blocks], _SMALL_THREADS
+    elif isinstance(op, ops.Reduce):
+        kernel, grid, threads = kernels.reduce, [args.rows, stage.sums], _SMALL_THREADS
+    elif isinstance(op, ops.ReduceLines):
+        blocks = triton.cdiv(args.longest_chunk, _SMALL_THREADS)
+        blocks = max(blocks, min(args.longest_chunk, _LONG_LINE_PROGRAMS))
         known.update(column=op.column, slot=op.slot, IS_PEAK=op.is_peak)
-        kernel, grid, threads = tiles.fold_lines, [frame.chunks, blocks], _SMALL_THREADS
+        kernel, grid, threads = tiles.reduce_lines, [args.chunks, blocks], _SMALL_THREADS
     elif stage.operands:
-        kernel, grid, threads = tiles.tile_sweep, [frame.chunks], _TILE_THREADS
+        kernel, grid, threads = tiles.elementwise_in_tiles, [args.chunks], _TILE_THREADS
     else:
         length = CHUNK if stage.sums else _SLICE_ELEMENTS
-        known.update(SLICE=length, slices=triton.cdiv(frame.longest_chunk, length))
-        kernel, grid, threads = kernels.sweep, [frame.chunks * known["slices"]], _SWEEP_THREADS
-    known["PROLOGUE"], known["SWEEP"] = _stage_functions(program, op.stage)
-    known.update(ENCODINGS=_encodings(program, stage.extent, frame))
-    known.update(MASTER_KIND=frame.master, READS=stage.reads, WRITES=stage.writes)
+        known.update(SLICE=length, slices=triton.cdiv(args.longest_chunk, length))
+        kernel, grid, threads = (
+            kernels.elementwise,
+            [args.chunks * known["slices"]],
+            _ELEMENTWISE_THREADS,
+        )
+    known["PER_TENSOR"], known["ELEMENTWISE"] = _stage_functions(program, op.stage)
+    known.update(ENCODINGS=_encodings(program, stage.extent, args))
+    known.update(MASTER_KIND=args.master, READS=stage.reads, WRITES=stage.writes)
     known.update(SUMS=stage.sums, TERMS=len(stage.terms), PEAKS=stage.peaks)
     known.update(first_sum=stage.first_sum, EARLIER_SUMS=stage.first_sum)
     known.update(INPUTS=len(stage.line_inputs), COEFFICIENTS=len(stage.coefficients))
@@ -164,20 +172,22 @@ def _bind_stage(op: ops.StageKernel, known: dict[str, Any]) -> Callable[..., Non
     known.update(
         SCALAR_WRITES=sum(1 << i for i in stage.scalar_stores), LENGTHS=len(program.lengths)
     )
-    is_plain = kernel is kernels.fold or (kernel is kernels.sweep and stage.extent == ELEMENTS)
+    is_plain = kernel is kernels.reduce or (
+        kernel is kernels.elementwise and stage.extent == ELEMENTS
+    )
     return launcher(kernel, op.device, grid, threads, not is_plain, **known)
 
 
-def _encodings(program: Program, extent: Extent, frame: FrameOffsets) -> tuple[int, ...]:
+def _encodings(program: Program, extent: Extent, args: KernelOffsets) -> tuple[int, ...]:
     slots, fp32 = len(program.slots[extent]), Encoding.FP32.value
-    if frame.state == Encoding.EIGHT_BIT:
+    if args.state == Encoding.EIGHT_BIT:
         contents = map(program.rule.narrowable.get, program.rule.state)
         state = [Encoding[each.name].value if each else fp32 for each in contents]
     else:
-        state = [fp32 if program.fp32_slots >> i & 1 else frame.state for i in range(2, slots)]
+        state = [fp32 if program.fp32_slots >> i & 1 else args.state for i in range(2, slots)]
     if program.transforms and extent == ELEMENTS:
         state[len(program.rule.state) :] = [Encoding.BF16.value]
-    return (frame.param, frame.grad, *state)[:slots]
+    return (args.param, args.grad, *state)[:slots]
 
 
 def pinned_words(count: int) -> Tensor:
@@ -217,14 +227,14 @@ class PinnedArena:
 def _stage_functions(program: Program, stage: int) -> tuple[Any, Any]:
     stage_id = program.stage_ids[stage]
     scope = _define(stage_source(program, stage), powi=kernels.powi)
-    return scope[f"prologue_{stage_id}"], scope[f"sweep_{stage_id}"]
+    return scope[f"per_tensor_{stage_id}"], scope[f"elementwise_{stage_id}"]
 
 
 @functools.cache
 def _pass_functions(program: Program, source: str) -> tuple[Any, Any]:
     ids = enumerate(program.stage_ids)
-    sweeps = {f"sweep_{name}": _stage_functions(program, stage)[1] for stage, name in ids}
-    scope = _define(source, slabs=slabs, **sweeps)
+    functions = {f"elementwise_{name}": _stage_functions(program, stage)[1] for stage, name in ids}
+    scope = _define(source, slabs=slabs, **functions)
     return scope["body"], scope["tail"]
 
 

@@ -26,7 +26,7 @@ def line_sums(op: SlabPass) -> list[int]:
 
 
 def pass_source(op: SlabPass) -> str:
-    """Source of `body` and `tail`, which need `triton`, `tl`, `slabs` and each stage's sweep."""
+    """Source of `body` and `tail`, which need `triton`, `tl`, `slabs` and each stage's function."""
     pairs = zip((*op.code.body, *op.code.tail), op.instructions, strict=True)
     lines = [_call(op.program, instruction, encoded.operand) for instruction, encoded in pairs]
     lanes = _buffers(line_sums(op))
@@ -54,7 +54,7 @@ def _call(program: Program, instruction: Instruction, operand: int) -> str:
     stage, count = program.stages[operand], len(program.stages[operand].coefficients)
     earlier = sum(len(each.coefficients) for each in program.stages[:operand])
     own = f"coefficients + rows * {earlier} + row_number * {count}"
-    common = f"{count}, sweep_{program.stage_ids[operand]}"
+    common = f"{count}, elementwise_{program.stage_ids[operand]}"
     if per is Per.ELEMENT:
         rest = f"{stage.reads}, {stage.writes}, ENCODINGS, MASTER_KIND"
         call = f"slabs.run_on_elements(slab, {own}, {_buffers(sources)}, {common}, {rest})"

@@ -129,7 +129,7 @@ def run_on_elements(
     coefficients,
     lines,
     COEFFICIENTS: tl.constexpr,
-    SWEEP: tl.constexpr,
+    ELEMENTWISE: tl.constexpr,
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     ENCODINGS: tl.constexpr,
@@ -139,7 +139,9 @@ def run_on_elements(
     first, count = span(slab, PER_ELEMENT)
     i = tl.arange(0, SLAB)
     tensor, _ = open_tensor(slab[0], 0, coefficients, 0, ENCODINGS, COEFFICIENTS)
-    terms = visit(tensor, first, i, i < count, lines, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND)
+    terms = visit(
+        tensor, first, i, i < count, lines, ELEMENTWISE, READS, WRITES, ENCODINGS, MASTER_KIND
+    )
     # The next stage may give these elements to other threads, which must see the stores.
     tl.debug_barrier()
     return as_buffers(terms, i < count)
@@ -152,14 +154,14 @@ def run_on_lines(
     coefficients,
     slots,
     COEFFICIENTS: tl.constexpr,
-    SWEEP: tl.constexpr,
+    ELEMENTWISE: tl.constexpr,
     WRITES: tl.constexpr,
 ):
     """Run a stage on the values of local lines. Return the slots it writes, and then its terms."""
     k, written = (), ()
     for i in tl.static_range(COEFFICIENTS):
         k = k + (tl.load(coefficients + i),)
-    slots, terms = SWEEP(k, slots, ())
+    slots, terms = ELEMENTWISE(k, slots, ())
     for i in tl.static_range(len(slots)):
         if WRITES >> i & 1:
             written = written + (tl.broadcast_to(slots[i], (SLAB,)),)

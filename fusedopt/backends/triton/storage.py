@@ -6,7 +6,7 @@ bf16 is converted with integer operations, because the casts of Triton's interpr
 import triton
 import triton.language as tl
 
-from fusedopt.state.codecs import Encoding
+from fusedopt.state.number_formats import Encoding
 
 FP32 = tl.constexpr(Encoding.FP32.value)
 FP16 = tl.constexpr(Encoding.FP16.value)

@@ -36,7 +36,7 @@ def walk_down(
     operands,
     partials,
     chunks,
-    SWEEP: tl.constexpr,
+    ELEMENTWISE: tl.constexpr,
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     SUMS: tl.constexpr,
@@ -79,7 +79,7 @@ def walk_down(
             line = tl.load(inputs[i] + y) if ROW_OPERANDS >> i & 1 else inputs[i]
             lines = lines + (tl.reshape(tl.broadcast_to(line, (TILE_COLUMNS,)), offsets.shape),)
         terms = visit(
-            tensor, start, offsets, mask, lines, SWEEP, READS, WRITES, ENCODINGS, MASTER_KIND
+            tensor, start, offsets, mask, lines, ELEMENTWISE, READS, WRITES, ENCODINGS, MASTER_KIND
         )
         new_totals = ()
         for i in tl.static_range(TERMS):
@@ -98,7 +98,7 @@ def walk_down(
 
 
 @kernel
-def tile_sweep(
+def elementwise_in_tiles(
     workspace: tl.int64,
     status: tl.int64,
     table_offset: tl.int64,
@@ -107,7 +107,7 @@ def tile_sweep(
     chunks: tl.int32,
     coefficients_offset: tl.int64,
     partials_offset: tl.int64,
-    SWEEP: tl.constexpr,
+    ELEMENTWISE: tl.constexpr,
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     COEFFICIENTS: tl.constexpr,
@@ -159,7 +159,7 @@ def tile_sweep(
                 shape + 2 + FIRST_OPERAND * LINES_WORDS,
                 partials + number,
                 chunks,
-                SWEEP,
+                ELEMENTWISE,
                 READS,
                 WRITES,
                 SUMS,
@@ -219,7 +219,7 @@ def folded_long_line(IS_PEAK: tl.constexpr, lines, line):
 
 
 @kernel
-def fold_lines(
+def reduce_lines(
     workspace: tl.int64,
     status: tl.int64,
     table_offset: tl.int64,

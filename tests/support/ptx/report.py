@@ -5,11 +5,11 @@ import re
 from fusedopt.backends.native import choice, finder, nvrtc
 from fusedopt.backends.native.backend import SLICE_ELEMENTS, SLICE_OF_CODES
 from fusedopt.backends.native.codegen import kernel_name
-from fusedopt.backends.tables.layout import Format
+from fusedopt.backends.tables.layout import KernelFormat
 from fusedopt.cli import programs
 from fusedopt.plan.tiles import LANES
-from fusedopt.state.codecs import Encoding
 from fusedopt.state.formats import Master
+from fusedopt.state.number_formats import Encoding
 from tests.support.machine_code import disassembled, regular_path
 from tests.support.ptx import checks
 from tests.support.ptx.machine import Machine
@@ -23,11 +23,15 @@ _FP32, _BF16, _STOCHASTIC = Encoding.FP32, Encoding.BF16, Encoding.BF16_STOCHAST
 #: that a thread of the CUDA kernel loads at once (csrc/cuda/tuning.cuh).
 FORMATS = {
     "fp32": (choice.FP32, 16, 1),
-    "bf16-master": (Format(_BF16, _BF16, _FP32, Master.COPY), 16, 1),
-    "bf16-split": (Format(_BF16, _BF16, _FP32, Master.SPLIT), 14, 1),
-    "bf16-stochastic": (Format(_STOCHASTIC, _BF16, _STOCHASTIC, Master.NONE), 8, 1),
-    "bf16-master-8bit": (Format(_BF16, _BF16, Encoding.EIGHT_BIT, Master.COPY), 10, 1),
-    "bf16-stochastic-8bit": (Format(_STOCHASTIC, _BF16, Encoding.EIGHT_BIT, Master.NONE), 6, 2),
+    "bf16-master": (KernelFormat(_BF16, _BF16, _FP32, Master.COPY), 16, 1),
+    "bf16-split": (KernelFormat(_BF16, _BF16, _FP32, Master.SPLIT), 14, 1),
+    "bf16-stochastic": (KernelFormat(_STOCHASTIC, _BF16, _STOCHASTIC, Master.NONE), 8, 1),
+    "bf16-master-8bit": (KernelFormat(_BF16, _BF16, Encoding.EIGHT_BIT, Master.COPY), 10, 1),
+    "bf16-stochastic-8bit": (
+        KernelFormat(_STOCHASTIC, _BF16, Encoding.EIGHT_BIT, Master.NONE),
+        6,
+        2,
+    ),
 }
 PACK = 8
 
@@ -43,7 +47,7 @@ def cuda_cells(own, read_bytes, packs):
     """A block's set-up is shared out among the elements of its slice."""
     adamw, compiler = programs.by_default()["AdamW"], nvrtc.Nvrtc(90)
     library = finder.compiled(choice.Libraries(adamw, own, "cuda").specialised, compiler, print)
-    usage, sass = disassembled(nvrtc.member(library, "code"))[kernel_name(adamw, "sweep", 0)]
+    usage, sass = disassembled(nvrtc.member(library, "code"))[kernel_name(adamw, "elementwise", 0)]
     set_up, turn = regular_path(sass)
     length = SLICE_OF_CODES if own.state == Encoding.EIGHT_BIT else SLICE_ELEMENTS
     instructions = len(turn) / (packs * PACK) + len(set_up) / (length / LANES * PACK)
@@ -63,7 +67,7 @@ def triton_cells(storage, read_bytes):
     machine, cubins = SweepMachine(), {}
     checks.measure(machine, interpreted_target(machine, "sm_90", cubins), "AdamW", storage, {})
     kernel, threads, executed = machine.last
-    usage, _ = disassembled(cubins[id(kernel)])["sweep"]
+    usage, _ = disassembled(cubins[id(kernel)])["elementwise"]
     return *occupancy(usage, threads, LANES * read_bytes), f"{executed / checks.CHUNK:.0f}"
 
 

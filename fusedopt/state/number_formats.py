@@ -42,7 +42,7 @@ ENCODINGS = {
 }
 
 
-class Codec(NamedTuple):
+class NumberFormat(NamedTuple):
     """The dtype of a stored tensor, and whether a store rounds at random or to nearest."""
 
     dtype: torch.dtype

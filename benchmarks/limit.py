@@ -33,7 +33,7 @@ def sweeps_of(optimizer: FusedOptimizer) -> list[Sweep]:
     """
     sweeps: dict[tuple[str, str], Sweep] = defaultdict(list)
     for group, param in ((g, p) for g in optimizer.param_groups for p in g["params"]):
-        rule, state = optimizer._rule(group).for_rank(param.ndim), optimizer.state[param]
+        rule, state = optimizer._schema.rule_of(group).for_rank(param.ndim), optimizer.state[param]
         moments = [state.get(name, state.get(keys_of(name)[0])) for name in rule.state]
         slots: list[tuple[int, Any]] = [*enumerate([param, param.grad, *moments])]
         slots += [(0, state["master_param"])] if "master_param" in state else []

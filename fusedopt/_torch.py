@@ -93,7 +93,15 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
-def active_tracer() -> str | None:
+def refuse_tracing() -> None:
+    if tracer := _active_tracer():
+        raise RuntimeError(
+            f"fusedopt cannot run under {tracer}: its kernels write real memory, out of torch's "
+            "sight. Take the step outside"
+        )
+
+
+def _active_tracer() -> str | None:
     """The name of the tracer or fake mode that is active now, or None. 2.6, 2.11, 2.13."""
     if torch._C._are_functorch_transforms_active():
         return "a transform of torch.func"
@@ -186,7 +194,8 @@ def came_from_backward(error: BaseException) -> bool:
 
 def has_scaled(scaler: Any) -> bool:
     """Whether this `GradScaler` has scaled a loss yet. 2.13."""
-    return bool(scaler.is_enabled()) and scaler._scale is not None
+    # A disabled scaler has no such attribute.
+    return getattr(scaler, "_scale", None) is not None and bool(scaler.is_enabled())
 
 
 class ScalerAwareOptimizer(torch.optim.Optimizer):

@@ -4,7 +4,6 @@ A class that is imported here appears in `fusedopt`, in `fusedopt.reference` and
 """
 
 from fusedopt.base.optimizer import FusedOptimizer as _FusedOptimizer
-from fusedopt.optim import dummy as _dummy  # noqa: F401
 from fusedopt.optim.adabelief import AdaBelief as AdaBelief
 from fusedopt.optim.adabound import AdaBound as AdaBound
 from fusedopt.optim.adadelta import Adadelta as Adadelta

@@ -12,12 +12,6 @@ extern "C" __global__ void fusedopt_upload(const __grid_constant__ TablePiece pi
   if (i < piece.count) piece.destination[i] = piece.words[i];
 }
 
-// A thread for each word.
-extern "C" __global__ void fusedopt_patch(const __grid_constant__ TablePatch patch) {
-  const int i = blockIdx.x * kThreads + threadIdx.x;
-  if (i < patch.count) patch.destination[patch.indices[i]] = patch.words[i];
-}
-
 // A block for each tensor (x) and term (y).
 extern "C" __global__ void fusedopt_reduce(const __grid_constant__ KernelArgs args,
                                            Reduction reduction) {

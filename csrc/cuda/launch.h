@@ -41,15 +41,4 @@ struct TablePiece {
 
 static_assert(sizeof(TablePiece) <= 32764, "too large for a kernel's arguments");
 
-// The words in which the tables differ from those of the last step. It is kept small, because a
-// launch takes longer as its arguments grow.
-struct TablePatch {
-  static constexpr int kWords = 640;
-
-  int64_t* destination;
-  int count;
-  int indices[kWords];
-  int64_t words[kWords];
-};
-
 }  // namespace fusedopt

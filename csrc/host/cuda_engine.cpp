@@ -93,14 +93,12 @@ class DriverEngine final : public CudaEngine {
 
   void use_common_kernels(uintptr_t library) override {
     upload_ = kernel(library, "fusedopt_upload");
-    patch_ = kernel(library, "fusedopt_patch");
     reduce_ = kernel(library, "fusedopt_reduce");
     reduce_lines_ = kernel(library, "fusedopt_reduce_lines");
     grad_status_ = kernel(library, "fusedopt_grad_status");
   }
 
   void upload(HostWords host, int64_t* destination, Place stream) override {
-    if (host.previous != nullptr && upload_changes(host, destination, stream)) return;
     TablePiece piece;
     for (int64_t sent = 0; sent < host.count; sent += TablePiece::kWords) {
       piece.destination = destination + sent;
@@ -171,23 +169,9 @@ class DriverEngine final : public CudaEngine {
                                 nullptr));
   }
 
-  // Uploads only the words that differ from the last step's. Returns false, and launches nothing,
-  // if they are too many for one patch.
-  bool upload_changes(HostWords host, int64_t* destination, Place stream) const {
-    TablePatch patch;
-    patch.destination = destination, patch.count = 0;
-    for (int i = 0; i < host.count; ++i) {
-      if (host.words[i] == host.previous[i]) continue;
-      if (patch.count == TablePatch::kWords) return false;
-      patch.indices[patch.count] = i, patch.words[patch.count++] = host.words[i];
-    }
-    if (patch.count > 0) launch(patch_, {blocks_for(patch.count, kThreads)}, stream, patch);
-    return true;
-  }
-
   const Calls calls_;
   int device_ = 0;
-  Kernel upload_ = 0, patch_ = 0, reduce_ = 0, reduce_lines_ = 0, grad_status_ = 0;
+  Kernel upload_ = 0, reduce_ = 0, reduce_lines_ = 0, grad_status_ = 0;
 
   std::mutex mutex_;
   Handle primary_ = nullptr;

@@ -19,8 +19,6 @@ using Place = uintptr_t;
 // The tables to upload, in host memory. The caller may free them as soon as the upload returns.
 struct HostWords {
   const int64_t* words;
-  // The words that the destination still holds from the last step, or null for a new workspace.
-  const int64_t* previous;
   int64_t count;
 };
 

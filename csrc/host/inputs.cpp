@@ -1,4 +1,4 @@
-// A faster implementation of fusedopt/step/inputs.py, which explains snapshots and signatures.
+// A faster implementation of fusedopt/step/inputs.py, which explains the inputs and signatures.
 //
 // This module reads tensors through DLPack's C interface, so it does not link libtorch. It refuses
 // no tensor itself: if DLPack cannot fully describe one, it returns None and Python takes over.
@@ -114,7 +114,7 @@ class Columns {
   std::vector<std::vector<int64_t>> columns_;
 };
 
-// What the last snapshot found in one tensor.
+// What the last step found in one tensor.
 struct SeenTensor {
   // Its address and the size of its storage, which were found to be sound.
   int64_t address = 0, storage_bytes = 0;
@@ -123,7 +123,7 @@ struct SeenTensor {
   const void *object = nullptr, *storage = nullptr, *shape = nullptr;
 };
 
-// What the last snapshot found at one position. The tensors are the parameter, its state and its
+// What the last step found for one parameter. The tensors are the parameter, its state and its
 // gradient, in that order.
 struct Seen {
   py::bytes signature;
@@ -131,8 +131,8 @@ struct Seen {
 };
 
 // After a backward pass the tensors' metadata has left the caches, and each call into torch waits
-// for memory. So the cache lines around the addresses that the last snapshot saw are requested a
-// few positions ahead, which saves a quarter of the time. A tensor's other metadata tends to lie
+// for memory. So the cache lines around the addresses that the last step saw are requested a
+// few parameters ahead, which saves a quarter of the time. A tensor's other metadata tends to lie
 // near its shape. That is only a guess, and the addresses may be stale, so they are never
 // dereferenced.
 constexpr size_t kLookAhead = 2;
@@ -179,69 +179,58 @@ class Reader {
     describe_ = api->describe;
   }
 
-  // Returns the fields of a Python `Snapshot`, or None if some tensor cannot be described.
-  py::object take(py::handle groups, py::list tokens, py::handle all_states, py::handle given) try {
-    if (!PyDict_Check(all_states.ptr())) throw Indescribable{};
-    py::list params, grads, states, signatures, storages;
-    written_ranges_.clear(), grad_ranges_.clear();
-    std::vector<int64_t> positions, of_params, of_grads;
-    Columns of_state;
+  // Both return the fields of a Python `StepInputs`, or None if some tensor cannot be described.
+  py::object read_groups(py::handle groups, py::list versions, py::handle states) try {
+    if (!PyDict_Check(states.ptr())) throw Indescribable{};
+    Found found;
     Py_ssize_t cursor = 0;
-    size_t position = 0, group_index = 0;
+    size_t index = 0, group_index = 0;
     for (const py::handle group : groups) {
-      const auto token = tokens[group_index++].cast<int64_t>();
+      const auto version = versions[group_index++].cast<int64_t>();
       for (const py::handle param : py::object(group[params_])) {
-        if (position + kLookAhead < seen_.size()) prefetch(seen_[position + kLookAhead]);
-        const py::object grad =
-            given.is_none() ? py::getattr(param, grad_) : given[py::int_(position)];
-        PyObject* state = next_state(all_states, param, cursor);
+        if (index + kLookAhead < seen_.size()) prefetch(seen_[index + kLookAhead]);
+        const py::object grad = py::getattr(param, grad_);
+        PyObject* state = next_state(states, param, cursor);
         if (!grad.is_none()) {
-          if (state == nullptr) state = PyDict_GetItemWithError(all_states.ptr(), param.ptr());
+          if (state == nullptr) state = PyDict_GetItemWithError(states.ptr(), param.ptr());
           if (state == nullptr && PyErr_Occurred()) throw py::error_already_set();
-          if (state == nullptr) state = Py_None;
-          if (seen_.size() <= position) seen_.resize(position + 1);
-          Seen& seen = seen_[position];
-          params.append(param), grads.append(grad), states.append(py::handle(state));
-          words_ = {word(param.ptr()), int64_t(position), token};
-          read(param, grad, state, seen, storages, [&](py::handle key, int64_t address) {
-            of_state.set(key, positions.size(), address);
-          });
-          signatures.append(seen.signature);
-          positions.push_back(position);
-          of_params.push_back(seen.tensors.front().address);
-          of_grads.push_back(seen.tensors.back().address);
+          add({index, version, word(param.ptr()), param, grad, state ? state : Py_None}, found);
         }
-        ++position;
+        ++index;
       }
     }
-    py::dict addresses = of_state.by_key(positions.size());
-    addresses[param_] = py::bytes(as_bytes(of_params));
-    written_.become(written_ranges_);
-    return py::make_tuple(params, grads, states, signatures, py::bytes(as_bytes(positions)),
-                          py::bytes(as_bytes(of_grads)), addresses, position, storages,
-                          written_.intersect(grad_ranges_), written_.overlap_each_other());
+    return finish(found, index);
   } catch (const Indescribable&) {
     return py::none();
   }
 
-  // Returns the `Described` tuple of snapshot.py, or None if some tensor cannot be described.
-  py::object describe_all(py::list tensors) try {
-    std::vector<int64_t> addresses;
-    py::list storages;
-    words_.clear();
-    for (const py::handle tensor : tensors) {
-      if (!is_plain(tensor)) throw Indescribable{};
-      const Memory memory = note_metadata(tensor, storages);
-      require_storage(tensor, memory);
-      note_sign(tensor);
-      addresses.push_back(memory.range.first);
+  py::object read_listed(py::list listed, size_t param_count) try {
+    Found found;
+    for (const py::handle item : listed) {
+      const auto own = py::reinterpret_borrow<py::tuple>(item);
+      const auto index = own[0].cast<size_t>();
+      add({index, own[1].cast<int64_t>(), own[2].cast<int64_t>(), own[3], own[4], own[5]}, found);
     }
-    return py::make_tuple(py::bytes(as_bytes(words_)), py::bytes(as_bytes(addresses)), storages);
+    return finish(found, param_count);
   } catch (const Indescribable&) {
     return py::none();
   }
 
  private:
+  // The `Listed` of inputs.py.
+  struct Listed {
+    size_t index;
+    int64_t group_version, identity;
+    py::handle param, grad, state;
+  };
+
+  struct Found {
+    py::list params, grads, states, signatures, storages;
+    std::vector<int64_t> indices, of_params, of_grads;
+    Columns of_state;
+    std::vector<Range> written, read;
+  };
+
   struct Memory {
     Range range;
     int64_t storage_bytes, element_bytes;
@@ -249,40 +238,64 @@ class Reader {
     const void *storage, *shape;
   };
 
-  // Completes the signature in `words_`, brings `seen` up to date, and calls `note_state(key,
-  // address)` for each tensor in `state`.
-  template <class NoteState>
-  void read(py::handle param, py::handle grad, py::handle state, Seen& seen, py::list& storages,
-            NoteState note_state) {
-    std::vector<std::pair<py::object, Memory>> found;
-    found.reserve(seen.tensors.size());
+  // Each tensor of one parameter, or its shard.
+  using Tensors = std::vector<std::pair<py::object, Memory>>;
+
+  void add(const Listed& listed, Found& found) {
+    if (seen_.size() <= listed.index) seen_.resize(listed.index + 1);
+    Seen& seen = seen_[listed.index];
+    found.params.append(listed.param), found.grads.append(listed.grad);
+    found.states.append(listed.state);
+    words_ = {listed.identity, int64_t(listed.index), listed.group_version};
+    Tensors tensors;
+    tensors.reserve(seen.tensors.size());
     const auto note = [&](py::handle tensor) {
-      if (seen.tensors.size() == found.size()) seen.tensors.emplace_back();
-      py::object shard = shard_of(tensor, seen.tensors[found.size()].spec);
-      const Memory memory = note_metadata(shard, storages);
+      if (seen.tensors.size() == tensors.size()) seen.tensors.emplace_back();
+      py::object shard = shard_of(tensor, seen.tensors[tensors.size()].spec);
+      const Memory memory = note_metadata(shard, found.storages);
       note_sign(shard);
-      found.emplace_back(std::move(shard), memory);
+      tensors.emplace_back(std::move(shard), memory);
       return memory.range;
     };
-    written_ranges_.push_back(note(param));
-    if (!state.is_none() && !PyDict_Check(state.ptr())) throw Indescribable{};
+    found.written.push_back(note(listed.param));
+    found.of_params.push_back(found.written.back().first);
+    if (!listed.state.is_none() && !PyDict_Check(listed.state.ptr())) throw Indescribable{};
     PyObject *key, *value;
-    for (Py_ssize_t cursor = 0; PyDict_Next(state.ptr(), &cursor, &key, &value);) {
+    for (Py_ssize_t cursor = 0; PyDict_Next(listed.state.ptr(), &cursor, &key, &value);) {
       const auto held_key = py::reinterpret_borrow<py::object>(key);
       const auto held = py::reinterpret_borrow<py::object>(value);
       words_.push_back(py::hash(key));
       if (!is_tensor(held)) continue;
       // A parameter that is listed as its own master has no master.
-      words_.push_back(held.is(param));
-      written_ranges_.push_back(note(held));
-      note_state(held_key, written_ranges_.back().first);
+      words_.push_back(held.is(listed.param));
+      found.written.push_back(note(held));
+      found.of_state.set(held_key, found.indices.size(), found.written.back().first);
     }
-    grad_ranges_.push_back(note(grad));
+    // A tensor that is scaled in place, or only measured, is its own gradient.
+    const bool is_own_gradient = listed.grad.is(listed.param);
+    if (!is_own_gradient) found.read.push_back(note(listed.grad));
+    found.of_grads.push_back(is_own_gradient ? found.of_params.back() : found.read.back().first);
+    update(seen, tensors);
+    found.signatures.append(seen.signature);
+    found.indices.push_back(listed.index);
+  }
 
+  py::object finish(Found& found, size_t param_count) {
+    py::dict addresses = found.of_state.by_key(found.indices.size());
+    addresses[param_] = py::bytes(as_bytes(found.of_params));
+    written_.become(found.written);
+    return py::make_tuple(found.params, found.grads, found.states, found.signatures,
+                          py::bytes(as_bytes(found.indices)), py::bytes(as_bytes(found.of_grads)),
+                          addresses, param_count, found.storages, written_.intersect(found.read),
+                          written_.overlap_each_other());
+  }
+
+  // Checks the memory of any of `tensors` that has changed, and brings `seen` up to date.
+  void update(Seen& seen, const Tensors& tensors) {
     // A storage that is freed and allocated again may get the same address with fewer bytes.
     const bool unchanged = as_bytes(words_) == std::string_view(seen.signature);
-    for (size_t i = 0; i < found.size(); ++i) {
-      const auto& [shard, memory] = found[i];
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const auto& [shard, memory] = tensors[i];
       const SeenTensor& last = seen.tensors[i];
       const bool stayed =
           last.address == memory.range.first && last.storage_bytes == memory.storage_bytes;
@@ -290,9 +303,9 @@ class Reader {
     }
     // An unchanged signature stays the same object, which Python compares by its address alone.
     if (!unchanged) seen.signature = as_bytes(words_);
-    seen.tensors.resize(found.size());
-    for (size_t i = 0; i < found.size(); ++i) {
-      const auto& [shard, memory] = found[i];
+    seen.tensors.resize(tensors.size());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const auto& [shard, memory] = tensors[i];
       SeenTensor& last = seen.tensors[i];
       last.address = memory.range.first, last.storage_bytes = memory.storage_bytes;
       last.object = shard.ptr(), last.storage = memory.storage, last.shape = memory.shape;
@@ -373,7 +386,6 @@ class Reader {
   dlpack::Describe describe_;
   std::vector<int64_t> words_;  // the signature that is being written
   std::vector<Seen> seen_;
-  std::vector<Range> written_ranges_, grad_ranges_;
   Written written_;
   py::object params_ = interned("params"), param_ = interned("param"), grad_ = interned("grad");
   py::object is_neg_ = tensor_type_.attr("is_neg");
@@ -383,11 +395,11 @@ class Reader {
 
 }  // namespace
 
-void bind_snapshot(py::module_& module) {
+void bind_inputs(py::module_& module) {
   py::class_<Reader>(module, "Reader", py::module_local())
       .def(py::init<py::type, py::type, const char*, const char*>())
-      .def("take", &Reader::take)
-      .def("describe_all", &Reader::describe_all);
+      .def("read_groups", &Reader::read_groups)
+      .def("read_listed", &Reader::read_listed);
 }
 
 }  // namespace fusedopt

@@ -14,7 +14,7 @@ static_assert(offsetof(GradStatus, skip) == kSkipByte && sizeof(GradStatus) == k
 // The addresses that change from one step to the next. `workspace` points at the tables, and
 // scratch memory lies below them, at negative offsets.
 struct StepMemory {
-  uintptr_t workspace, host_words, previous_words, status, found_inf;
+  uintptr_t workspace, host_words, status, found_inf;
 
   template <class T>
   T* at(int64_t offset) const {
@@ -53,8 +53,7 @@ class Launches {
 
   void upload(int64_t count) {
     launches_.push_back([=](Engine& engine, const StepMemory& memory, Place place) {
-      const HostWords words{reinterpret_cast<int64_t*>(memory.host_words),
-                            reinterpret_cast<int64_t*>(memory.previous_words), count};
+      const HostWords words{reinterpret_cast<int64_t*>(memory.host_words), count};
       engine.upload(words, memory.at<int64_t>(0), place);
     });
   }
@@ -101,9 +100,9 @@ class Launches {
     });
   }
 
-  void run(uintptr_t workspace, uintptr_t words, uintptr_t previous_words, uintptr_t status,
-           uintptr_t found_inf, Place place) const {
-    const StepMemory memory{workspace, words, previous_words, status, found_inf};
+  void run(uintptr_t workspace, uintptr_t words, uintptr_t status, uintptr_t found_inf,
+           Place place) const {
+    const StepMemory memory{workspace, words, status, found_inf};
     engine_->enter();
     for (const auto& launch : launches_) launch(*engine_, memory, place);
   }

@@ -9,8 +9,26 @@
 namespace py = pybind11;
 
 namespace fusedopt {
-void bind_snapshot(py::module_& module);
+
+void bind_inputs(py::module_& module);
+
+// Runs the launches, and then `target[key] = value` for each of the `assignments`. Python handles
+// signals only between calls, so no handler can see the one without the other.
+void run(const Launches& launches, uintptr_t workspace, uintptr_t words, uintptr_t status,
+         uintptr_t found_inf, Place place, py::list assignments) {
+  {
+    const py::gil_scoped_release without_gil;
+    launches.run(workspace, words, status, found_inf, place);
+  }
+  for (const py::handle assignment : assignments) {
+    const auto parts = py::reinterpret_borrow<py::tuple>(assignment);
+    if (PyObject_SetItem(parts[0].ptr(), parts[1].ptr(), parts[2].ptr()) != 0) {
+      throw py::error_already_set();
+    }
+  }
 }
+
+}  // namespace fusedopt
 
 PYBIND11_MODULE(_native, module) {
   using namespace fusedopt;
@@ -18,7 +36,7 @@ PYBIND11_MODULE(_native, module) {
 
   module.attr("layout_digest") = kLayoutDigest;
   module.attr("interface_digest") = FUSEDOPT_INTERFACE_DIGEST;
-  bind_snapshot(module);
+  bind_inputs(module);
 
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine", py::module_local());
   module.def("cpu_engine", cpu_engine);
@@ -41,5 +59,5 @@ PYBIND11_MODULE(_native, module) {
       .def("reduce", &Launches::reduce)
       .def("reduce_lines", &Launches::reduce_lines)
       .def("grad_status", &Launches::grad_status)
-      .def("run", &Launches::run, WithoutGil());
+      .def("run", run);
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusedopt.base import checks
+from fusedopt.schema import checks
 from fusedopt.state import plain
 
 
@@ -18,7 +18,7 @@ class GroupAttribute:
         return self if optimizer is None else optimizer.param_groups[0].get(self._name)
 
     def __set__(self, optimizer: Any, value: Any) -> None:
-        optimizer._checks[self._name](self._name, value := plain.of(value))
+        optimizer._schema.options[self._name](self._name, value := plain.of(value))
         for group in (optimizer.defaults, *optimizer.param_groups):
             group[self._name] = value
 
@@ -53,6 +53,6 @@ class SharedKeyword(GroupAttribute):
         if "param_groups" in vars(optimizer):
             super().__set__(optimizer, value)
             vars(optimizer).pop(self._name, None)
-            optimizer._requests.assigned.add(self._name)
+            optimizer._checkpoints.requests.assigned.add(self._name)
         else:
             vars(optimizer)[self._name] = value

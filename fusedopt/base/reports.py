@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from fusedopt.plan.plan import StepPlan
-from fusedopt.plan.status import grad_norm_of, skip_flag_of
+from fusedopt.plan.status import grad_norm_of
 from fusedopt.state.types import Group, parameter_keys
-from fusedopt.step.guard import Guard
 from fusedopt.step.history import StepHistory
+from fusedopt.step.in_backward import InBackward
 from fusedopt.step.measurements import Measurements, Reading, TensorNorms
-from fusedopt.step.runner import Runner
+from fusedopt.step.runner import Runner, skip_flag
 
 
 class _Replaceable:
@@ -32,10 +32,14 @@ class Reports:
     """A part of `FusedOptimizer`. No property here waits for the device, and both methods do."""
 
     param_groups: list[Group]
-    _guard: Guard
-    _step_history: StepHistory
-    #: The steppers that took the last step: one, or one for each bucket of a step inside backward.
-    _last_runners: Sequence[Runner]
+    _runner: Runner
+    _history: StepHistory
+    _backward: InBackward
+
+    @property
+    def _last_runners(self) -> Sequence[Runner]:
+        """Those that took the last step: one, or one for each bucket of a step inside backward."""
+        return self._backward.last_runners or (self._runner,)
 
     @property
     def step_plan(self) -> StepPlan | None:
@@ -68,15 +72,12 @@ class Reports:
 
         A step inside backward skips each tensor on its own, and counts only if it skipped them all.
         """
-        flags = [skip_flag_of(s.status) for s in self._last_runners if s.plan and s.plan.may_skip]
-        if len(flags) > 1:
-            return torch.stack([flag.to(flags[0].device) for flag in flags]).all()
-        return flags[0] if flags else None
+        return skip_flag(self._last_runners)
 
     @_Replaceable
     def skipped_steps(self) -> Tensor:
         """How many steps this run has skipped, even before a resume, as a 0-d int64 tensor."""
-        return self._step_history.skipped()
+        return self._history.skipped()
 
     def nonfinite_grads(self) -> list[str]:
         """The names of the parameters whose gradient had an infinity or a NaN in the last step.
@@ -99,14 +100,14 @@ class Reports:
         return norms
 
     def _readings(self, method: str, remedy: str) -> dict[str, Reading]:
-        with self._guard.lock:
+        with self._runner.guard.lock:
             if self.step_plan is None:
                 raise RuntimeError(f"{method}() describes the last step, and there has been none")
             parts = [runner.measurements for runner in self._last_runners if runner.measurements]
             if self.step_plan.batches and not parts:
                 raise _not_measured(method, remedy)
             names = parameter_keys(self.param_groups)
-            return {names[position]: own for position, own in Measurements.read(parts).items()}
+            return {names[index]: own for index, own in Measurements.read(parts).items()}
 
 
 def _not_measured(method: str, remedy: str) -> RuntimeError:

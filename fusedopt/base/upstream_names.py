@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from torch.optim.optimizer import ParamsT
 
 from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.state.types import Change
 
 
 class UpstreamFunction:
@@ -73,13 +74,13 @@ class ClipsByDefaults(FusedOptimizer):
         super().__init__(params, defaults, **common)
         self._applied_limit = self.defaults.get("max_grad_norm")
 
-    def _step(self) -> None:
+    def _begin_step(self) -> Change | None:
         limit = self.defaults.get("max_grad_norm")
         if limit is not self._applied_limit:
             for group in self.param_groups:
                 group["max_grad_norm"] = limit
             self._applied_limit = limit
-        super()._step()
+        return super()._begin_step()
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling does not keep the identity of numbers, so only a pending change is recorded.

@@ -1,4 +1,4 @@
-"""Writes a checkpoint's groups. docs/checkpoint-format.md has the format."""
+"""The marks that fusedopt leaves in a saved group. docs/checkpoint-format.md has the format."""
 
 from __future__ import annotations
 
@@ -8,19 +8,13 @@ from typing import Any
 
 from fusedopt.lang import Rule
 from fusedopt.state import plain
-from fusedopt.state.types import Group, States
-from fusedopt.step.counts import largest_count
+from fusedopt.state.types import Group
 
 FORMAT_VERSION = 1
 
 # These keys go into each group, because wrappers save nothing but "state" and "param_groups".
 VERSION_KEY = "fusedopt_format"
 RULE_KEY = "fusedopt_rule"
-#: With `skip_spikes`, the first group has the recent gradient norms under this key.
-WINDOW_KEY = "fusedopt_recent_norms"
-#: If steps can be skipped, the first group has their number under this key.
-SKIPS_KEY = "fusedopt_skipped_steps"
-HISTORY_KEYS = (WINDOW_KEY, SKIPS_KEY)
 #: A group has these options only where they are used, so a checkpoint may well lack them.
 ONLY_IF_USED = ("max_tensor_grad_norm", "transposed")
 #: Every library whose algorithm has one of these options also saves it.
@@ -47,11 +41,3 @@ def split_label(label: Any) -> tuple[str, int]:
     """The rule's name and the lead that `label` saved."""
     found = re.fullmatch(r"(.*)([+-]\d+)", str(label))
     return (found[1], int(found[2])) if found else (label, 0)
-
-
-def lead_of(count: int, group: Group, states: States) -> int:
-    """How far `count` is ahead of the counts of the group's parameters."""
-    largest = largest_count(group, states)
-    # Parameters whose state has no count take their group's, so the group is not ahead of them.
-    follows = largest is None and (not group["params"] or any(map(states.get, group["params"])))
-    return 0 if follows else count - (largest or 0)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from fusedopt.schema.lineage import own_arguments
 from fusedopt.state.types import Group
 
-_USUAL_DEFAULTS = {"max_grad_norm": None, "max_tensor_grad_norm": None, "maximize": False}
+_REQUESTABLE = ("max_grad_norm", "max_tensor_grad_norm", "maximize")
 
 
 class Requests:
@@ -46,9 +46,5 @@ class Requests:
 
 @functools.cache
 def _defaults_of(kind: type) -> dict[str, Any]:
-    defaults: dict[str, Any] = dict(_USUAL_DEFAULTS)
-    for base in reversed(kind.__mro__):
-        if base.__module__.startswith("fusedopt.") and "__init__" in vars(base):
-            arguments = inspect.signature(vars(base)["__init__"]).parameters
-            defaults |= {name: arguments[name].default for name in defaults.keys() & arguments}
-    return defaults
+    arguments = own_arguments(kind)
+    return {name: arguments[name].default for name in _REQUESTABLE}

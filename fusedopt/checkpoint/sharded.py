@@ -20,12 +20,11 @@ from torch import Tensor
 from fusedopt._torch import before_gathering_state, before_planning_load, before_spreading_state
 from fusedopt.checkpoint.labels import (
     ALWAYS_SAVED,
-    HISTORY_KEYS,
     ONLY_IF_USED,
     RULE_KEY,
-    WINDOW_KEY,
 )
 from fusedopt.state.formats import MASTER_KEYS
+from fusedopt.step.history import HISTORY_KEYS, WINDOW_KEY
 
 _GROUPS = "param_groups."
 

@@ -15,12 +15,16 @@ from fusedopt.catalogue import OPTIMIZERS
 from fusedopt.factory import optimizer_class
 from fusedopt.lang.gradients import GradStatistics, Scale, WeightNorm
 from fusedopt.lang.program import Program
-from fusedopt.lang.rule import Rule, built_in_rules
+from fusedopt.lang.rule import Rule
 from fusedopt.lang.tracer import trace
 from fusedopt.lang.values import RuleError
+from fusedopt.optim.dummy import Dummy
 
 #: Every installation has the kernels of these optimizers, and of their twins such as `FusedAdam`.
 CORE = ("AdamW", "Lamb", "Adan", "LARS", "SGD")
+
+#: Between them, these run every rule that a class of `fusedopt` or `fusedopt.compat` has.
+_ALL_CLASSES: list[type[FusedOptimizer]] = [*OPTIMIZERS.values(), Dummy]
 
 #: Clipping, skipping and the tensor-list functions run these.
 _HELPERS = (GradStatistics(), Scale(), WeightNorm())
@@ -36,12 +40,15 @@ def named(names: Sequence[str]) -> list[Program]:
 
     A name with a colon is the path of a user's rule. Raises `ValueError` for an unknown name.
     """
-    rules = [_users_rule(n) if ":" in n else _rule_of(optimizer_class(n)) for n in names]
-    rules = rules if names else [*map(_rule_of, OPTIMIZERS.values())]
-    # A family's file also has the rules of its other methods, such as `update_hessian`.
-    modules = {type(rule).__module__ for rule in rules}
-    others = [rule for rule in built_in_rules() if not names or type(rule).__module__ in modules]
-    return _programs([*_HELPERS, *rules, *others], rules)
+    kinds = [optimizer_class(name) for name in names if ":" not in name] if names else _ALL_CLASSES
+    own = [_users_rule(name) for name in names if ":" in name]
+    return _programs([*built_in_rules(kinds), *own], [*map(_rule_of, kinds), *own])
+
+
+def built_in_rules(kinds: Sequence[type[FusedOptimizer]] = _ALL_CLASSES) -> list[Rule]:
+    """Every rule that these classes may run, in the variant of their default options."""
+    others = [rule for kind in kinds for rule in kind._schema.other_rules]
+    return [*_HELPERS, *map(_rule_of, kinds), *others]
 
 
 def by_default() -> dict[str, Program]:
@@ -68,7 +75,7 @@ def _rule_of(kind: type[FusedOptimizer]) -> Rule:
     # Some classes require a rate, and Adafactor refuses one beside its relative steps.
     options: dict[str, Any] = {} if kind.__name__ == "Adafactor" else {"lr": 0.1}
     optimizer = kind([torch.zeros(2, 2)], **options)
-    return optimizer._rule(optimizer.param_groups[0])
+    return optimizer._schema.rule_of(optimizer.param_groups[0])
 
 
 def _users_rule(path: str) -> Rule:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.base import checks
 from fusedopt.catalogue import OPTIMIZERS
 from fusedopt.compat.redirects import redirect
 from fusedopt.distributed import dtensors
@@ -25,6 +24,7 @@ from fusedopt.optim.apex.amp_c import (
     multi_tensor_sgd as multi_tensor_sgd,
     multi_tensor_unscale_l2norm as multi_tensor_unscale_l2norm,
 )
+from fusedopt.schema import checks
 from fusedopt.step import in_backward, tensor_lists
 
 #: The modules of `apex.optimizers`, and the class that each defines.

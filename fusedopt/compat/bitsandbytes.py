@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.base.upstream_names import RefusedAttribute
-from fusedopt.optim.adam import AdamFamily
+from fusedopt.optim import adam
 from fusedopt.optim.ademamix import AdEMAMix
 from fusedopt.optim.lion import Lion
 from fusedopt.optim.rmsprop import RMSprop
+from fusedopt.schema import ForeignGroup, Schema, checks
 from fusedopt.state import layout, plain
-from fusedopt.state.spec import StateSpec
-from fusedopt.state.types import Group, State
+from fusedopt.state.types import Group, Settings, State
 
 #: Newer checkpoints keep each parameter's tensors in a dict under this key, and older ones do not.
 _NESTED = "__bnb_optimizer_quant_state__"
@@ -38,10 +38,7 @@ _NO_PAGING = "fusedopt has no paged state, and keeps all of it in the parameter'
 
 
 class _EightBit(FusedOptimizer):
-    """The base of these classes. It makes 8-bit state the default, and converts checkpoints."""
-
-    #: Our names for bitsandbytes' "state1" and "state2". A tuple names tensors that it stacks.
-    _their_state: ClassVar[tuple[str | tuple[str, ...], ...]]
+    """The base of these classes. It makes 8-bit state the default."""
 
     args = RefusedAttribute("Set optimizer.min_8bit_size or optimizer.state_dtype.")
     is_paged = RefusedAttribute(f"{_NO_PAGING}.")
@@ -63,40 +60,49 @@ class _EightBit(FusedOptimizer):
         common.setdefault("state_dtype", "8bit")
         common.setdefault("master_weights", False)
 
-    @property
-    def _least_8bit_numel(self) -> int:  # type: ignore[override]
-        return int(self.min_8bit_size)
+    def _settings(self) -> Settings:
+        return super()._settings()._replace(least_8bit_numel=int(self.min_8bit_size))
 
-    def _adopt_options(self, group: Group) -> None:
-        """Translate a saved group's options in place, or raise if they are another algorithm's."""
 
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        self._adopt_options(group)
-        if not params:
-            return
-        own = self._group_of(params[0], "load_state_dict")
-        rule, settings = self._rule(own | group), self._settings().of_group(own)
-        for index, (state, param) in enumerate(zip(states, params, strict=True)):
+def _reading(
+    schema: Schema,
+    their_state: Sequence[str | tuple[str, ...]],
+    adopt_options: Callable[[Group], None] | None = None,
+    unsaved_options: Sequence[str] = (),
+) -> Schema:
+    """`schema`, for a class that converts the checkpoints of bitsandbytes.
+
+    `their_state` has our names for its "state1" and "state2". A tuple names tensors that it stacks.
+    `adopt_options` translates a saved group in place, or raises if it is another algorithm's.
+    """
+
+    def adopt(saved: ForeignGroup) -> None:
+        if adopt_options:
+            adopt_options(saved.options)
+        for index, (state, param) in enumerate(zip(saved.states, saved.params, strict=True)):
             state.update(state.pop(_NESTED, {}))
             if "state1" in state:
-                name = f"parameter {index} of its group"
-                _translate(state, self._their_state, name)
-                spec = StateSpec.of(param, param.dtype, rule, settings)
+                name, spec = f"parameter {index} of its group", saved.spec_of(param)
+                _translate(state, their_state, name)
                 # Converting each parameter's state to 8 bits right away means that memory never has
                 # to hold an fp32 copy of all the moments.
                 spec.checked_copy(state, name)
                 spec.change_forms(state)
 
+    upstream = replace(schema.upstream, adopt=adopt, unsaved_options=unsaved_options)
+    return replace(schema, upstream=upstream)
 
-def _drop_ademamix_options(group: Group) -> None:
-    """Remove AdEMAMix's options, which bitsandbytes saves for every optimizer with two moments."""
+
+def _adopt_adam(group: Group) -> None:
+    # bitsandbytes saves AdEMAMix's options for every optimizer with two moments.
     if group.pop("alpha", 0):
         raise ValueError("the checkpoint was saved by bitsandbytes' AdEMAMix")
     for key in ("t_alpha", "t_beta3"):
         group.pop(key, None)
+    group["decoupled_weight_decay"] = True
 
 
-class Adam8bit(_EightBit, AdamFamily):
+class Adam8bit(_EightBit):
     """`bitsandbytes.optim.Adam8bit`: Adam with each moment stored in about one byte per element.
 
     As in bitsandbytes, the weight decay is decoupled even in this class. It loads the checkpoints
@@ -125,7 +131,7 @@ class Adam8bit(_EightBit, AdamFamily):
         >>> optimizer = Adam8bit(model.parameters(), lr=1e-3)
     """
 
-    _their_state = ("exp_avg", "exp_avg_sq")
+    _schema = _reading(adam.SCHEMA, ["exp_avg", "exp_avg_sq"], _adopt_adam)
 
     def __init__(
         self,
@@ -148,10 +154,6 @@ class Adam8bit(_EightBit, AdamFamily):
         self._set_storage(common, min_8bit_size, is_paged, optim_bits=optim_bits, args=args, **idle)
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
         super().__init__(params, dict(defaults, decoupled_weight_decay=True), **common)
-
-    def _adopt_options(self, group: Group) -> None:
-        _drop_ademamix_options(group)
-        group["decoupled_weight_decay"] = True
 
 
 class AdamW8bit(Adam8bit):
@@ -197,6 +199,13 @@ class AdamW8bit(Adam8bit):
         super().__init__(params, lr, betas, eps, weight_decay, *args, **keywords)
 
 
+def _adopt_lion(group: Group) -> None:
+    # bitsandbytes' RMSprop and SGD save the same state keys as its Lion. A nonzero eps or a
+    # second beta of 0 gives their checkpoints away.
+    if group.pop("eps", 0) or 0 in group.get("betas", ())[1:]:
+        raise ValueError("the checkpoint was saved by another optimizer than bitsandbytes' Lion")
+
+
 class Lion8bit(_EightBit, Lion):
     """`bitsandbytes.optim.Lion8bit`: Lion with its momentum stored in about one byte per element.
 
@@ -220,7 +229,7 @@ class Lion8bit(_EightBit, Lion):
         >>> optimizer = Lion8bit(model.parameters(), lr=1e-4, weight_decay=0.5)
     """
 
-    _their_state = ("exp_avg",)
+    _schema = _reading(Lion._schema, ["exp_avg"], _adopt_lion)
 
     def __init__(
         self,
@@ -236,13 +245,21 @@ class Lion8bit(_EightBit, Lion):
         self._set_storage(common, min_8bit_size, is_paged, args=args)
         super().__init__(params, lr, betas, weight_decay, **common)
 
-    def _adopt_options(self, group: Group) -> None:
-        # bitsandbytes' RMSprop and SGD save the same state keys as its Lion. A nonzero eps or a
-        # second beta of 0 gives their checkpoints away.
-        if group.pop("eps", 0) or 0 in group.get("betas", ())[1:]:
+
+def _adopt_rmsprop(group: Group) -> None:
+    if "betas" in group:
+        group["alpha"], *others = group.pop("betas")
+        if not (group["alpha"] and group.get("eps") and len(others) == 1):
             raise ValueError(
-                "the checkpoint was saved by another optimizer than bitsandbytes' Lion"
+                "the checkpoint was saved by another optimizer than bitsandbytes' RMSprop"
             )
+
+
+def _rename_betas(group: Group, defaults: Group) -> None:
+    # bitsandbytes' groups hold alpha as the first of two betas. Its step ignores the second.
+    if "betas" in group:
+        checks.betas(2)("betas", plain.of(group["betas"]))
+        group["alpha"] = group.pop("betas")[0]
 
 
 class RMSprop8bit(_EightBit, RMSprop):
@@ -272,8 +289,12 @@ class RMSprop8bit(_EightBit, RMSprop):
         >>> optimizer = RMSprop8bit(model.parameters(), lr=1e-3)
     """
 
-    _their_state = ("square_avg",)
-    _unsaved_options = ("momentum",)
+    _schema = _reading(
+        replace(RMSprop._schema, rename_keys=_rename_betas),
+        ["square_avg"],
+        _adopt_rmsprop,
+        unsaved_options=["momentum"],
+    )
 
     def __init__(
         self,
@@ -291,20 +312,11 @@ class RMSprop8bit(_EightBit, RMSprop):
         self._set_storage(common, min_8bit_size, args=args)
         super().__init__(params, lr, alpha, eps, weight_decay, momentum, centered, **common)
 
-    def _adopt_options(self, group: Group) -> None:
-        if "betas" in group:
-            group["alpha"], *others = group.pop("betas")
-            if not (group["alpha"] and group.get("eps") and len(others) == 1):
-                raise ValueError(
-                    "the checkpoint was saved by another optimizer than bitsandbytes' RMSprop"
-                )
 
-    def _make_plain(self, group: Group) -> None:
-        # bitsandbytes' groups hold alpha as the first of two betas. Its step ignores the second.
-        if "betas" in group:
-            checks.betas(2)("betas", plain.of(group["betas"]))
-            group["alpha"] = group.pop("betas")[0]
-        super()._make_plain(group)
+def _rename_warm_ups(group: Group, defaults: Group) -> None:
+    for theirs, ours in (("t_alpha", "alpha_warmup"), ("t_beta3", "beta3_warmup")):
+        if theirs in group:
+            group[ours] = group.pop(theirs)
 
 
 class AdEMAMix8bit(_EightBit, AdEMAMix):
@@ -337,7 +349,10 @@ class AdEMAMix8bit(_EightBit, AdEMAMix):
         >>> optimizer = AdEMAMix8bit(model.parameters(), t_alpha=100_000, t_beta3=100_000)
     """
 
-    _their_state = (("exp_avg_fast", "exp_avg_slow"), "exp_avg_sq")
+    _schema = _reading(
+        replace(AdEMAMix._schema, rename_keys=_rename_warm_ups),
+        [("exp_avg_fast", "exp_avg_slow"), "exp_avg_sq"],
+    )
 
     def __init__(
         self,
@@ -355,12 +370,6 @@ class AdEMAMix8bit(_EightBit, AdEMAMix):
     ) -> None:
         self._set_storage(common, min_8bit_size, is_paged)
         super().__init__(params, lr, betas, alpha, t_beta3, t_alpha, eps, weight_decay, **common)
-
-    def _make_plain(self, group: Group) -> None:
-        for theirs, ours in (("t_alpha", "alpha_warmup"), ("t_beta3", "beta3_warmup")):
-            if theirs in group:
-                group[ours] = group.pop(theirs)
-        super()._make_plain(group)
 
 
 def _translate(state: State, keys: Sequence[str | tuple[str, ...]], name: str) -> None:

@@ -12,18 +12,19 @@ import torch
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.attributes import GroupSwitch
 from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.base.upstream_names import UpstreamFunction
 from fusedopt.compat.redirects import redirect
-from fusedopt.optim.adam import AdamFamily
+from fusedopt.optim import adam
 from fusedopt.optim.apex import ApexOptimizer, amp_c
+from fusedopt.schema import checks
+from fusedopt.schema.checks import checked_count
 from fusedopt.state.types import StateDtype
-from fusedopt.step.counts import checked_count
 
 
-class _DeepSpeedAdam(AdamFamily):
+class _DeepSpeedAdam(FusedOptimizer):
     """The base of both classes, whose moments can follow the dtype of the parameters.
 
     ZeRO replaces the parameters after construction, with flat fp32 masters or, under
@@ -31,6 +32,7 @@ class _DeepSpeedAdam(AdamFamily):
     step or a load asks for it.
     """
 
+    _schema = adam.SCHEMA
     adam_w_mode = GroupSwitch("decoupled_weight_decay")
 
     @property
@@ -104,14 +106,13 @@ class FusedAdam(ApexOptimizer, _DeepSpeedAdam):
         if "state_dtype" not in common:
             self.state_dtype = None
 
-    def _step(self) -> None:
+    def _begin_step(self) -> None:
         # As in DeepSpeed, a parameter's count starts at its group's "step", if a script set one.
         for group in (group for group in self.param_groups if group.get("step")):
             for param in (param for param in group["params"] if not self.state.get(param)):
                 grad = self._gradients(param) if self._gradients else param.grad
-                if grad is not None or (self._in_backward and param.requires_grad):
+                if grad is not None or (self._backward.is_open and param.requires_grad):
                     self.state[param]["step"] = checked_count(group["step"], "a group's 'step'")
-        super()._step()
 
     def _has_bf16_moments(self, assigned: StateDtype | None) -> bool:
         return assigned is None and not self.master_weights and self._holds_only(torch.bfloat16)

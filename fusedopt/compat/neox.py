@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
@@ -30,7 +32,9 @@ class madgrad_wd(MadgradFamily):
         >>> optimizer = madgrad_wd(model.parameters(), lr=1e-2, weight_decay=0.01)
     """
 
-    _fixed_options = {**MadgradFamily._fixed_options, "shrink_first": True}
+    _schema = replace(
+        MadgradFamily._schema, fixed={**MadgradFamily._schema.fixed, "shrink_first": True}
+    )
 
     def __init__(
         self,

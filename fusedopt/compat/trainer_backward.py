@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.compat.trainer_link import overrides
-from fusedopt.step.in_backward import needs_all_gradients
+from fusedopt.step.backward_refusals import needs_all_gradients
 
 
 class StepInBackward(TrainerCallback):  # type: ignore[misc]

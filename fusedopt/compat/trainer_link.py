@@ -12,6 +12,7 @@ from transformers import Trainer, TrainerCallback
 
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.optim.onebit import OnebitAdam
+from fusedopt.state.types import parameters_in
 
 #: A subclass that overrides one of these could read the norm before the step has computed it.
 _METHODS_THAT_SEE_THE_NORM = (
@@ -91,7 +92,9 @@ class TrainerLink(TrainerCallback):  # type: ignore[misc]
         hook, callbacks = ["on_pre_optimizer_step"], self._trainer.callback_handler.callbacks
         if any(overrides(callback, TrainerCallback, hook) for callback in callbacks):
             return False
-        return _with_gradients(parameters) == _with_gradients(self._optimizer._parameters())
+        return _with_gradients(parameters) == _with_gradients(
+            parameters_in(self._optimizer.param_groups)
+        )
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if self._norm is not None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,16 +13,14 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from fusedopt._torch import local
-from fusedopt.base import checks
 from fusedopt.base.attributes import GroupSwitch
 from fusedopt.base.keywords import AllKeywords, Rate, Switches
 from fusedopt.base.upstream_names import RefusedAttribute
-from fusedopt.checkpoint import labels
 from fusedopt.compat.redirects import redirect
 from fusedopt.distributed import dtensors
 from fusedopt.lang.extents import ELEMENTS
-from fusedopt.optim import apex
-from fusedopt.optim.adam import AdamFamily, AdamRule
+from fusedopt.optim import adam, apex
+from fusedopt.optim.adam import AdamRule
 from fusedopt.optim.apex.amp_c import (
     Lists,
     multi_tensor_adam,
@@ -33,10 +33,11 @@ from fusedopt.optim.apex.amp_c import (
 )
 from fusedopt.plan.options import OptionTable
 from fusedopt.plan.plan import StepPlan
+from fusedopt.schema import GroupCount, checks
 from fusedopt.state import layout
 from fusedopt.state.formats import MASTER_KEYS, WHOLE_MASTER, Master
 from fusedopt.state.spec import StateSpec, master_keys
-from fusedopt.state.types import Group, State
+from fusedopt.state.types import Change, Settings, State, parameters_in
 
 _MOMENTS = AdamRule().state
 
@@ -53,7 +54,7 @@ class _Keywords(Switches, total=False):
     foreach: bool | None
 
 
-class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
+class FusedAdam(apex.ApexOptimizer, apex.AdamFunctions):
     """`transformer_engine.pytorch.optimizers.FusedAdam`, which is AdamW by default.
 
     It does not need TransformerEngine to be installed. As in TransformerEngine, all parameters of a
@@ -92,10 +93,8 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         ... )
     """
 
-    _group_count = "step"
-    _shares_count = True
     # Megatron reads the storage from the optimizer's attributes, so no group may have its own.
-    _group_settings = ()
+    _schema = replace(adam.SCHEMA, count=GroupCount(is_shared=True), group_settings=())
     _step_arguments = ("grad_scaler",)
     #: The plan that `_complete_state` last ran for. It has nothing to do until the plan changes.
     _completed_plan: StepPlan | None = None
@@ -157,9 +156,8 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         )
         self.adam_w_mode = adam_w_mode
 
-    @property
-    def _remainders(self) -> bool:  # type: ignore[override]
-        return self.store_param_remainders
+    def _settings(self) -> Settings:
+        return super()._settings()._replace(remainders=self.store_param_remainders)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Clear each `decoupled_grad` under `use_decoupled_grad`, and each `grad` otherwise.
@@ -171,7 +169,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         if not self.use_decoupled_grad:
             super().zero_grad(set_to_none)
             return
-        for param in self._parameters():
+        for param in parameters_in(self.param_groups):
             if self.set_grad_none if set_to_none is None else set_to_none:
                 vars(param)["decoupled_grad"] = None
             elif (grad := _decoupled_grad(param)) is not None:
@@ -187,7 +185,9 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
             store_param_remainders: only checked. For a bf16 parameter it must be None, or agree
                 with the constructor.
         """
-        if param not in self.state and not any(own is param for own in self._parameters()):
+        if param not in self.state and not any(
+            own is param for own in parameters_in(self.param_groups)
+        ):
             raise ValueError("this optimizer does not hold that parameter")
         self._initialize_state(param, store_param_remainders)
 
@@ -291,32 +291,22 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this class, of TransformerEngine's FusedAdam or of another Adam."""
         super().load_state_dict(state_dict)
-        for param in filter(self.state.get, self._parameters()):
+        for param in filter(self.state.get, parameters_in(self.param_groups)):
             self._enter_as_own_master(param)
 
-    def _saved_group(self, index: int, saved: Group) -> Group:
-        saved = {"step": 0} | super()._saved_group(index, saved)
-        # The base class's label records how far the group's count is from the parameters' own.
-        # Those are not saved here, so the label must not.
-        return labels.label(saved, self._rule(saved), self._checks)
+    def _update(
+        self, options: OptionTable, found_inf: Tensor | None, finish: Change | None
+    ) -> None:
+        is_decoupled = self.use_decoupled_grad and self._gradients is None
+        with self.using_gradients(_decoupled_grad) if is_decoupled else contextlib.nullcontext():
+            super()._update(options, found_inf, self._complete_state)
 
-    def _update(self, options: OptionTable, found_inf: Tensor | None) -> None:
-        if self.use_decoupled_grad and self._gradients is None:
-            with self.using_gradients(_decoupled_grad):
-                super()._update(options, found_inf)
-        else:
-            super()._update(options, found_inf)
-
-    def _count_step(self) -> None:
-        super()._count_step()
-        if (plan := self.step_plan) is not None and plan is not self._completed_plan:
-            self._complete_state(plan)
-            self._completed_plan = plan
-
-    def _complete_state(self, plan: StepPlan) -> None:
+    def _complete_state(self) -> None:
         """Create state for parameters that have had no gradient, because Megatron expects it."""
+        if (plan := self.step_plan) is None or plan is self._completed_plan:
+            return
         stepped = {info.param_index for batch in plan.batches for info in batch.infos}
-        params = self._parameters()
+        params = parameters_in(self.param_groups)
         left_out = set(params).difference(map(params.__getitem__, stepped))
         for param in params:
             if not self.state.get(param):
@@ -325,6 +315,7 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
         for param in left_out:
             # Without a count of its own, the parameter takes its group's when it is next stepped.
             self.state[param].pop("step", None)
+        self._completed_plan = plan
 
     def _spec(self, param: Tensor) -> StateSpec:
         layout.check_memory(param, "the parameter")
@@ -333,8 +324,12 @@ class FusedAdam(apex.ApexOptimizer, AdamFamily, apex.AdamFunctions):
     def _convert_master(self, param: Tensor) -> None:
         """Convert a loaded master to this optimizer's format now, as the next step would."""
         spec, state = self._spec(param), self.state.get(param)
-        slot = spec.format.tensors.get(WHOLE_MASTER)
-        if state and slot and getattr(state.get(WHOLE_MASTER), "dtype", None) != slot.numbers.dtype:
+        wanted = spec.format.tensors.get(WHOLE_MASTER)
+        if (
+            state
+            and wanted
+            and getattr(state.get(WHOLE_MASTER), "dtype", None) != wanted.numbers.dtype
+        ):
             converted = dict(state)
             spec.set_weight(spec.fulfil(converted, first_count=0))
             state.pop(MASTER_KEYS[Master.SPLIT], None)

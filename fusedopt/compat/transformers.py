@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from fusedopt.base import checks
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.compat.trainer_backward import StepInBackward
 from fusedopt.compat.trainer_link import TrainerLink
 from fusedopt.factory import muon_groups, optimizer_class
 from fusedopt.lang import Rule
 from fusedopt.lang.tracer import trace, up_to_date
+from fusedopt.optim import adam
 from fusedopt.optim.adafactor import Adafactor
-from fusedopt.optim.adam import AdamFamily
 from fusedopt.optim.muon import Muon
+from fusedopt.schema import checks
 from fusedopt.state.types import Group
 
 
@@ -122,7 +122,7 @@ def _from_arguments(
         taken["weight_decay"] = args.weight_decay
     elif args.weight_decay:
         raise ValueError(f"{kind.__name__} has no weight decay: set weight_decay to 0")
-    if issubclass(kind, AdamFamily):
+    if getattr(kind._schema, "rule", None) is adam.SCHEMA.rule:
         taken |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     if issubclass(kind, Muon):
         taken |= {"adamw_betas": (args.adam_beta1, args.adam_beta2), "adamw_eps": args.adam_epsilon}

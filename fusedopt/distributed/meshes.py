@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 from fusedopt.distributed import dtensors
 from fusedopt.distributed.dtensors import Peers
+from fusedopt.distributed.flattening import has_several_ranks
 
 
 class Mesh(NamedTuple):
     #: The processes along each dimension that has more than one.
     peers: tuple[Peers, ...]
-    #: The positions of the parameters that live on this mesh.
+    #: The indices of the parameters that live on this mesh.
     param_indices: frozenset[int]
 
 
@@ -30,14 +29,22 @@ class Meshes(NamedTuple):
     each: tuple[Mesh, ...]
     #: An all-reduce over each of these in turn reaches every process of those meshes.
     everyone: tuple[Peers, ...]
-    #: The positions of the DTensors whose mesh leaves out some of the processes, or this one.
+    #: The indices of the DTensors whose mesh leaves out some of the processes, or this one.
     on_sub_meshes: frozenset[int]
-    #: The positions of the parameters that are no DTensors.
+    #: The indices of the parameters that are no DTensors.
     plain: frozenset[int]
 
+    @property
+    def has_others(self) -> bool:
+        """Whether processes may hold different tensors under one index."""
+        return bool(self.plain or self.on_sub_meshes)
+
     @staticmethod
-    def of(params: Iterable[Tensor]) -> Meshes | None:
-        """The meshes of `params`, or None if no parameter is shared with another process."""
+    def of_groups(groups: Iterable[Mapping[str, Any]]) -> Meshes | None:
+        """The meshes of these groups, or None if no parameter is shared with another process."""
+        if not has_several_ranks():
+            return None
+        params = (param for group in groups for param in group["params"])
         param_indices: dict[Any, set[int]] = defaultdict(set)
         for param_index, param in enumerate(params):
             place = dtensors.placement_of(param)

@@ -272,13 +272,6 @@ def _clip_factor(norm: Value, limit: Value) -> Value:
     return where(padded_norm <= limit, 1, where(padded_norm > limit, limit / padded_norm, 0))
 
 
-def built_in_rules(base: type[Rule] = Rule) -> list[Rule]:
-    """One instance of each complete rule that fusedopt itself defines."""
-    own = [rule for rule in base.__subclasses__() if rule.__module__.startswith("fusedopt.")]
-    complete = [rule() for rule in own if rule.update is not Rule.update]
-    return complete + [found for rule in own for found in built_in_rules(rule)]
-
-
 def _is_plain_name(name: str) -> bool:
     return re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) is not None
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.attributes import GroupAttribute
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
@@ -34,7 +33,7 @@ from fusedopt.optim.terms import (
     rectifier,
     root_mean_square,
 )
-from fusedopt.state.types import Group
+from fusedopt.schema import Schema, checks
 
 
 @dataclass(frozen=True)
@@ -103,10 +102,13 @@ class AdaBelief(FusedOptimizer):
         >>> optimizer = fusedopt.AdaBelief(model.parameters(), lr=1e-3, weight_decay=0.01)
     """
 
-    _checks = checks.table(
-        **checks.MOMENTS,
-        **checks.switches(
-            "amsgrad", "weight_decouple", "fixed_decay", "rectify", "degenerated_to_sgd"
+    _schema = Schema(
+        rule=lambda group: AdabeliefRule(amsgrad=bool(group["amsgrad"])),
+        options=checks.table(
+            **checks.MOMENTS,
+            **checks.switches(
+                "amsgrad", "weight_decouple", "fixed_decay", "rectify", "degenerated_to_sgd"
+            ),
         ),
     )
     weight_decouple = GroupAttribute()
@@ -141,6 +143,3 @@ class AdaBelief(FusedOptimizer):
             degenerated_to_sgd=degenerated_to_sgd,
         )
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return AdabeliefRule(amsgrad=bool(group["amsgrad"]))

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -32,6 +31,7 @@ from fusedopt.optim.terms import (
     moving_average,
     moving_square,
 )
+from fusedopt.schema import Schema, Upstream, checks
 from fusedopt.state.types import Group
 
 
@@ -85,14 +85,17 @@ class AdaBound(FusedOptimizer):
         >>> optimizer = fusedopt.AdaBound(model.parameters(), lr=1e-3, final_lr=0.1)
     """
 
-    _checks = checks.table(
-        **checks.MOMENTS,
-        final_lr=checks.non_negative,
-        gamma=checks.positive,
-        amsbound=checks.switch,
-        base_lr=checks.positive,
+    _schema = Schema(
+        rule=lambda group: AdaboundRule(amsbound=bool(group["amsbound"])),
+        options=checks.table(
+            **checks.MOMENTS,
+            final_lr=checks.non_negative,
+            gamma=checks.positive,
+            amsbound=checks.switch,
+            base_lr=checks.positive,
+        ),
+        upstream=Upstream(foreign_options=("amsgrad", "bias_correction", "decoupled_weight_decay")),
     )
-    _foreign_options = ("amsgrad", "bias_correction", "decoupled_weight_decay")
 
     def __init__(
         self,
@@ -140,6 +143,3 @@ class AdaBound(FusedOptimizer):
             checks.positive("AdaBound's first lr", lr)
             param_group["base_lr"] = lr
         super().add_param_group(param_group)
-
-    def _rule(self, group: Group) -> Rule:
-        return AdaboundRule(amsbound=bool(group["amsbound"]))

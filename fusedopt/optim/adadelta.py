@@ -8,7 +8,6 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AfterForeach, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -22,7 +21,7 @@ from fusedopt.optim.terms import (
     add_decay,
     moving_square,
 )
-from fusedopt.state.types import Group
+from fusedopt.schema import Schema, checks
 
 
 class AdadeltaRule(Rule):
@@ -56,8 +55,11 @@ class Adadelta(FusedOptimizer):
         >>> optimizer = fusedopt.Adadelta(model.parameters(), rho=0.95)
     """
 
-    _checks = checks.table(
-        rho=checks.fraction, eps=checks.non_negative, weight_decay=checks.non_negative
+    _schema = Schema(
+        rule=AdadeltaRule(),
+        options=checks.table(
+            rho=checks.fraction, eps=checks.non_negative, weight_decay=checks.non_negative
+        ),
     )
 
     def __init__(
@@ -72,6 +74,3 @@ class Adadelta(FusedOptimizer):
     ) -> None:
         defaults = dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay)
         super().__init__(params, defaults, foreach=foreach, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return AdadeltaRule()

@@ -9,12 +9,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -37,6 +35,7 @@ from fusedopt.lang import (
 from fusedopt.optim.terms import (
     moving_average,
 )
+from fusedopt.schema import Schema, checks
 from fusedopt.state.types import Group, State
 
 
@@ -96,6 +95,20 @@ class AdafactorRule(Rule):
         x.param = (1 - lr * o.weight_decay) * x.param - change
 
 
+def _derive(group: Group) -> Group:
+    eps1, eps2 = group["eps"]
+    return {"eps1": eps1, "eps2": eps2, "lr": 0 if group["lr"] is None else group["lr"]}
+
+
+def _check(group: Group) -> None:
+    if group["lr"] is None and not group["relative_step"]:
+        raise ValueError("lr must be given when relative_step is off")
+    if group["warmup_init"] and not group["relative_step"]:
+        raise ValueError("warmup_init needs relative_step")
+    if group["decay_rate"] > 0:
+        raise ValueError(f"decay_rate must be at most 0, not {group['decay_rate']!r}")
+
+
 class Adafactor(FusedOptimizer):
     """transformers' Adafactor, which keeps a matrix's second moment only per row and per column.
 
@@ -128,14 +141,19 @@ class Adafactor(FusedOptimizer):
         ... )
     """
 
-    _checks = checks.table(
-        lr=checks.or_none(checks.or_tensor(checks.finite)),
-        eps=checks.several(2, checks.non_negative),
-        clip_threshold=checks.positive,
-        decay_rate=checks.finite,
-        beta1=checks.or_none(checks.fraction),
-        weight_decay=checks.non_negative,
-        **checks.switches("scale_parameter", "relative_step", "warmup_init"),
+    _schema = Schema(
+        rule=lambda group: AdafactorRule(momentum=group["beta1"] is not None),
+        options=checks.table(
+            lr=checks.or_none(checks.or_tensor(checks.finite)),
+            eps=checks.several(2, checks.non_negative),
+            clip_threshold=checks.positive,
+            decay_rate=checks.finite,
+            beta1=checks.or_none(checks.fraction),
+            weight_decay=checks.non_negative,
+            **checks.switches("scale_parameter", "relative_step", "warmup_init"),
+        ),
+        check=_check,
+        derive=_derive,
     )
 
     def __init__(
@@ -178,22 +196,3 @@ class Adafactor(FusedOptimizer):
             lr = min(step**-0.5, 1e-6 * step if group["warmup_init"] else 1e-2)
         scale = max(float(state.get("RMS", 0)), group["eps"][1]) if group["scale_parameter"] else 1
         return float(lr * scale)
-
-    def _rule(self, group: Group) -> Rule:
-        return AdafactorRule(momentum=group["beta1"] is not None)
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        eps1, eps2 = group["eps"]
-        lr = 0 if group["lr"] is None else group["lr"]
-        # A checkpoint may bring a stray `betas`, which must not take the place of `beta1`.
-        options = super()._rule_options(group | {"betas": ()})
-        return {**options, "eps1": eps1, "eps2": eps2, "lr": lr}
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        if group["lr"] is None and not group["relative_step"]:
-            raise ValueError("lr must be given when relative_step is off")
-        if group["warmup_init"] and not group["relative_step"]:
-            raise ValueError("warmup_init needs relative_step")
-        if group["decay_rate"] > 0:
-            raise ValueError(f"decay_rate must be at most 0, not {group['decay_rate']!r}")

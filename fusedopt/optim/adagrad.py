@@ -6,10 +6,11 @@ Optimization", JMLR 12, 2011.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AfterForeach, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -23,9 +24,9 @@ from fusedopt.optim.terms import (
     decayed,
     starting_at,
 )
+from fusedopt.schema import Schema, Upstream, checks
 from fusedopt.state.formats import MASTER_KEYS
 from fusedopt.state.spec import StateSpec
-from fusedopt.state.types import Group
 
 
 class AdagradRule(Rule):
@@ -42,30 +43,26 @@ class AdagradRule(Rule):
         x.param = param - step_size * g / (sqrt(squares) + o.eps)
 
 
-class AdagradFamily(FusedOptimizer):
-    """The base of `Adagrad` and `FusedAdagrad`, which run one rule under two signatures."""
-
-    _checks = checks.table(
+#: apex's FusedAdagrad builds on this too, and saves no step count.
+SCHEMA = Schema(
+    rule=AdagradRule(),
+    options=checks.table(
         lr_decay=checks.non_negative,
         weight_decay=checks.non_negative,
         initial_accumulator_value=checks.non_negative,
         eps=checks.non_negative,
         decoupled_weight_decay=checks.switch,
-    )
-    _fixed_options = {
+    ),
+    fixed={
         "lr_decay": 0,
         "initial_accumulator_value": 0,
         "decoupled_weight_decay": False,
-    }
-
-    # apex's FusedAdagrad saves no step count.
-    _upstream_counts = False
-
-    def _rule(self, group: Group) -> Rule:
-        return AdagradRule()
+    },
+    upstream=Upstream(saves_count=False),
+)
 
 
-class Adagrad(AdagradFamily):
+class Adagrad(FusedOptimizer):
     """`torch.optim.Adagrad`, which divides each gradient by the root of its sum of squares so far.
 
     Unlike torch's class, it makes a sparse gradient dense, and creates its state at the first step.
@@ -81,7 +78,7 @@ class Adagrad(AdagradFamily):
         >>> optimizer = fusedopt.Adagrad(model.parameters(), lr=1e-2)
     """
 
-    _takes_sparse = True
+    _schema = replace(SCHEMA, takes_sparse=True)
 
     def __init__(
         self,

@@ -8,17 +8,16 @@ Reddi, Kale and Kumar, "On the Convergence of Adam and Beyond" (AMSGrad), arXiv:
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import OwnKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import SIGNED, SQUARES, Contents, Options, Parameter, Rule, maximum, where
 from fusedopt.optim.terms import bias, decayed, moving_average, moving_square, root_mean_square
+from fusedopt.schema import Schema, Upstream, checks
 from fusedopt.state.types import Group
 
 
@@ -51,34 +50,35 @@ class AdamRule(Rule):
         x.param = param - step_size * m / root_mean_square(v, c2, o.eps)
 
 
-class AdamFamily(FusedOptimizer):
-    """The base of every class that runs `AdamRule`, so that each loads the others' checkpoints."""
+def _is_radam_or_adamax(saved: Group) -> str | None:
+    # torch's RAdam and Adamax save what its Adam saves, except `amsgrad`.
+    torchs = [name for name in ("foreach", "decoupled_weight_decay") if name in saved]
+    is_other = torchs and not saved.keys() & {"amsgrad", "bias_correction"}
+    return f"{torchs[0]}, but no amsgrad" if is_other else None
 
-    _checks = checks.table(
+
+#: Every class that runs `AdamRule` builds on this, so each loads the others' checkpoints.
+SCHEMA = Schema(
+    rule=lambda group: AdamRule(amsgrad=bool(group.get("amsgrad"))),
+    options=checks.table(
         **checks.MOMENTS, **checks.switches("amsgrad", "bias_correction", "decoupled_weight_decay")
-    )
-    _fixed_options = {"bias_correction": True, "amsgrad": False}
-    _defining_options: ClassVar[tuple[str, ...]] = ("decoupled_weight_decay",)
-    _foreign_options = (
-        "grad_averaging",
-        "momentum_decay",
-        "final_lr",
-        "initial_accumulator",
-        "wd_ratio",
-    )
-
-    def _rule(self, group: Group) -> Rule:
-        return AdamRule(amsgrad=bool(group.get("amsgrad")))
-
-    def _foreign_options_in(self, saved: Group) -> list[str]:
-        # torch's RAdam and Adamax save what its Adam saves, except `amsgrad`.
-        torchs = [name for name in ("foreach", "decoupled_weight_decay") if name in saved]
-        if torchs and not saved.keys() & {"amsgrad", "bias_correction"}:
-            return [f"{torchs[0]}, but no amsgrad"]
-        return super()._foreign_options_in(saved)
+    ),
+    fixed={"bias_correction": True, "amsgrad": False},
+    defining=("decoupled_weight_decay",),
+    upstream=Upstream(
+        betrayed_by=_is_radam_or_adamax,
+        foreign_options=(
+            "grad_averaging",
+            "momentum_decay",
+            "final_lr",
+            "initial_accumulator",
+            "wd_ratio",
+        ),
+    ),
+)
 
 
-class Adam(AdamFamily):
+class Adam(FusedOptimizer):
     """`torch.optim.Adam`, which divides the gradient's moving average by its root mean square.
 
     Args:
@@ -97,7 +97,7 @@ class Adam(AdamFamily):
     """
 
     # As in torch, the kind of decay is an argument here, which a checkpoint restores.
-    _defining_options: ClassVar[tuple[str, ...]] = ()
+    _schema = replace(SCHEMA, defining=())
 
     def __init__(
         self,
@@ -154,7 +154,7 @@ class AdamW(Adam):
         >>> optimizer = fusedopt.AdamW(model.parameters(), lr=3e-4, weight_decay=0.1)
     """
 
-    _defining_options = AdamFamily._defining_options
+    _schema = SCHEMA
 
     def __init__(
         self,

@@ -8,7 +8,6 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AfterForeach, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -24,7 +23,7 @@ from fusedopt.optim.terms import (
     bias,
     moving_average,
 )
-from fusedopt.state.types import Group
+from fusedopt.schema import Schema, Upstream, checks
 
 
 class AdamaxRule(Rule):
@@ -55,8 +54,11 @@ class Adamax(FusedOptimizer):
         >>> optimizer = fusedopt.Adamax(model.parameters(), lr=2e-3)
     """
 
-    _checks = checks.table(**checks.MOMENTS)
-    _foreign_options = ("amsgrad", "decoupled_weight_decay")
+    _schema = Schema(
+        rule=AdamaxRule(),
+        options=checks.table(**checks.MOMENTS),
+        upstream=Upstream(foreign_options=("amsgrad", "decoupled_weight_decay")),
+    )
 
     def __init__(
         self,
@@ -70,6 +72,3 @@ class Adamax(FusedOptimizer):
     ) -> None:
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
         super().__init__(params, defaults, foreach=foreach, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return AdamaxRule()

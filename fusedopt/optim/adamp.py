@@ -14,7 +14,6 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -37,7 +36,7 @@ from fusedopt.optim.terms import (
     moving_square,
     root_mean_square,
 )
-from fusedopt.state.types import Group
+from fusedopt.schema import Schema, Upstream, checks
 
 CHANNELS = axis(0)
 
@@ -162,8 +161,11 @@ class AdamP(FusedOptimizer):
         >>> optimizer = fusedopt.AdamP(model.parameters(), lr=1e-3, weight_decay=0.01)
     """
 
-    _checks = checks.table(**checks.MOMENTS, **_COMMON_CHECKS)
-    _foreign_options = ("amsgrad", "bias_correction", "decoupled_weight_decay")
+    _schema = Schema(
+        rule=AdampRule(),
+        options=checks.table(**checks.MOMENTS, **_COMMON_CHECKS),
+        upstream=Upstream(foreign_options=("amsgrad", "bias_correction", "decoupled_weight_decay")),
+    )
 
     def __init__(
         self,
@@ -187,9 +189,6 @@ class AdamP(FusedOptimizer):
             nesterov=nesterov,
         )
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return AdampRule()
 
 
 class SGDP(FusedOptimizer):
@@ -220,14 +219,17 @@ class SGDP(FusedOptimizer):
         >>> optimizer = fusedopt.SGDP(model.parameters(), lr=0.1, momentum=0.9, nesterov=True)
     """
 
-    _checks = checks.table(
-        momentum=checks.fraction,
-        dampening=checks.non_negative,
-        weight_decay=checks.non_negative,
-        eps=checks.non_negative,
-        **_COMMON_CHECKS,
+    _schema = Schema(
+        rule=SgdpRule(),
+        options=checks.table(
+            momentum=checks.fraction,
+            dampening=checks.non_negative,
+            weight_decay=checks.non_negative,
+            eps=checks.non_negative,
+            **_COMMON_CHECKS,
+        ),
+        upstream=Upstream(saves_count=False),
     )
-    _upstream_counts = False
 
     def __init__(
         self,
@@ -253,6 +255,3 @@ class SGDP(FusedOptimizer):
             wd_ratio=wd_ratio,
         )
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return SgdpRule()

@@ -6,19 +6,19 @@ arXiv:2208.06677. As in the authors' code, each beta here is one minus the paper
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import CoreKeywords, Rate
 from fusedopt.base.upstream_names import ClipsByDefaults
 from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, Value, minimum, where
 from fusedopt.optim.terms import bias, moving_average, moving_square, root_mean_square
+from fusedopt.schema import ForeignGroup, GroupCount, Schema, Upstream, checks
 from fusedopt.state.blocks import keys_of
-from fusedopt.state.types import Group, MasterWeights, State
+from fusedopt.state.types import (
+    MasterWeights,
+    parameters_in,
+)
 
 
 class AdanRule(Rule):
@@ -50,6 +50,13 @@ class AdanRule(Rule):
         x.param = (shrink_before * x.param - change) * shrink_after
 
 
+def _adopt(saved: ForeignGroup) -> None:
+    # LMFlow's Adan saves the previous gradient without negating it.
+    for state in saved.states:
+        if "pre_grad" in state:
+            state["neg_pre_grad"] = -state.pop("pre_grad")
+
+
 class Adan(ClipsByDefaults):
     """Adan, an Adam-like optimizer that also averages the change from one gradient to the next.
 
@@ -76,13 +83,17 @@ class Adan(ClipsByDefaults):
         >>> optimizer = fusedopt.Adan(model.parameters(), lr=1e-3, weight_decay=0.02)
     """
 
-    _checks = checks.table(
-        betas=checks.betas(3),
-        eps=checks.non_negative,
-        weight_decay=checks.non_negative,
-        no_prox=checks.switch,
+    _schema = Schema(
+        rule=AdanRule(),
+        options=checks.table(
+            betas=checks.betas(3),
+            eps=checks.non_negative,
+            weight_decay=checks.non_negative,
+            no_prox=checks.switch,
+        ),
+        count=GroupCount(),
+        upstream=Upstream(adopt=_adopt),
     )
-    _group_count = "step"
 
     def __init__(
         self,
@@ -120,20 +131,13 @@ class Adan(ClipsByDefaults):
         """Reset the moving averages and the step counts to zero. Master weights stay."""
         # Codes and exponents of zero stand for a state of zero.
         narrow = [key for name in AdanRule.state for key in keys_of(name)]
-        with self._guard.lock:
-            self._guard.check()
-            with self._guard.writing("restart_opt"):
+        with self._runner.guard.lock:
+            self._runner.guard.check()
+            with self._runner.guard.writing("restart_opt"):
                 for group in self.param_groups:
                     group["step"] = 0
-                for state in (self.state.get(param, {}) for param in self._parameters()):
+                for state in (
+                    self.state.get(param, {}) for param in parameters_in(self.param_groups)
+                ):
                     for key in state.keys() & {"step", *AdanRule.state, *narrow}:
                         state[key].zero_()
-
-    def _rule(self, group: Group) -> Rule:
-        return AdanRule()
-
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        # LMFlow's Adan saves the previous gradient without negating it.
-        for state in states:
-            if "pre_grad" in state:
-                state["neg_pre_grad"] = -state.pop("pre_grad")

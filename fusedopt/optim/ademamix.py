@@ -6,17 +6,16 @@ Pagliardini, Ablin and Grangier, "The AdEMAMix Optimizer: Better, Faster, Older"
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, Value, exp, log, where
 from fusedopt.optim.terms import add_decay, bias, moving_average, moving_square, root_mean_square
+from fusedopt.schema import Schema, Upstream, checks
 from fusedopt.state.types import Group
 
 _WARM_UPS = ("beta3_warmup", "alpha_warmup")
@@ -56,6 +55,11 @@ def _beta_between(start: Value, end: Value, share: Value) -> Value:
     return exp(1 / ((1 - share) / log(start + 1e-8) + share / log(end + 1e-8)))
 
 
+def _rule_of(group: Group) -> Rule:
+    beta1 = group["betas"][0]
+    return AdemamixRule(slow_only=not isinstance(beta1, Tensor) and beta1 == 0)
+
+
 class AdEMAMix(FusedOptimizer):
     """Apple's AdEMAMix: AdamW with a second, much slower average of the gradients.
 
@@ -75,12 +79,16 @@ class AdEMAMix(FusedOptimizer):
         ... )
     """
 
-    _checks = checks.table(
-        **checks.MOMENTS | {"betas": checks.betas(3)},
-        alpha=checks.non_negative,
-        **dict.fromkeys(_WARM_UPS, checks.or_none(checks.non_negative)),
+    _schema = Schema(
+        rule=_rule_of,
+        options=checks.table(
+            **checks.MOMENTS | {"betas": checks.betas(3)},
+            alpha=checks.non_negative,
+            **dict.fromkeys(_WARM_UPS, checks.or_none(checks.non_negative)),
+        ),
+        derive=lambda group: {name: group[name] or 0 for name in _WARM_UPS},
+        upstream=Upstream(foreign_options=("no_prox",)),
     )
-    _foreign_options = ("no_prox",)
 
     def __init__(
         self,
@@ -104,10 +112,3 @@ class AdEMAMix(FusedOptimizer):
             weight_decay=weight_decay,
         )
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        beta1 = group["betas"][0]
-        return AdemamixRule(slow_only=not isinstance(beta1, Tensor) and beta1 == 0)
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {**super()._rule_options(group), **{name: group[name] or 0 for name in _WARM_UPS}}

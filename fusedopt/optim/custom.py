@@ -10,13 +10,13 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import Rule, RuleError
 from fusedopt.lang.tracer import COMMON_OPTIONS, trace, up_to_date
+from fusedopt.schema import Schema, checks
 from fusedopt.state import plain
-from fusedopt.state.types import Group
+from fusedopt.state.types import Group, parameters_in
 
 #: A rule may set these attributes of `Rule` as dataclass fields.
 _DECLARATIONS = (
@@ -55,8 +55,8 @@ class RuleOptimizer(FusedOptimizer):
         >>> optimizer = fusedopt.RuleOptimizer(model.parameters(), Signum(), lr=1e-4, momentum=0.9)
     """
 
-    #: The value of `self.rule` that was last recorded, and the rule that the steps run for it.
-    _recorded: tuple[Rule, Rule] | None = None
+    #: The value of `self.rule` that was last recorded, and the schema that has its recording.
+    _recorded: tuple[Rule, Schema] | None = None
 
     def __init__(self, params: ParamsT, rule: Rule, lr: Rate, **options: Any) -> None:
         keywords = inspect.signature(FusedOptimizer.__init__).parameters
@@ -65,44 +65,40 @@ class RuleOptimizer(FusedOptimizer):
         _check_rule(rule)
         _check_names(up_to_date(rule), options)
         self.rule, self.option_names = rule, list(options)
-        self._make_checks(options)
+        self._record_rule(options)
         super().__init__(params, {"lr": lr, **options}, **common)
-        self._record_rule()
+        self._record_rule(self.defaults, self.param_groups)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "defaults" in state:
-            self._make_checks({name: state["defaults"][name] for name in state["option_names"]})
-        super().__setstate__(state)
         # `load_state_dict` calls this method too, and must leave the mathematics as it is.
         if "rule" in state:
-            self._record_rule()
+            self.rule, self.option_names = state["rule"], state["option_names"]
+            self._record_rule(state["defaults"], state["param_groups"])
+        super().__setstate__(state)
 
-    def _make_checks(self, options: Mapping[str, Any]) -> None:
-        own: dict[str, checks.Check] = {name: _number_or_switch for name in options}
-        if "betas" in options:
-            own["betas"] = checks.betas(len(options["betas"]))
-        self._checks = checks.table(**own)
-
-    def _record_rule(self) -> Rule:
-        ranks = {param.ndim for group in self.param_groups for param in group["params"]}
-        self._recorded = self.rule, up_to_date(self.rule, sorted(ranks.union(range(6))))
-        return self._recorded[1]
-
-    def _current_rule(self) -> Rule:
+    @property
+    def _schema(self) -> Schema:  # type: ignore[override]
         if self._recorded and self._recorded[0] is self.rule:
             return self._recorded[1]
-        return self._record_rule()
+        return self._record_rule(self.defaults, self.param_groups)
 
-    def _rule(self, group: Group) -> Rule:
-        return self._current_rule()
+    def _record_rule(self, defaults: Group, groups: Sequence[Group] = ()) -> Schema:
+        own: dict[str, checks.Check] = dict.fromkeys(self.option_names, _number_or_switch)
+        if "betas" in own:
+            own["betas"] = checks.betas(len(defaults["betas"]))
+        ranks = {param.ndim for param in parameters_in(groups)}.union(range(6))
+        self._recorded = (
+            self.rule,
+            Schema(up_to_date(self.rule, sorted(ranks)), checks.table(**own)),
+        )
+        return self._recorded[1]
 
-    def _step(self) -> None:
-        # The cached options hold each group's rule, and are refreshed only when the group changes.
-        # So they have to be discarded if the user has assigned another `self.rule`.
-        rule = self._current_rule()
-        if self._options and any(group.rule != rule for group in self._options.groups[:1]):
-            self._options = None
-        super()._step()
+    def _begin_step(self) -> None:
+        # The runner's options hold each group's rule, and are read again only when the group
+        # changes. So they have to be discarded if the user has assigned another `self.rule`.
+        rule, options = self._schema.rule, self._runner.options
+        if options and any(group.rule != rule for group in options.groups[:1]):
+            self._runner.options = None
 
 
 def _number_or_switch(name: str, value: Any) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -13,7 +12,7 @@ from fusedopt.lang import (
     Parameter,
     Rule,
 )
-from fusedopt.state.types import Group
+from fusedopt.schema import Schema, checks
 
 
 class DummyRule(Rule):
@@ -41,7 +40,10 @@ class Dummy(FusedOptimizer):
         >>> optimizer = Dummy(model.parameters())
     """
 
-    _checks = checks.table(betas=checks.betas(2), weight_decay=checks.non_negative)
+    _schema = Schema(
+        rule=DummyRule(),
+        options=checks.table(betas=checks.betas(2), weight_decay=checks.non_negative),
+    )
 
     def __init__(
         self,
@@ -53,6 +55,3 @@ class Dummy(FusedOptimizer):
     ) -> None:
         defaults = dict(lr=lr, betas=betas, weight_decay=weight_decay)
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return DummyRule()

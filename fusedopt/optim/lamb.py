@@ -7,14 +7,14 @@ arXiv:1904.00962.
 from __future__ import annotations
 
 import math
-from typing import Any
+from dataclasses import replace
 
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.attributes import GroupAttribute
 from fusedopt.base.keywords import AllKeywords, Rate
+from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.base.upstream_names import ClipsByDefaults
 from fusedopt.lang import (
     SIGNED,
@@ -31,6 +31,7 @@ from fusedopt.lang import (
     where,
 )
 from fusedopt.optim.terms import add_decay, bias, moving_square, root_mean_square
+from fusedopt.schema import Schema, Upstream, checks
 from fusedopt.state.types import Group
 
 
@@ -70,30 +71,34 @@ class LambRule(Rule):
         x.param -= step_size * direction()
 
 
-class LambFamily(ClipsByDefaults):
-    """The base of `Lamb` and of apex's two LAMBs, which run one rule under different signatures."""
+def _derive(group: Group) -> Group:
+    clamp_value = math.inf if group.get("clamp_value") is None else group["clamp_value"]
+    # timm's Lamb reads `grad_averaging` from its groups, so every class here does.
+    return {"grad_averaging": group.get("grad_averaging", True), "clamp_value": clamp_value}
 
-    _checks = checks.table(
+
+#: Every class that runs `LambRule` builds on this, so each loads the others' checkpoints.
+SCHEMA = Schema(
+    rule=LambRule(),
+    options=checks.table(
         **checks.MOMENTS,
         clamp_value=checks.limit,
         **checks.switches("adam", "debias", "bias_correction", "always_adapt", "trust_clip"),
         **checks.switches("adam_w_mode", "grad_averaging"),
-    )
-    _fixed_options = dict(
-        adam_w_mode=True, clamp_value=None, adam=False, debias=False, trust_clip=False
-    )
-    _foreign_options = ("amsgrad", "decoupled_weight_decay")
-
-    def _rule(self, group: Group) -> Rule:
-        return LambRule()
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        clamp_value = math.inf if group.get("clamp_value") is None else group["clamp_value"]
-        # timm's Lamb reads `grad_averaging` from its groups, so every class here does.
-        return {"grad_averaging": True, **super()._rule_options(group), "clamp_value": clamp_value}
+    ),
+    fixed=dict(adam_w_mode=True, clamp_value=None, adam=False, debias=False, trust_clip=False),
+    derive=_derive,
+    upstream=Upstream(foreign_options=("amsgrad", "decoupled_weight_decay")),
+)
 
 
-class Lamb(LambFamily):
+def _check_keys(group: Group, optimizer: FusedOptimizer) -> None:
+    for name in ("caution", "decoupled_decay", "corrected_weight_decay"):
+        if group.get(name):
+            raise ValueError(f"fusedopt's Lamb does not support timm's option {name}")
+
+
+class Lamb(ClipsByDefaults):
     """Lamb, an Adam for large batches that scales each tensor's step to the norm of its weights.
 
     The factor is the trust ratio: the norm of the weights over the norm of Adam's update. The
@@ -123,6 +128,7 @@ class Lamb(LambFamily):
         >>> optimizer = fusedopt.Lamb(model.parameters(), weight_decay=0.01, clamp_value=None)
     """
 
+    _schema = replace(SCHEMA, check_keys=_check_keys)
     clamp_value = GroupAttribute()
     adam = GroupAttribute()
     debias = GroupAttribute()
@@ -156,9 +162,3 @@ class Lamb(LambFamily):
             trust_clip=trust_clip,
         )
         super().__init__(params, defaults, **common)
-
-    def _check_keys(self, group: Group) -> None:
-        super()._check_keys(group)
-        for name in ("caution", "decoupled_decay", "corrected_weight_decay"):
-            if group.get(name):
-                raise ValueError(f"fusedopt's Lamb does not support timm's option {name}")

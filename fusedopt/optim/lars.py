@@ -5,14 +5,18 @@ You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", arXi
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
-from fusedopt.lang import Options, Parameter, Rule, Sweeps, norm, where
-from fusedopt.optim.sgd import SgdFamily, SgdRule
+from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.lang import Options, Parameter, Sweeps, norm, where
+from fusedopt.optim import sgd
+from fusedopt.optim.sgd import SgdRule
 from fusedopt.optim.terms import add_decay, heavy_ball
+from fusedopt.schema import Upstream, checks
 from fusedopt.state.types import Group
 
 
@@ -34,7 +38,13 @@ class LarsRule(SgdRule):
         x.param -= o.lr * d
 
 
-class LARS(SgdFamily):
+def _rename_keys(group: Group, defaults: Group) -> None:
+    # timm's groups and checkpoints have the coefficient under a shorter name.
+    if "trust_coeff" in group:
+        group["trust_coefficient"] = group.pop("trust_coeff")
+
+
+class LARS(FusedOptimizer):
     """LARS, an SGD for large batches that scales each tensor's gradient to its weights' norm.
 
     With w the norm of the weights and g that of the gradient, the factor is the trust ratio
@@ -64,18 +74,24 @@ class LARS(SgdFamily):
         >>> optimizer = fusedopt.LARS(model.parameters(), lr=1.0, momentum=0.9, weight_decay=1e-4)
     """
 
-    _checks = checks.table(
-        momentum=checks.non_negative,
-        dampening=checks.non_negative,
-        weight_decay=checks.non_negative,
-        nesterov=checks.switch,
-        trust_coefficient=checks.non_negative,
-        eps=checks.non_negative,
-        always_adapt=checks.switch,
-        trust_clip=checks.switch,
+    _schema = replace(
+        sgd.SCHEMA,
+        rule=lambda group: LarsRule(momentum=bool(group["momentum"])),
+        options=checks.table(
+            momentum=checks.non_negative,
+            dampening=checks.non_negative,
+            weight_decay=checks.non_negative,
+            nesterov=checks.switch,
+            trust_coefficient=checks.non_negative,
+            eps=checks.non_negative,
+            always_adapt=checks.switch,
+            trust_clip=checks.switch,
+        ),
+        rename_keys=_rename_keys,
+        upstream=Upstream(
+            saves_count=False, foreign_options=("differentiable",), unsaved_options=("eps",)
+        ),
     )
-    _foreign_options = ("differentiable",)
-    _unsaved_options = ("eps",)
 
     def __init__(
         self,
@@ -104,12 +120,3 @@ class LARS(SgdFamily):
             trust_clip=trust_clip,
         )
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return LarsRule(momentum=bool(group["momentum"]))
-
-    def _make_plain(self, group: Group) -> None:
-        # timm's groups and checkpoints have the coefficient under a shorter name.
-        if "trust_coeff" in group:
-            group["trust_coefficient"] = group.pop("trust_coeff")
-        super()._make_plain(group)

@@ -7,12 +7,10 @@ Liang et al., "Cautious Optimizers: Improving Training with One Line of Code", a
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AfterMaximize, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -28,6 +26,7 @@ from fusedopt.lang import (
     where,
 )
 from fusedopt.optim.terms import moving_average
+from fusedopt.schema import Schema, Upstream, checks
 from fusedopt.state.types import Group
 
 
@@ -55,6 +54,11 @@ class LionRule(Rule):
         x.exp_avg = moving_average(x.exp_avg, x.grad, o.beta2)
 
 
+def _check(group: Group) -> None:
+    if group["corrected_weight_decay"] and not group["max_lr_snapshot"]:
+        raise ValueError("corrected_weight_decay divides by the first lr, which must be above 0")
+
+
 class Lion(FusedOptimizer):
     """timm's Lion, which moves every weight by `lr`, in the direction of its momentum's sign.
 
@@ -70,14 +74,20 @@ class Lion(FusedOptimizer):
         >>> optimizer = fusedopt.Lion(model.parameters(), lr=1e-4, weight_decay=0.5)
     """
 
-    _checks = checks.table(
-        betas=checks.betas(2),
-        weight_decay=checks.non_negative,
-        max_lr_snapshot=checks.or_none(checks.or_tensor(checks.non_negative)),
-        **checks.switches("caution", "corrected_weight_decay"),
+    _schema = Schema(
+        rule=lambda group: LionRule(caution=bool(group["caution"])),
+        options=checks.table(
+            betas=checks.betas(2),
+            weight_decay=checks.non_negative,
+            max_lr_snapshot=checks.or_none(checks.or_tensor(checks.non_negative)),
+            **checks.switches("caution", "corrected_weight_decay"),
+        ),
+        check=_check,
+        derive=lambda group: {"max_lr_snapshot": group["max_lr_snapshot"] or 0},
+        upstream=Upstream(
+            foreign_options=("amsgrad", "momentum", "rho", "grad_averaging"), saves_count=False
+        ),
     )
-    _upstream_counts = False
-    _foreign_options = ("amsgrad", "momentum", "rho", "grad_averaging")
 
     def __init__(
         self,
@@ -100,16 +110,3 @@ class Lion(FusedOptimizer):
             max_lr_snapshot=checks.rate_as_float(lr),
         )
         super().__init__(params, defaults, maximize=maximize, foreach=foreach, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return LionRule(caution=bool(group["caution"]))
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {**super()._rule_options(group), "max_lr_snapshot": group["max_lr_snapshot"] or 0}
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        if group["corrected_weight_decay"] and not group["max_lr_snapshot"]:
-            raise ValueError(
-                "corrected_weight_decay divides by the first lr, which must be above 0"
-            )

@@ -12,7 +12,6 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -28,7 +27,7 @@ from fusedopt.optim.terms import (
     add_decay,
     moving_average,
 )
-from fusedopt.state.types import Group
+from fusedopt.schema import Schema, checks
 
 
 @dataclass(frozen=True)
@@ -76,13 +75,16 @@ class MadgradRule(Rule):
 class MadgradFamily(FusedOptimizer):
     """The base of `MADGRAD` and GPT-NeoX's `madgrad_wd`, which differ in how they decay weights."""
 
-    _checks = checks.table(
-        momentum=checks.fraction,
-        weight_decay=checks.non_negative,
-        eps=checks.non_negative,
-        **checks.switches("decouple_decay", "shrink_first"),
+    _schema = Schema(
+        rule=lambda group: MadgradRule(momentum=bool(group["momentum"])),
+        options=checks.table(
+            momentum=checks.fraction,
+            weight_decay=checks.non_negative,
+            eps=checks.non_negative,
+            **checks.switches("decouple_decay", "shrink_first"),
+        ),
+        fixed={"decouple_decay": False, "shrink_first": False},
     )
-    _fixed_options = {"decouple_decay": False, "shrink_first": False}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this class, of the authors' MADGRAD or of GPT-NeoX's."""
@@ -92,9 +94,6 @@ class MadgradFamily(FusedOptimizer):
             states = {key: state for key, state in state_dict["state"].items() if key != "k"}
             state_dict = {**state_dict, "state": states, "param_groups": groups}
         super().load_state_dict(state_dict)
-
-    def _rule(self, group: Group) -> Rule:
-        return MadgradRule(momentum=bool(group["momentum"]))
 
 
 class MADGRAD(MadgradFamily):

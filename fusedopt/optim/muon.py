@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -38,8 +37,9 @@ from fusedopt.lang import (
 from fusedopt.optim import newton_schulz
 from fusedopt.optim.adam import AdamRule
 from fusedopt.optim.terms import moving_average
+from fusedopt.schema import Schema, Upstream, checks
 from fusedopt.state.blocks import names_in
-from fusedopt.state.types import Group, parameter_name
+from fusedopt.state.types import Group, States, parameter_name
 
 #: Below this, squares underflow and a norm comes out too small. Newton-Schulz would then diverge.
 _LEAST_EXACT_NORM = 2.0**-55
@@ -126,6 +126,81 @@ def _check_adjustment(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be one of {_ADJUSTMENTS}, not {value!r}")
 
 
+def _derive(group: Group) -> Group:
+    beta1, beta2 = group["adamw_betas"]
+    return {
+        "least_norm": group["eps"],
+        "matches_adamw": group["adjust_lr_fn"] == "match_rms_adamw",
+        "is_unclamped": group["adjust_lr_fn"] == "spectral_unclamped",
+        "transposed": group.get("transposed", False),
+        # The rest is for `AdamRule`. OneCycleLR and CyclicLR leave the key "max_momentum", and
+        # cycle `momentum` in every group.
+        "beta1": group["momentum"] if "max_momentum" in group else beta1,
+        "beta2": beta2,
+        "eps": group["adamw_eps"],
+        "bias_correction": True,
+        "decoupled_weight_decay": True,
+    }
+
+
+def _check_params(group: Group, index: int) -> None:
+    for offset, param in enumerate(group["params"] if group["use_muon"] else ()):
+        if param.ndim < 2:
+            raise ValueError(
+                f"{parameter_name(group, index, offset)} has the shape {list(param.shape)}, "
+                "and Muon takes matrices. Put it in a group with use_muon=False, as "
+                "fusedopt.muon_groups(model, weight_decay) does"
+            )
+
+
+def _check_state(group: Group, states: States) -> None:
+    takes_adamw = isinstance(_rule_of(group), AdamRule)
+    own = (states.get(param, {}) for param in group["params"])
+    if takes_adamw and any("momentum_buffer" in names_in(state, MuonRule.state) for state in own):
+        raise ValueError(
+            "use_muon was switched off in mid-run, and AdamW would start with Muon's step "
+            "count; delete optimizer.state[p] for the parameters of that group"
+        )
+
+
+def _rule_of(group: Group) -> Rule:
+    if (by_shape := group["use_muon"] is None) or group["use_muon"]:
+        return MuonRule(stacked=not group["flatten"], takes_vectors=by_shape)
+    return AdamRule()
+
+
+def _check(group: Group) -> None:
+    if "max_momentum" in group and not group["use_muon"]:
+        checks.or_tensor(checks.fraction)("momentum, which is AdamW's beta", group["momentum"])
+    if len(schedule := _schedule(group)) != group["ns_steps"]:
+        raise ValueError(
+            f"ns_coefficients lists {len(schedule)} steps, but ns_steps is {group['ns_steps']}"
+        )
+
+
+def _check_keys(group: Group, optimizer: FusedOptimizer) -> None:
+    for key in _DIONS_KEYS.keys() & group.keys():
+        raise ValueError(f"Muon does not read dion's key {key!r}: {_DIONS_KEYS[key]}")
+    if (algorithm := group.get("algorithm")) is not None:
+        use_muon = group.setdefault("use_muon", algorithm == "muon")
+        if algorithm != ("muon" if use_muon else "adamw"):
+            raise ValueError(
+                f'algorithm must be "muon" or "adamw", and agree with use_muon={use_muon}, '
+                f"but it is {algorithm!r}"
+            )
+    # Other libraries take AdamW's options under these names. A new group does not have the
+    # defaults yet, so an `eps` without an `adamw_eps` is the user's own.
+    has_own_eps = "adamw_eps" not in group and group.get("eps") not in (
+        None,
+        optimizer.defaults["eps"],
+    )
+    takes_adamw = not group.get("use_muon", optimizer.defaults["use_muon"])
+    if group.keys() & {"betas", "adamw_lr", "adamw_wd"} or (takes_adamw and has_own_eps):
+        raise ValueError(
+            "in a group of Muon, AdamW takes lr, weight_decay, adamw_betas and adamw_eps"
+        )
+
+
 class Muon(FusedOptimizer):
     """`torch.optim.Muon` for the whole model, with AdamW on the groups that have `use_muon=False`.
 
@@ -155,17 +230,24 @@ class Muon(FusedOptimizer):
         >>> optimizer = fusedopt.Muon(groups, lr=1e-3, adjust_lr_fn="match_rms_adamw")
     """
 
-    _checks = checks.table(
-        **dict.fromkeys(("weight_decay", "momentum", "eps", "adamw_eps"), checks.non_negative),
-        **checks.switches("nesterov", "flatten", "ns_gram", "transposed"),
-        ns_coefficients=_check_coefficients,
-        ns_steps=checks.count,
-        adjust_lr_fn=_check_adjustment,
-        use_muon=checks.or_none(checks.switch),
-        adamw_betas=checks.betas(2),
+    _schema = Schema(
+        rule=_rule_of,
+        options=checks.table(
+            **dict.fromkeys(("weight_decay", "momentum", "eps", "adamw_eps"), checks.non_negative),
+            **checks.switches("nesterov", "flatten", "ns_gram", "transposed"),
+            ns_coefficients=_check_coefficients,
+            ns_steps=checks.count,
+            adjust_lr_fn=_check_adjustment,
+            use_muon=checks.or_none(checks.switch),
+            adamw_betas=checks.betas(2),
+        ),
+        check=_check,
+        check_keys=_check_keys,
+        derive=_derive,
+        check_params=_check_params,
+        check_state=_check_state,
+        upstream=Upstream(foreign_options=("betas", "dampening", "alpha"), saves_count=False),
     )
-    _upstream_counts = False
-    _foreign_options = ("betas", "dampening", "alpha")
 
     def __init__(
         self,
@@ -202,77 +284,3 @@ class Muon(FusedOptimizer):
             adamw_eps=adamw_eps,
         )
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        if (by_shape := group["use_muon"] is None) or group["use_muon"]:
-            return MuonRule(stacked=not group["flatten"], takes_vectors=by_shape)
-        return AdamRule()
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        beta1, beta2 = group["adamw_betas"]
-        # OneCycleLR and CyclicLR leave this key, and cycle `momentum` in every group.
-        betas = group["momentum"] if "max_momentum" in group else beta1, beta2
-        # One dict serves both rules, and AdamW's reads the names `betas` and `eps`.
-        return super()._rule_options(group | {"betas": betas}) | {
-            "least_norm": group["eps"],
-            "matches_adamw": group["adjust_lr_fn"] == "match_rms_adamw",
-            "is_unclamped": group["adjust_lr_fn"] == "spectral_unclamped",
-            "transposed": group.get("transposed", False),
-            "eps": group["adamw_eps"],
-            "bias_correction": True,
-            "decoupled_weight_decay": True,
-        }
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        if "max_momentum" in group and not group["use_muon"]:
-            checks.or_tensor(checks.fraction)("momentum, which is AdamW's beta", group["momentum"])
-        if len(schedule := _schedule(group)) != group["ns_steps"]:
-            raise ValueError(
-                f"ns_coefficients lists {len(schedule)} steps, but ns_steps is {group['ns_steps']}"
-            )
-
-    def _check_keys(self, group: Group) -> None:
-        for key in _DIONS_KEYS.keys() & group.keys():
-            raise ValueError(f"Muon does not read dion's key {key!r}: {_DIONS_KEYS[key]}")
-        if (algorithm := group.get("algorithm")) is not None:
-            use_muon = group.setdefault("use_muon", algorithm == "muon")
-            if algorithm != ("muon" if use_muon else "adamw"):
-                raise ValueError(
-                    f'algorithm must be "muon" or "adamw", and agree with use_muon={use_muon}, '
-                    f"but it is {algorithm!r}"
-                )
-        super()._check_keys(group)
-        # Other libraries take AdamW's options under these names. A new group does not have the
-        # defaults yet, so an `eps` without an `adamw_eps` is the user's own.
-        has_own_eps = "adamw_eps" not in group and group.get("eps") not in (
-            None,
-            self.defaults["eps"],
-        )
-        takes_adamw = not group.get("use_muon", self.defaults["use_muon"])
-        if group.keys() & {"betas", "adamw_lr", "adamw_wd"} or (takes_adamw and has_own_eps):
-            raise ValueError(
-                "in a group of Muon, AdamW takes lr, weight_decay, adamw_betas and adamw_eps"
-            )
-
-    def _read_group(self, group: Group) -> tuple[Rule, dict[str, Any]]:
-        rule, options = super()._read_group(group)
-        states = (self.state.get(param, {}) for param in group["params"])
-        if isinstance(rule, AdamRule) and any(
-            "momentum_buffer" in names_in(s, MuonRule.state) for s in states
-        ):
-            raise ValueError(
-                "use_muon was switched off in mid-run, and AdamW would start with Muon's step "
-                "count; delete optimizer.state[p] for the parameters of that group"
-            )
-        return rule, options
-
-    def _check_parameters(self, group: Group, index: int) -> None:
-        super()._check_parameters(group, index)
-        for position, param in enumerate(group["params"] if group["use_muon"] else ()):
-            if param.ndim < 2:
-                raise ValueError(
-                    f"{parameter_name(group, index, position)} has the shape {list(param.shape)}, "
-                    "and Muon takes matrices. Put it in a group with use_muon=False, as "
-                    "fusedopt.muon_groups(model, weight_decay) does"
-                )

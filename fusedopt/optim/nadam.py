@@ -8,7 +8,6 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -27,7 +26,7 @@ from fusedopt.optim.terms import (
     root_mean_square,
     starting_at,
 )
-from fusedopt.state.types import Group
+from fusedopt.schema import Schema, Upstream, checks
 
 
 class NadamRule(Rule):
@@ -70,10 +69,15 @@ class NAdam(FusedOptimizer):
         >>> optimizer = fusedopt.NAdam(model.parameters(), lr=2e-3)
     """
 
-    _checks = checks.table(
-        **checks.MOMENTS, momentum_decay=checks.non_negative, decoupled_weight_decay=checks.switch
+    _schema = Schema(
+        rule=NadamRule(),
+        options=checks.table(
+            **checks.MOMENTS,
+            momentum_decay=checks.non_negative,
+            decoupled_weight_decay=checks.switch,
+        ),
+        upstream=Upstream(foreign_options=("amsgrad", "bias_correction")),
     )
-    _foreign_options = ("amsgrad", "bias_correction")
 
     def __init__(
         self,
@@ -95,6 +99,3 @@ class NAdam(FusedOptimizer):
             decoupled_weight_decay=decoupled_weight_decay,
         )
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return NadamRule()

@@ -6,15 +6,12 @@ Networks", arXiv:1905.11286.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -35,7 +32,7 @@ from fusedopt.optim.terms import (
     moving_average,
     root_mean_square,
 )
-from fusedopt.state.types import Group, State
+from fusedopt.schema import ForeignGroup, Schema, Upstream, checks
 
 
 @dataclass(frozen=True)
@@ -76,10 +73,18 @@ def _check_norm_type(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be 2, or 0 for the largest magnitude, not {value!r}")
 
 
-class NovogradFamily(FusedOptimizer):
-    """The base of `NovoGrad` and `FusedNovoGrad`, which run one rule with different options."""
+def _adopt(saved: ForeignGroup) -> None:
+    # The upstreams keep the maximum only under `amsgrad`.
+    for state in (
+        state for state in saved.states if "exp_avg" in state and not saved.options.get("amsgrad")
+    ):
+        state.setdefault("max_exp_avg_sq", 0.0)
 
-    _checks = checks.table(
+
+#: Every class that runs `NovogradRule` builds on this, so each loads the others' checkpoints.
+SCHEMA = Schema(
+    rule=lambda group: NovogradRule(max_norm=group.get("norm_type") == 0),
+    options=checks.table(
         **checks.MOMENTS,
         norm_type=_check_norm_type,
         **checks.switches(
@@ -90,19 +95,12 @@ class NovogradFamily(FusedOptimizer):
             "init_zero",
             "restart_at_zero",
         ),
-    )
-    _foreign_options = ("decoupled_weight_decay",)
-
-    def _rule(self, group: Group) -> Rule:
-        return NovogradRule(max_norm=group.get("norm_type") == 0)
-
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        # The upstreams keep the maximum only under `amsgrad`.
-        for state in (state for state in states if "exp_avg" in state and not group.get("amsgrad")):
-            state.setdefault("max_exp_avg_sq", 0.0)
+    ),
+    upstream=Upstream(foreign_options=("decoupled_weight_decay",), adopt=_adopt),
+)
 
 
-class NovoGrad(NovogradFamily):
+class NovoGrad(FusedOptimizer):
     """NovoGrad, an SGD with momentum that divides each tensor's gradient by its recent norm.
 
     It has the signature of LMFlow and torch-optimizer. The second moment is one number for each
@@ -123,12 +121,15 @@ class NovoGrad(NovogradFamily):
         >>> optimizer = fusedopt.NovoGrad(model.parameters(), lr=1e-2, betas=(0.95, 0.98))
     """
 
-    _fixed_options = dict(
-        norm_type=2,
-        bias_correction=False,
-        reg_inside_moment=True,
-        init_zero=False,
-        restart_at_zero=True,
+    _schema = replace(
+        SCHEMA,
+        fixed=dict(
+            norm_type=2,
+            bias_correction=False,
+            reg_inside_moment=True,
+            init_zero=False,
+            restart_at_zero=True,
+        ),
     )
 
     def __init__(

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,6 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.attributes import GroupAttribute
 from fusedopt.base.keywords import CoreKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
@@ -26,9 +24,19 @@ from fusedopt.distributed import dtensors, exchange
 from fusedopt.lang import Options, Parameter, Rule, sqrt, where
 from fusedopt.optim.terms import add_decay, moving_average, moving_square
 from fusedopt.plan.options import OptionTable
-from fusedopt.state.types import Group, MasterWeights, State, parameter_name
+from fusedopt.schema import ForeignGroup, Schema, Upstream, checks
+from fusedopt.state.types import (
+    Change,
+    Group,
+    MasterWeights,
+    parameter_name,
+    parameters_in,
+)
 from fusedopt.step import rank_check, tensor_lists
 from fusedopt.step.validation import check_parameter
+
+#: What compression has lost on this rank, and the rank and world size that this belongs to.
+_ERROR_KEYS = ("worker_error", "server_error", "error_owner")
 
 
 class OnebitAdamRule(Rule):
@@ -63,6 +71,30 @@ class _Local(NamedTuple):
     grad: Tensor
 
 
+def _check(group: Group) -> None:
+    for name in ("max_grad_norm", "max_tensor_grad_norm"):
+        _refuse_norm(name, group.get(name))
+    if group["freeze_step"] < 1:
+        raise ValueError("freeze_step must be at least 1, or there is no variance to freeze")
+
+
+def _check_keys(group: Group, optimizer: FusedOptimizer) -> None:
+    _refuse_norm("skip_spikes", optimizer.skip_spikes)
+    if optimizer.capturable or group.get("capturable"):
+        raise ValueError("OnebitAdam is not capturable: the host decides what each step sends")
+
+
+def _refuse_norm(name: str, value: Any) -> None:
+    if value:
+        raise ValueError(f"{name} has no meaning after the freeze: no rank has the gradient")
+
+
+def _adopt(saved: ForeignGroup) -> None:
+    for state in saved.states:
+        for key in ("tensor_size", "corrected_tensor_size", "server_chunk_size"):
+            state.pop(key, None)
+
+
 class OnebitAdam(FusedOptimizer):
     """1-bit Adam, a data-parallel Adam that sends one bit per element after a warm-up.
 
@@ -94,9 +126,15 @@ class OnebitAdam(FusedOptimizer):
         >>> optimizer = fusedopt.OnebitAdam(model.parameters(), lr=1e-3, freeze_step=1000)
     """
 
-    _checks = checks.table(**checks.MOMENTS, freeze_step=checks.count, non_freeze=checks.switch)
-    _foreign_options = ("amsgrad", "decoupled_weight_decay")
-    _other_state = ("worker_error", "server_error", "error_owner")
+    _schema = Schema(
+        rule=OnebitAdamRule(),
+        options=checks.table(**checks.MOMENTS, freeze_step=checks.count, non_freeze=checks.switch),
+        other_state=_ERROR_KEYS,
+        derive=lambda group: {"freeze_step": _freeze_step(group)},
+        check=_check,
+        check_keys=_check_keys,
+        upstream=Upstream(foreign_options=("amsgrad", "decoupled_weight_decay"), adopt=_adopt),
+    )
     freeze_step = GroupAttribute()
     adam_freeze_key = RefusedAttribute("Set optimizer.freeze_step.")
 
@@ -126,34 +164,10 @@ class OnebitAdam(FusedOptimizer):
         # A scaler that skipped the step on one rank would leave the others waiting.
         return True
 
-    def _rule(self, group: Group) -> Rule:
-        return OnebitAdamRule()
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {**super()._rule_options(group), "freeze_step": _freeze_step(group)}
-
-    def _check_keys(self, group: Group) -> None:
-        super()._check_keys(group)
-        if self.capturable or group.get("capturable"):
-            raise ValueError("OnebitAdam is not capturable: the host decides what each step sends")
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        for name in ("max_grad_norm", "max_tensor_grad_norm", "skip_spikes"):
-            if group.get(name) or vars(self).get(name):
-                raise ValueError(
-                    f"{name} has no meaning after the freeze: no rank has the gradient"
-                )
-        if group["freeze_step"] < 1:
-            raise ValueError("freeze_step must be at least 1, or there is no variance to freeze")
-
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        for state in states:
-            for key in ("tensor_size", "corrected_tensor_size", "server_chunk_size"):
-                state.pop(key, None)
-
     @torch.no_grad()
-    def _update(self, options: OptionTable, found_inf: Tensor | None) -> None:
+    def _update(
+        self, options: OptionTable, found_inf: Tensor | None, finish: Change | None
+    ) -> None:
         ranks = exchange.Ranks.of(self.process_group)
         warm, frozen = self._agreed_phases(options, ranks)
         device = self._exchange_device()
@@ -182,7 +196,7 @@ class OnebitAdam(FusedOptimizer):
             if not self.step_skipped:
                 for one, own in zip(frozen, errors, strict=False):
                     owner = torch.tensor([ranks.rank, ranks.size], device=one.param.device)
-                    self.state[one.param].update(zip(self._other_state, (*own, owner), strict=True))
+                    self.state[one.param].update(zip(_ERROR_KEYS, (*own, owner), strict=True))
 
         self._runner.step(
             self.param_groups,
@@ -204,8 +218,8 @@ class OnebitAdam(FusedOptimizer):
         """
         device, idle = self._exchange_device(), [self._idle(one.param) for one in frozen]
         own = [one.grad[mask] for one, mask in zip(frozen, idle, strict=True)]
-        votes = exchange.average([grad.any().float() for grad in own], ranks, device)
-        waking = [index for index, vote in enumerate(votes) if vote]
+        any_grad = exchange.average([grad.any().float() for grad in own], ranks, device)
+        waking = [index for index, share in enumerate(any_grad) if share]
         averages = exchange.average([own[index] for index in waking], ranks, device)
         for momentum, mask in zip(momenta, idle, strict=True):
             momentum.masked_fill_(mask, 0)
@@ -218,25 +232,25 @@ class OnebitAdam(FusedOptimizer):
 
     def _exchange_device(self) -> torch.device:
         """The device on which the tensors of all devices are joined: the first parameter's."""
-        return next((param.device for param in self._parameters()), torch.device("cpu"))
+        return next(
+            (param.device for param in parameters_in(self.param_groups)), torch.device("cpu")
+        )
 
     def _agreed_phases(
         self, options: OptionTable, ranks: exchange.Ranks
     ) -> tuple[list[_Local], list[_Local]]:
         """Return `_by_phase`'s two lists. Raise on every rank if the ranks' lists do not match."""
-        params = self._parameters()
+        params = parameters_in(self.param_groups)
         if ranks.size == 1 or not params:
             return self._by_phase(self._local_gradients(options))
         peers = dtensors.Peers(ranks.group, self._exchange_device().type)
         try:
             phases = self._by_phase(self._local_gradients(options))
         except Exception:
-            rank_check.RankCheck().veto([(peers, 0)])
+            rank_check.RankCheck().report_error(peers)
             raise
-        positions = {id(param): position for position, param in enumerate(params)}
-        sent = [
-            [(positions[id(p)], grad.shape, grad.dtype) for p, _, grad in own] for own in phases
-        ]
+        indices = {id(param): index for index, param in enumerate(params)}
+        sent = [[(indices[id(p)], grad.shape, grad.dtype) for p, _, grad in own] for own in phases]
         stepped = [one.param for own in phases for one in own]
         describe = functools.partial(rank_check.describe_gradients, self.param_groups, stepped)
         rank_check.RankCheck().confirm([(peers, rank_check.digest(sent))], describe)
@@ -293,16 +307,16 @@ class OnebitAdam(FusedOptimizer):
         """
         super().load_state_dict(state_dict)
         _, *here = exchange.Ranks.of(self.process_group)
-        for state in (self.state.get(param, {}) for param in self._parameters()):
-            if state.keys() & self._other_state and not (
-                state.keys() >= {*self._other_state} and state["error_owner"].tolist() == here
+        for state in (self.state.get(param, {}) for param in parameters_in(self.param_groups)):
+            if state.keys() & _ERROR_KEYS and not (
+                state.keys() >= {*_ERROR_KEYS} and state["error_owner"].tolist() == here
             ):
                 warnings.warn(
                     "the compression errors in this checkpoint are incomplete, or not those of "
                     "this rank and world size, so they start again from zero",
                     stacklevel=2,
                 )
-                for key in self._other_state:
+                for key in _ERROR_KEYS:
                     state.pop(key, None)
 
 

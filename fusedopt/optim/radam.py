@@ -8,7 +8,6 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -27,7 +26,7 @@ from fusedopt.optim.terms import (
     moving_square,
     rectifier,
 )
-from fusedopt.state.types import Group
+from fusedopt.schema import Schema, Upstream, checks
 
 
 class RadamRule(Rule):
@@ -66,8 +65,11 @@ class RAdam(FusedOptimizer):
         >>> optimizer = fusedopt.RAdam(model.parameters(), lr=1e-3)
     """
 
-    _checks = checks.table(**checks.MOMENTS, decoupled_weight_decay=checks.switch)
-    _foreign_options = ("amsgrad", "bias_correction")
+    _schema = Schema(
+        rule=RadamRule(),
+        options=checks.table(**checks.MOMENTS, decoupled_weight_decay=checks.switch),
+        upstream=Upstream(foreign_options=("amsgrad", "bias_correction")),
+    )
 
     def __init__(
         self,
@@ -87,6 +89,3 @@ class RAdam(FusedOptimizer):
             decoupled_weight_decay=decoupled_weight_decay,
         )
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return RadamRule()

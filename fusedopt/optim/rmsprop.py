@@ -12,12 +12,11 @@ from dataclasses import dataclass
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import OwnKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import SIGNED, SQUARES, Contents, Options, Parameter, Rule, sqrt
 from fusedopt.optim.terms import add_decay, moving_average, moving_square
-from fusedopt.state.types import Group
+from fusedopt.schema import Schema, Upstream, checks
 
 
 @dataclass(frozen=True)
@@ -66,11 +65,16 @@ class RMSprop(FusedOptimizer):
         >>> optimizer = fusedopt.RMSprop(model.parameters(), lr=1e-3, momentum=0.9)
     """
 
-    _checks = checks.table(
-        **dict.fromkeys(("alpha", "eps", "weight_decay", "momentum"), checks.non_negative),
-        centered=checks.switch,
+    _schema = Schema(
+        rule=lambda group: RmspropRule(
+            momentum=bool(group["momentum"]), centered=bool(group["centered"])
+        ),
+        options=checks.table(
+            **dict.fromkeys(("alpha", "eps", "weight_decay", "momentum"), checks.non_negative),
+            centered=checks.switch,
+        ),
+        upstream=Upstream(foreign_options=("rho",)),
     )
-    _foreign_options = ("rho",)
 
     def __init__(
         self,
@@ -107,6 +111,3 @@ class RMSprop(FusedOptimizer):
             fused=fused,
             **common,
         )
-
-    def _rule(self, group: Group) -> Rule:
-        return RmspropRule(momentum=bool(group["momentum"]), centered=bool(group["centered"]))

@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AfterForeach, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -35,7 +34,8 @@ from fusedopt.optim.terms import (
     moving_square,
     root_mean_square,
 )
-from fusedopt.state.types import Group, State
+from fusedopt.schema import ForeignGroup, GroupCount, Schema, Upstream, checks
+from fusedopt.state.types import Change, Group, State
 
 
 class SgdScheduleFreeRule(Rule):
@@ -84,13 +84,39 @@ class ScheduleFreeSwitchRule(Rule):
         x.param += share * (x.z - x.param)
 
 
-_COMMON_CHECKS = dict(
-    weight_decay=checks.non_negative,
-    warmup_steps=checks.non_negative,
-    r=checks.finite,
-    weight_lr_power=checks.non_negative,
-    train_mode=checks.switch,
-)
+def _adopt(saved: ForeignGroup) -> None:
+    group = saved.options
+    if "k" in group:
+        group["step"] = group["k"]
+    # schedulefree saves its sums in the group, so they are copied to each parameter. A state
+    # that has a "step" was saved by fusedopt, and has its sums already.
+    for state in (state for state in saved.states if "z" in state and "step" not in state):
+        for key in group.keys() & SgdScheduleFreeRule.scalars:
+            state.setdefault(key, group[key])
+
+
+def _schema_of(
+    rule: Rule, first_beta: Callable[[Group], tuple[str, Any]], **own: checks.Check
+) -> Schema:
+    """`first_beta` returns the name and the value of the option that places y between z and x."""
+    return Schema(
+        rule=rule,
+        options=checks.table(
+            **own,
+            weight_decay=checks.non_negative,
+            warmup_steps=checks.non_negative,
+            r=checks.finite,
+            weight_lr_power=checks.non_negative,
+            train_mode=checks.switch,
+        ),
+        derive=lambda group: {"beta1": first_beta(group)[1]},
+        check=lambda group: checks.or_tensor(checks.positive)(*first_beta(group)),
+        count=GroupCount("k"),
+        other_rules=[ScheduleFreeSwitchRule()],
+        upstream=Upstream(adopt=_adopt),
+    )
+
+
 #: The sums that schedulefree's step reads from each group.
 _READ_SUMS = ("weight_sum", "lr_max")
 
@@ -98,7 +124,6 @@ _READ_SUMS = ("weight_sum", "lr_max")
 class ScheduleFree(FusedOptimizer):
     """The base of the schedule-free optimizers, which adds their train and eval modes."""
 
-    _group_count = "k"
     #: By id, every sum that a group is known to have had without the script writing it. A wrapper
     #: may copy an old one back. The values keep the objects alive, and so their ids unique.
     _known_sums: dict[int, Any] | None = None
@@ -135,10 +160,34 @@ class ScheduleFree(FusedOptimizer):
         param_group.update(sums)
         self._note_sums([sums])
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return a checkpoint, which the schedulefree package can load too."""
+        # schedulefree expects the sums in the group, so the group gets those of the parameter with
+        # the most steps. fusedopt's step never reads that copy.
+        with self._runner.guard.lock:
+            for group in self.param_groups:
+                states = [s for p in group["params"] if "step" in (s := self.state.get(p, {}))]
+                eldest: State = max(states, key=lambda state: float(state["step"]), default={})
+                sums = {k: float(eldest[k]) for k in SgdScheduleFreeRule.scalars if k in eldest}
+                group.update(sums)
+                self._note_sums([sums])
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this class or of the schedulefree package's."""
         super().load_state_dict(state_dict)
         self._note_sums(self.param_groups)
+        self._note_witness()
+
+    def _begin_step(self) -> Change:
+        if not all(group["train_mode"] for group in self.param_groups):
+            raise RuntimeError(
+                "the optimizer is in eval mode: call optimizer.train() before a step"
+            )
+        self._refuse_written_sums()
+        return self._note_witness
+
+    def _note_witness(self) -> None:
         self._witness = self._new_witness()
 
     def _new_witness(self) -> weakref.ref[Tensor] | None:
@@ -176,55 +225,17 @@ class ScheduleFree(FusedOptimizer):
             for group in groups:
                 group["train_mode"] = train_mode
 
-        with self._guard.lock:
+        with self._runner.guard.lock:
             groups = [group for group in self.param_groups if group["train_mode"] != train_mode]
             moving = {id(p) for g in groups for p in g["params"] if "z" in self.state.get(p, ())}
             if groups:
-                # `_run` visits only parameters that have a gradient. This rule never reads one, so
-                # each weight that should move is passed as its own gradient.
-                self._run(
+                # A runner visits only parameters that have a gradient. This rule never reads one,
+                # so each weight that should move is passed as its own gradient.
+                self._run_other_rule(
                     ScheduleFreeSwitchRule(),
                     lambda p: p if id(p) in moving else None,
                     finish=note_mode,
                 )
-
-    def _step(self) -> None:
-        if not all(group["train_mode"] for group in self.param_groups):
-            raise RuntimeError(
-                "the optimizer is in eval mode: call optimizer.train() before a step"
-            )
-        self._refuse_written_sums()
-        super()._step()
-        self._witness = self._new_witness()
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        name, beta = (
-            ("betas[0]", group["betas"][0])
-            if "betas" in self._checks
-            else ("momentum", group["momentum"])
-        )
-        checks.or_tensor(checks.positive)(name, beta)
-
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        if "k" in group:
-            group["step"] = group["k"]
-        # schedulefree saves its sums in the group, so they are copied to each parameter. A state
-        # that has a "step" was saved by fusedopt, and has its sums already.
-        for state in (state for state in states if "z" in state and "step" not in state):
-            for key in group.keys() & SgdScheduleFreeRule.scalars:
-                state.setdefault(key, group[key])
-
-    def _saved_group(self, index: int, saved: Group) -> Group:
-        # schedulefree expects the sums in the group, so the group gets those of the parameter with
-        # the most steps. fusedopt's step never reads that copy.
-        group = self.param_groups[index]
-        states = [s for p in group["params"] if "step" in (s := self.state.get(p, {}))]
-        eldest: State = max(states, key=lambda state: float(state["step"]), default={})
-        sums = {key: float(eldest[key]) for key in SgdScheduleFreeRule.scalars if key in eldest}
-        group.update(sums)
-        self._note_sums([sums])
-        return super()._saved_group(index, saved | sums)
 
 
 class AdamWScheduleFree(ScheduleFree):
@@ -259,7 +270,12 @@ class AdamWScheduleFree(ScheduleFree):
         >>> optimizer.train()  # before the next training step
     """
 
-    _checks = checks.table(betas=checks.betas(2), eps=checks.non_negative, **_COMMON_CHECKS)
+    _schema = _schema_of(
+        AdamwScheduleFreeRule(),
+        lambda group: ("betas[0]", group["betas"][0]),
+        betas=checks.betas(2),
+        eps=checks.non_negative,
+    )
 
     def __init__(
         self,
@@ -284,9 +300,6 @@ class AdamWScheduleFree(ScheduleFree):
             weight_lr_power=weight_lr_power,
         )
         super().__init__(params, defaults, foreach=foreach, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return AdamwScheduleFreeRule()
 
 
 class SGDScheduleFree(ScheduleFree):
@@ -319,7 +332,11 @@ class SGDScheduleFree(ScheduleFree):
         >>> optimizer.train()  # before the next training step
     """
 
-    _checks = checks.table(momentum=checks.fraction, **_COMMON_CHECKS)
+    _schema = _schema_of(
+        SgdScheduleFreeRule(),
+        lambda group: ("momentum", group["momentum"]),
+        momentum=checks.fraction,
+    )
 
     def __init__(
         self,
@@ -342,9 +359,3 @@ class SGDScheduleFree(ScheduleFree):
             weight_lr_power=weight_lr_power,
         )
         super().__init__(params, defaults, foreach=foreach, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return SgdScheduleFreeRule()
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {**super()._rule_options(group), "beta1": group["momentum"]}

@@ -5,13 +5,11 @@ Sutskever et al., "On the importance of initialization and momentum in deep lear
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -26,6 +24,7 @@ from fusedopt.optim.terms import (
     add_decay,
     heavy_ball,
 )
+from fusedopt.schema import Schema, Upstream, checks
 from fusedopt.state.types import Group
 
 
@@ -55,34 +54,35 @@ class SgdRule(Rule):
         return None
 
 
-class SgdFamily(FusedOptimizer):
-    """The base of `SGD`, `FusedSGD` and `LARS`, which share their options for momentum."""
+def _check(group: Group) -> None:
+    if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
+        raise ValueError("nesterov needs a momentum above 0 and no dampening")
 
-    _checks = checks.table(
+
+#: Every class that runs `SgdRule` builds on this, so each loads the others' checkpoints.
+SCHEMA = Schema(
+    rule=lambda group: SgdRule(momentum=bool(group["momentum"])),
+    options=checks.table(
         momentum=checks.non_negative,
         dampening=checks.non_negative,
         weight_decay=checks.non_negative,
         **checks.switches("nesterov", "wd_after_momentum"),
-    )
-    _fixed_options = {"wd_after_momentum": False}
-    _upstream_counts = False
-    _foreign_options: ClassVar[tuple[str, ...]] = (
-        "trust_coefficient",
-        "trust_coeff",
-        "betas",
-        "eps",
-    )
-
-    def _rule(self, group: Group) -> Rule:
-        return SgdRule(momentum=bool(group["momentum"]))
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
-            raise ValueError("nesterov needs a momentum above 0 and no dampening")
+    ),
+    fixed={"wd_after_momentum": False},
+    check=_check,
+    upstream=Upstream(
+        foreign_options=(
+            "trust_coefficient",
+            "trust_coeff",
+            "betas",
+            "eps",
+        ),
+        saves_count=False,
+    ),
+)
 
 
-class SGD(SgdFamily):
+class SGD(FusedOptimizer):
     """`torch.optim.SGD`: stochastic gradient descent, with optional momentum.
 
     A sparse gradient is made dense for the step. If you switch `momentum` on in mid-run, the buffer
@@ -101,7 +101,7 @@ class SGD(SgdFamily):
         >>> optimizer = fusedopt.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
     """
 
-    _takes_sparse = True
+    _schema = replace(SCHEMA, takes_sparse=True)
 
     def __init__(
         self,

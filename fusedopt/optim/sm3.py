@@ -7,14 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -34,7 +32,7 @@ from fusedopt.lang import (
 from fusedopt.optim.terms import (
     moving_average,
 )
-from fusedopt.state.types import Group, State
+from fusedopt.schema import ForeignGroup, Schema, Upstream, checks
 
 
 @dataclass(frozen=True)
@@ -76,6 +74,13 @@ class Sm3Rule(Rule):
             setattr(x, name, maximum(getattr(x, name), highest))
 
 
+def _adopt(saved: ForeignGroup) -> None:
+    # GPT-NeoX saves an unused momentum buffer as the number 0.0.
+    for state in saved.states:
+        if isinstance(state.get("momentum_buffer"), float):
+            del state["momentum_buffer"]
+
+
 class SM3(FusedOptimizer):
     """GPT-NeoX's SM3, an Adagrad that saves memory by keeping one accumulator along each axis.
 
@@ -95,7 +100,13 @@ class SM3(FusedOptimizer):
         >>> optimizer = fusedopt.SM3(model.parameters(), lr=0.1, momentum=0.9)
     """
 
-    _checks = checks.table(momentum=checks.fraction, beta=checks.fraction, eps=checks.non_negative)
+    _schema = Schema(
+        rule=lambda group: Sm3Rule(momentum=bool(group["momentum"])),
+        options=checks.table(
+            momentum=checks.fraction, beta=checks.fraction, eps=checks.non_negative
+        ),
+        upstream=Upstream(adopt=_adopt),
+    )
 
     def __init__(
         self,
@@ -108,12 +119,3 @@ class SM3(FusedOptimizer):
     ) -> None:
         defaults = dict(lr=lr, momentum=momentum, beta=beta, eps=eps)
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return Sm3Rule(momentum=bool(group["momentum"]))
-
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        # GPT-NeoX saves an unused momentum buffer as the number 0.0.
-        for state in states:
-            if isinstance(state.get("momentum_buffer"), float):
-                del state["momentum_buffer"]

@@ -13,7 +13,6 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -28,7 +27,7 @@ from fusedopt.optim.terms import (
     moving_average,
     moving_square,
 )
-from fusedopt.state.types import Group
+from fusedopt.schema import Schema, checks
 
 
 class SophiaRule(Rule):
@@ -77,8 +76,12 @@ class SophiaG(FusedOptimizer):
         >>> optimizer.update_hessian()  # every few steps, after a backward pass on sampled labels
     """
 
-    _checks = checks.table(
-        betas=checks.betas(2), rho=checks.non_negative, weight_decay=checks.non_negative
+    _schema = Schema(
+        rule=SophiaRule(),
+        options=checks.table(
+            betas=checks.betas(2), rho=checks.non_negative, weight_decay=checks.non_negative
+        ),
+        other_rules=[SophiaHessianRule()],
     )
     _batch_size: float = 5120
 
@@ -103,7 +106,7 @@ class SophiaG(FusedOptimizer):
         The gradients are not clipped, and must not carry a loss scale. If they do, call this inside
         `using_gradients`, with that scale.
         """
-        self._run(SophiaHessianRule(), self._gradients, self.skip_nonfinite)
+        self._run_other_rule(SophiaHessianRule(), self._gradients, self.skip_nonfinite)
 
     def step(self, closure: Callable[[], Any] | None = None, bs: float = 5120) -> Any:
         """Update every parameter that has a gradient, and return the closure's result, if any.
@@ -136,9 +139,6 @@ class SophiaG(FusedOptimizer):
         self._batch_size = bs
         with super().step_in_backward(gradients_are_final=gradients_are_final):
             yield
-
-    def _rule(self, group: Group) -> Rule:
-        return SophiaRule()
 
     def _shared_options(self) -> dict[str, Any]:
         return {**super()._shared_options(), "bs": self._batch_size}

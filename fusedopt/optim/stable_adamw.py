@@ -6,14 +6,10 @@ arXiv:2304.13013.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AfterForeach, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -29,7 +25,8 @@ from fusedopt.lang import (
     where,
 )
 from fusedopt.optim.terms import bias, moving_average, moving_square
-from fusedopt.state.types import Group, State
+from fusedopt.schema import ForeignGroup, Schema, Upstream, checks
+from fusedopt.state.types import Group
 
 
 class StableAdamwRule(Rule):
@@ -53,6 +50,48 @@ class StableAdamwRule(Rule):
         x.param = shrink * x.param - lr * m / (sqrt(v) + o.eps)
 
 
+def _is_adamw(saved: Group) -> str | None:
+    # AdamW has the same state keys, but its moments are biased.
+    return "betas, but no decouple_lr" if "betas" in saved and "decouple_lr" not in saved else None
+
+
+def _check(group: Group) -> None:
+    # Every group has had these keys renamed by now, unless it comes from a damaged checkpoint.
+    if stray := sorted(group.keys() & {"beta1", "beta2"}):
+        raise ValueError(f"{stray[0]} stands beside betas")
+    if group["decouple_lr"] and not group["max_lr"]:
+        raise ValueError("decouple_lr divides by max_lr, which must be above 0")
+
+
+def _check_keys(group: Group, optimizer: FusedOptimizer) -> None:
+    has_masters = bool(optimizer._settings().of_group(group).master_weights)
+    if group.get("kahan_sum") not in (None, has_masters):
+        raise ValueError("in place of a group's kahan_sum, set its master_weights")
+    if group.get("gradient_release"):
+        raise ValueError("in place of gradient_release, use optimizer.step_in_backward()")
+    if "step" in group:
+        raise ValueError("in place of a group's step, set optimizer.state[param]['step']")
+
+
+def _rename_keys(group: Group, defaults: Group) -> None:
+    # optimi's groups hold each beta under a key of its own.
+    if "beta1" in group or "beta2" in group:
+        first, second = group.get("betas") or defaults["betas"]
+        group["betas"] = (group.pop("beta1", first), group.pop("beta2", second))
+
+
+def _adopt(saved: ForeignGroup) -> None:
+    for key in ("kahan_sum", "triton", "gradient_release", "setup"):
+        saved.options.pop(key, None)
+    for state, param in zip(saved.states, saved.params, strict=True):
+        for key in ("eps_sq", "mean_square", "group"):
+            state.pop(key, None)
+        rest = state.pop("kahan_comp", None)
+        # If the weights are loaded later, the next step finds this master stale and drops it.
+        if isinstance(rest, Tensor) and rest.is_floating_point() and rest.shape == param.shape:
+            state["master_param"] = param.detach().float() + rest.to(param.device)
+
+
 class StableAdamW(FusedOptimizer):
     """optimi's StableAdamW: AdamW that lowers a tensor's rate when its gradients suddenly grow.
 
@@ -73,10 +112,17 @@ class StableAdamW(FusedOptimizer):
         >>> optimizer = fusedopt.StableAdamW(model.parameters(), lr=1e-3)
     """
 
-    _checks = checks.table(
-        **checks.MOMENTS, decouple_lr=checks.switch, max_lr=checks.or_none(checks.non_negative)
+    _schema = Schema(
+        rule=StableAdamwRule(),
+        options=checks.table(
+            **checks.MOMENTS, decouple_lr=checks.switch, max_lr=checks.or_none(checks.non_negative)
+        ),
+        check=_check,
+        check_keys=_check_keys,
+        rename_keys=_rename_keys,
+        derive=lambda group: {"max_lr": group["max_lr"] or 0},
+        upstream=Upstream(betrayed_by=_is_adamw, unsaved_options=("betas",), adopt=_adopt),
     )
-    _unsaved_options = ("betas",)
 
     def __init__(
         self,
@@ -109,57 +155,3 @@ class StableAdamW(FusedOptimizer):
             max_lr=checks.rate_as_float(lr) if decouple_lr and max_lr is None else max_lr,
         )
         super().__init__(params, defaults, foreach=foreach, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return StableAdamwRule()
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {**super()._rule_options(group), "max_lr": group["max_lr"] or 0}
-
-    def _make_plain(self, group: Group) -> None:
-        # optimi's groups hold each beta under a key of its own.
-        if "beta1" in group or "beta2" in group:
-            first, second = group.get("betas") or self.defaults["betas"]
-            group["betas"] = (group.pop("beta1", first), group.pop("beta2", second))
-        super()._make_plain(group)
-
-    def _check_new_group(self, group: Group) -> None:
-        # New groups and optimi's checkpoints have been translated by now, and ours never need it.
-        if stray := sorted(group.keys() & {"beta1", "beta2"}):
-            raise ValueError(f"{stray[0]} stands beside betas")
-        super()._check_new_group(group)
-
-    def _saved_group(self, index: int, saved: Group) -> Group:
-        self._make_plain(saved)
-        return super()._saved_group(index, saved)
-
-    def _check_keys(self, group: Group) -> None:
-        super()._check_keys(group)
-        has_masters = bool(self._settings().of_group(group).master_weights)
-        if group.get("kahan_sum") not in (None, has_masters):
-            raise ValueError("in place of a group's kahan_sum, set its master_weights")
-        if group.get("gradient_release"):
-            raise ValueError("in place of gradient_release, use optimizer.step_in_backward()")
-        if "step" in group:
-            raise ValueError("in place of a group's step, set optimizer.state[param]['step']")
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        if group["decouple_lr"] and not group["max_lr"]:
-            raise ValueError("decouple_lr divides by max_lr, which must be above 0")
-
-    def _foreign_options_in(self, saved: Group) -> list[str]:
-        # AdamW has the same state keys, but its moments are biased.
-        return ["betas, but no decouple_lr"] * ("betas" in saved and "decouple_lr" not in saved)
-
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        self._make_plain(group)
-        for key in ("kahan_sum", "triton", "gradient_release", "setup"):
-            group.pop(key, None)
-        for state, param in zip(states, params, strict=True):
-            for key in ("eps_sq", "mean_square", "group"):
-                state.pop(key, None)
-            rest = state.pop("kahan_comp", None)
-            # If the weights are loaded later, the next step finds this master stale and drops it.
-            if isinstance(rest, Tensor) and rest.is_floating_point() and rest.shape == param.shape:
-                state["master_param"] = param.detach().float() + rest.to(param.device)

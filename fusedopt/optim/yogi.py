@@ -8,7 +8,6 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.lang import (
@@ -26,7 +25,7 @@ from fusedopt.optim.terms import (
     root_mean_square,
     starting_at,
 )
-from fusedopt.state.types import Group
+from fusedopt.schema import Schema, Upstream, checks
 
 
 class YogiRule(Rule):
@@ -66,8 +65,11 @@ class Yogi(FusedOptimizer):
         >>> optimizer = fusedopt.Yogi(model.parameters(), lr=1e-2)
     """
 
-    _checks = checks.table(**checks.MOMENTS, initial_accumulator=checks.non_negative)
-    _foreign_options = ("amsgrad", "bias_correction", "decoupled_weight_decay")
+    _schema = Schema(
+        rule=YogiRule(),
+        options=checks.table(**checks.MOMENTS, initial_accumulator=checks.non_negative),
+        upstream=Upstream(foreign_options=("amsgrad", "bias_correction", "decoupled_weight_decay")),
+    )
 
     def __init__(
         self,
@@ -87,6 +89,3 @@ class Yogi(FusedOptimizer):
             weight_decay=weight_decay,
         )
         super().__init__(params, defaults, **common)
-
-    def _rule(self, group: Group) -> Rule:
-        return YogiRule()

@@ -1,144 +1,55 @@
-"""What a plan hands to a back end, and what a back end must offer."""
+"""What a plan needs from a back end."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from fusedopt.distributed.dtensors import Shard, Sharding
-from fusedopt.lang import Rule
-from fusedopt.lang.program import Program
-from fusedopt.plan.slabs import Slabbing
+from fusedopt.lang.program import Program, Term
+from fusedopt.plan.params import ParamInfo
+from fusedopt.plan.status import When
+from fusedopt.plan.workspace import StepContext, WorkspaceView
 from fusedopt.state.formats import ParamFormat
-from fusedopt.state.layout import Strides
-from fusedopt.state.types import State
 
 if TYPE_CHECKING:
-    from fusedopt.plan.operations import Kernel
+    from fusedopt.plan.batch import Batch
+    from fusedopt.plan.operations import Kernel, Operation
+
+#: Lists the operations that run a range of a program's sweeps.
+Lowering = Callable[[range], Iterable["Operation"]]
 
 
 class UnavailableError(RuntimeError):
     """A back end cannot run here. The message gives the cause."""
 
 
-@dataclass(frozen=True, eq=False)
-class BatchKey:
-    """What parameters must have in common for one kernel launch to serve them all."""
-
-    device: torch.device
-    backend: Backend
-    #: The group's rule. `program` is its variant for the parameter's number of axes.
-    rule: Rule
-    program: Program
-    format: ParamFormat
-    sharding: Sharding | None
-    #: None unless the rule works with lines, and the matrices are too small or thin for tiles.
-    slabbing: Slabbing | None
-
-
-class ParamInfo(NamedTuple):
-    """A parameter that has passed validation. It holds no tensor, so it keeps no memory alive."""
-
-    key: BatchKey
-    shard: Shard
-    group: int
-    param_index: int
-    rounding_seed: int
-    #: The slots, "param" or "grad", that need a staging copy, each with the copy's strides.
-    staged: dict[str, Strides]
-    #: Whether it has a step count. A tensor that is only scaled or measured has none.
-    has_count: bool = False
-    #: Its row in the table of elements, with 0 for each address. Empty on the reference back end.
-    row: bytes = b""
-
-
-class Buffers(NamedTuple):
-    """One step's memory on one device."""
-
-    #: An int64 tensor. Offsets into it count from byte `origin`, whose address is `address`.
-    workspace: Tensor
-    origin: int
-    address: int
-    #: The host's copy of the tables, which `Upload` sends to offset 0.
-    words: array[int]
-    #: If the workspace was kept from the last step, the words that it still holds. Otherwise None.
-    previous_words: array[int] | None
-    #: A tensor of four float32 words that holds the two gradient statuses (see `STATUS_BYTES` in
-    #: tables/layout.py), or None if the plan computes no status.
-    status: Any
-
-
-@dataclass(slots=True)
-class StepContext:
-    """Everything that a plan's operations work on during one step."""
-
-    params: list[Tensor]
-    grads: list[Tensor]
-    states: Sequence[State]
-    #: The step's `OptionTable`.
-    options: Any
-    #: A gradient scaler's overflow flag, as float32 on the device that computes the status.
-    found_inf: Tensor | None
-    buffers: dict[torch.device, Buffers]
-    #: Objects that one operation leaves for a later one. For example, a staging copy is kept under
-    #: the key (slot name, index in `params`).
-    carried: dict[object, Any]
-    #: The tensor with the numbers of `status.History`, if this step updates them.
-    history: Tensor | None = None
-
-    def addresses(self, device: torch.device) -> tuple[int, int, int, int, int]:
-        """The addresses that a launch needs, with 0 for anything that this step lacks.
-
-        They are those of the workspace's offset 0, `words`, `previous_words`, the status and
-        `found_inf`.
-        """
-        _, _, workspace, words, previous, status = self.buffers[device]
-        return (
-            workspace,
-            words.buffer_info()[0],
-            0 if previous is None else previous.buffer_info()[0],
-            0 if status is None else status.data_ptr(),
-            0 if self.found_inf is None else self.found_inf.data_ptr(),
-        )
-
-
-class WorkspaceView(NamedTuple):
-    """An array inside a device's workspace."""
-
-    device: torch.device
-    offset: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    def view(self, step: StepContext) -> Tensor:
-        return self.within(step.buffers[self.device])
-
-    def within(self, buffers: Buffers) -> Tensor:
-        start = (buffers.origin + self.offset) // self.dtype.itemsize
-        end = start + torch.Size(self.shape).numel()
-        return buffers.workspace.view(self.dtype)[start:end].view(self.shape)
-
-
 class Backend(ABC):
+    """Runs programs. A new plan calls the methods in the order in which they stand here."""
+
     name: str
-    #: Whether the back end finds tensors through tables of addresses. The reference does not.
-    uses_tables = True
     #: Whether a bound list of kernels is one native call, which no Python exception can cut short.
     launches_at_once = False
+    #: Whether the host reads results from the device during a step, which no graph can capture.
+    waits_for_device = False
 
+    @abstractmethod
     def prepare(self, program: Program, param_format: ParamFormat, numel: int) -> None:
-        """Get ready to run `program` on these slots, or raise `UnavailableError`.
+        """Get ready to run `program` on this format, or raise `UnavailableError`.
 
         `numel` is the number of elements in the whole step.
         """
-        if param_format.tensors["param"].numbers.dtype in (torch.float64, torch.complex128):
-            raise UnavailableError("its kernels do not compute in float64")
+
+    def admit(self, info: ParamInfo, tensors: Mapping[str, Tensor], name: str) -> ParamInfo:
+        """Check that the `tensors` of the parameter `name` can be reached, and set `info.row`."""
+        return info
+
+    @abstractmethod
+    def lower(self, batch: Batch) -> LoweredBatch:
+        """Place whatever the batch needs in its workspace."""
 
     @abstractmethod
     def bind(
@@ -149,3 +60,42 @@ class Backend(ABC):
     @abstractmethod
     def describe(self) -> str:
         """A few words on what would run, for `python -m fusedopt info`."""
+
+
+class LoweredBatch(ABC):
+    """A batch in the form in which its back end runs it."""
+
+    @abstractmethod
+    def lowering(
+        self,
+        program: Program,
+        sums: WorkspaceView,
+        when: When,
+        statistics: WorkspaceView | None,
+        total_statistics: WorkspaceView | None,
+    ) -> Lowering:
+        """How to run `program`, which is the batch's own or one that only measures its tensors.
+
+        `sums` receives a row for each of the program's sums. The last two are the gradient
+        statistics of this batch and of the whole model, if the step has computed them by then.
+        """
+
+    @abstractmethod
+    def line_results(self, term: Term) -> WorkspaceView:
+        """Where the results of a term over lines are, for one parameter after another."""
+
+    def results(self, term: Term, sums: WorkspaceView) -> WorkspaceView:
+        if term.per.is_lines:
+            return self.line_results(term)
+        offset = sums.offset + 8 * term.slot * sums.shape[1]
+        return WorkspaceView(sums.device, offset, sums.dtype, sums.shape[1:])
+
+    def tensor_option_copies(self) -> Iterable[Operation]:
+        """The operations that fetch options from GPU memory. They run after the upload."""
+        return ()
+
+    def point_at(self, addresses: Mapping[str, bytes]) -> None:  # noqa: B027
+        """Take note of `StepInputs.addresses`, which hold until the next call."""
+
+    def fill(self, step: StepContext, grad_addresses: bytes) -> None:  # noqa: B027
+        """Put what differs from step to step into the host's copy of the workspace."""

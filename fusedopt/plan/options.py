@@ -18,7 +18,7 @@ from torch import Tensor
 from fusedopt import devices
 from fusedopt.lang import Rule
 from fusedopt.lang.tracer import trace
-from fusedopt.plan.backend import BatchKey
+from fusedopt.plan.params import BatchKey
 from fusedopt.state.types import Group, Settings
 
 #: Validates a group, and returns its rule and its options under the names that the rule reads.
@@ -61,10 +61,11 @@ class GroupOptions:
 class Packed(NamedTuple):
     """The options that one program reads, as float64 numbers, for one group after another."""
 
-    numbers: array[float]
-    #: The options that are GPU tensors, by their index in `numbers`. They are copied on the device,
-    #: because reading them would make the host wait.
-    tensors: dict[int, Tensor]
+    #: The numbers' bits, as 64-bit integers.
+    words: memoryview
+    #: For each group, the options that are GPU tensors, by their index among the program's. They
+    #: are copied on the device, because reading them would make the host wait.
+    tensors: list[dict[int, Tensor]]
 
 
 class OptionTable:
@@ -129,7 +130,7 @@ class OptionTable:
         self.groups[index : index + 1] = [new]
 
     def summarise(self, shared: Mapping[str, Any]) -> None:
-        """Store the shared options, and recompute the tokens and flags that cover all groups."""
+        """Store the shared options, and recompute the versions and flags that cover all groups."""
         self._stale, self._shared = True, shared
         self._packed, self._rates = {}, []
         self.versions = [group.version for group in self.groups]
@@ -157,16 +158,16 @@ class OptionTable:
     def packed(self, key: BatchKey) -> Packed:
         if key not in self._packed:
             names = key.program.options
-            values: list[Any] = []
+            numbers, tensors = array("d"), []
             for index, group in enumerate(self.groups):
                 own = self.of_group(index) if group.rule == key.rule else dict.fromkeys(names, 0)
-                values += map(own.__getitem__, names)
-            tensors = {index: value for index, value in enumerate(values) if _is_on_gpu(value)}
-            with torch.no_grad():
-                numbers = array("d", [0.0 if i in tensors else v for i, v in enumerate(values)])
+                values: list[Any] = list(map(own.__getitem__, names))
+                tensors.append({i: value for i, value in enumerate(values) if _is_on_gpu(value)})
+                with torch.no_grad():
+                    numbers.extend(0.0 if i in tensors[-1] else v for i, v in enumerate(values))
             if "lr" in names:
                 self._rates.append(memoryview(numbers)[names.index("lr") :: len(names)])
-            self._packed[key] = Packed(numbers, tensors)
+            self._packed[key] = Packed(memoryview(numbers).cast("B").cast("q"), tensors)
         return self._packed[key]
 
 

@@ -13,7 +13,7 @@ from fusedopt._torch import local
 from fusedopt.distributed import collectives
 from fusedopt.distributed.dtensors import Peers
 from fusedopt.distributed.meshes import Meshes
-from fusedopt.plan.backend import StepContext, WorkspaceView
+from fusedopt.plan.workspace import StepContext, WorkspaceView
 
 #: A fingerprint covers at most this many elements of a gradient, evenly spread.
 _SAMPLE = 1024
@@ -39,12 +39,13 @@ class Source(NamedTuple):
 class Combination:
     """Combines `parts` into `total`, so that all processes get the same sums and `found_inf`.
 
-    Statistics have a column for each position. Row 0 has the sums of squares, and row 1 is nonzero
+    Statistics have a column for each parameter. Row 0 has the sums of squares, and row 1 is nonzero
     where a gradient is not finite.
     """
 
     parts: dict[WorkspaceView, Source]
-    #: For each part, the position of each of its tensors and that tensor's index in a step.
+    #: For each part, the column of each of its tensors, and that tensor's place in the step's
+    #: lists.
     members: dict[WorkspaceView, list[tuple[int, int]]]
     total: WorkspaceView
     meshes: Meshes | None
@@ -67,19 +68,19 @@ class Combination:
         collectives.all_reduce(reduced)
 
         total = self.total.view(step)
-        # Each position is zero in all parts but one, so these sums are exact in any order.
+        # Each column is zero in all parts but one, so these sums are exact in any order.
         for sums in views.keys() - {self.total}:
             rows = slice(1 if self.parts[sums].scope else 0, None)
             total[rows].add_(views[sums][rows].to(total.device))
-        if self.measures_norm and self.meshes and (self.meshes.plain or self.meshes.on_sub_meshes):
+        if self.measures_norm and self.meshes and self.meshes.has_others:
             total[0].add_(self._squares_of_others(step, views, self.meshes))
 
     def _squares_of_others(
         self, step: StepContext, views: dict[WorkspaceView, Tensor], meshes: Meshes
     ) -> Tensor:
-        """For each position, the squared norm of plain tensors and of tensors on sub-meshes.
+        """For each parameter, the squared norm of plain tensors and of tensors on sub-meshes.
 
-        Processes may hold different tensors at one position, such as experts, or copies of one
+        Processes may hold different tensors under one index, such as experts, or copies of one
         tensor, and only the values tell the two cases apart. Gradients count once if they have
         equal sums of squares and equal fingerprints.
         """
@@ -101,16 +102,16 @@ class Combination:
         return rows[0, 0] + torch.where(is_copy, 0, rows[0, 1:]).sum(0)
 
     def _fingerprints(self, step: StepContext, sums: WorkspaceView) -> Tensor:
-        """For each position, a whole number that depends on the bits of a gradient's sample."""
+        """For each parameter, a whole number that depends on the bits of a gradient's sample."""
         samples = torch.zeros(sums.shape[1], _SAMPLE, dtype=torch.float32, device=sums.device)
-        # After a failed vote, a process repeats the collectives with no gradients.
-        for param_index, index in self.members[sums] if step.grads else ():
-            grad = local(step.grads[index]).detach()
+        # After a failed rank check, a process repeats the collectives with no gradients.
+        for column, place in self.members[sums] if step.grads else ():
+            grad = local(step.grads[place]).detach()
             flat = (
                 torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
             ).flatten()
             sample = flat[:: flat.numel() // _SAMPLE + 1]
-            samples[param_index, : len(sample)] = sample
+            samples[column, : len(sample)] = sample
         weights = torch.arange(1, 2 * _SAMPLE, 2, device=sums.device)
         # Below this prime, the fingerprints of all shards add up exactly in float64.
         return ((samples.view(torch.int32) * weights).sum(1) % (2**31 - 1)).double()

@@ -42,6 +42,10 @@ class History(IntEnum):
     WINDOW = 3
 
 
+def new_status(device: torch.device) -> Tensor:
+    return torch.empty(2 * STATUS_BYTES // 4, dtype=torch.float32, device=device)
+
+
 def grad_norm_of(status: Tensor) -> Tensor:
     return status[0]
 

@@ -83,3 +83,19 @@ def _is_plain(kind: type[Tensor]) -> bool:
 
 def describe(tensor: Tensor) -> str:
     return f"{list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
+
+
+def address_of(tensor: Tensor, device: torch.device, name: str, nbytes: int | None = None) -> int:
+    """Return the address of `tensor`. Raise unless a kernel on `device` can access `nbytes` there.
+
+    Every address in a table must pass this check, or the like of it in step/inputs.py. Leave out
+    `nbytes` only for a tensor that was just allocated, whose storage cannot be too small.
+    """
+    if tensor.device != device:
+        raise RuntimeError(f"{name} is on {tensor.device}, but its kernel runs on {device}")
+    address = tensor.data_ptr()
+    if address == 0 and tensor.numel():
+        raise RuntimeError(f"{name} has no real memory, as under a fake or functional tensor mode")
+    if nbytes and bytes_available(tensor) < nbytes:
+        raise RuntimeError(f"{name} has less than the {nbytes} bytes that its kernel accesses")
+    return address

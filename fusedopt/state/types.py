@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,6 +14,8 @@ State = dict[str, Any]
 States = MutableMapping[Tensor, State]
 #: Returns a parameter's gradient, which a step then uses in place of `.grad`.
 Gradients = Callable[[Tensor], Tensor | None]
+#: Something that Python changes in a step, such as giving a parameter its first state.
+Change = Callable[[], None]
 MasterWeights = bool | Literal["split"]
 StateDtype = torch.dtype | Literal["8bit"]
 
@@ -33,7 +35,7 @@ class Settings(NamedTuple):
     capturable: bool = False
     track_norms: bool = False
     skip_spikes: float | None = None
-    #: Split the masters of bf16 weights, and keep the low bits under TransformerEngine's key.
+    #: Split the masters of bf16 weights, but keep the low bits under the key of a whole master.
     remainders: bool = False
     #: A smaller parameter keeps fp32 state, even where the 8-bit format would take it.
     least_8bit_numel: int = 0
@@ -44,6 +46,14 @@ class Settings(NamedTuple):
         return self._replace(**own) if own else self
 
 
+#: The settings that are attributes of the optimizer. Only a class can choose the others.
+ATTRIBUTE_SETTINGS = Settings._fields[: Settings._fields.index("remainders")]
+
+
+def parameters_in(groups: Iterable[Group]) -> list[Tensor]:
+    return [param for group in groups for param in group["params"]]
+
+
 def parameter_name(group: Group, group_index: int, index: int) -> str:
     """How an error message refers to a parameter."""
     if "param_names" in group and index < len(group["param_names"]):
@@ -52,7 +62,7 @@ def parameter_name(group: Group, group_index: int, index: int) -> str:
 
 
 def parameter_names(groups: Sequence[Group]) -> list[str]:
-    """The `parameter_name` of every parameter, by position."""
+    """The `parameter_name` of every parameter, in order."""
     places = ((g, number, i) for number, g in enumerate(groups) for i in range(len(g["params"])))
     return [parameter_name(*place) for place in places]
 

@@ -7,7 +7,6 @@ by comparing the count with what the last step left. docs/optimizers.md has the 
 
 from __future__ import annotations
 
-import numbers
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,14 +17,15 @@ from torch import Tensor
 
 from fusedopt import devices
 from fusedopt._torch import add_to_each, local, version
-from fusedopt.state.types import Group, States
+from fusedopt.schema import GroupCount, checks
+from fusedopt.state.types import Group, Settings, States
 from fusedopt.step.deferred import DeferredCount
 
 #: `last_known` gives this if a write has destroyed the old count. It differs from every real count.
 _LOST = -1
 
 
-@dataclass(slots=True)
+@dataclass
 class _Record:
     """A group's count as the optimizer left it. None means that the group had none."""
 
@@ -45,14 +45,10 @@ class _Record:
 
 
 class GroupCounts:
-    """Keeps `group[key]` for one optimizer.
+    """Keeps `group[key]` for one optimizer."""
 
-    With `is_shared`, as in TransformerEngine, a parameter that has no count takes its group's, and
-    a group counts even if it has no parameters.
-    """
-
-    def __init__(self, key: str, is_shared: bool) -> None:
-        self.key, self._is_shared = key, is_shared
+    def __init__(self, declared: GroupCount) -> None:
+        self.key, self.is_shared, self.is_tensor = declared
         self._records: list[_Record] = []
         #: By id, the groups whose count was written before this step, each with that count.
         self._written: dict[int, int] = {}
@@ -79,7 +75,9 @@ class GroupCounts:
                     f"the count of group {index} was written just before a CUDA graph's capture, "
                     "and every replay would write it again; take one ordinary step first"
                 )
-            count = checked_count(0 if value is None else value, f"{self.key!r} of group {index}")
+            count = checks.checked_count(
+                0 if value is None else value, f"{self.key!r} of group {index}"
+            )
             # A framework that restores both the state and the groups has not changed the count.
             if record.is_written or count != (largest_count(group, states) or 0):
                 self._written[id(group)] = count
@@ -92,18 +90,35 @@ class GroupCounts:
 
     def starting_count(self, group: Group) -> Any:
         """The count that the group imposes on a parameter that has none. Otherwise None."""
-        return self._written.get(id(group), group.get(self.key) if self._is_shared else None)
+        return self._written.get(id(group), group.get(self.key) if self.is_shared else None)
 
-    def advance(self, groups: Sequence[Group], skipped: Tensor | None, as_tensor: bool) -> None:
+    def assignments(
+        self, groups: Sequence[Group], settings: Settings
+    ) -> list[tuple[Any, str, int]]:
+        """The `StepContext.assignments` that count one step, or none if that takes `advance`."""
+        if self._in_tensors(settings) or len(groups) != len(self._records):
+            return []
+        found: list[tuple[Any, str, int]] = []
+        for group, record in zip(groups, self._records, strict=True):
+            if group["params"] or self.is_shared:
+                count = group.get(self.key)
+                is_current = record.group is group and count is record.count
+                if type(count) is not int or record.is_written or not is_current:
+                    return []
+                count += 1
+                found += (group, self.key, count), (vars(record), "count", count)
+        return found
+
+    def advance(self, groups: Sequence[Group], skipped: Tensor | None, settings: Settings) -> None:
         """Count one step, unless the 0-d flag `skipped` is set. This never waits for a GPU."""
         taken, in_tensors = _Increment(skipped), []
         for index, group in enumerate(groups):
-            if not (group["params"] or self._is_shared):
+            if not (group["params"] or self.is_shared):
                 continue
             record, count = self._record_of(index, groups), group.get(self.key)
             if not record.is_current(count) or count is None:
                 count = 0 if count is None else int(count)
-            if as_tensor:
+            if self._in_tensors(settings):
                 count = self._tensor_with(count, record)
                 self._captured |= devices.is_capturing(count.device)
             if isinstance(count, Tensor):
@@ -123,12 +138,14 @@ class GroupCounts:
             return _LOST
         return 0 if record.count is None else int(record.count)
 
-    def restore(self, groups: Sequence[Group], last_known: Sequence[int], as_tensor: bool) -> None:
+    def restore(
+        self, groups: Sequence[Group], last_known: Sequence[int], settings: Settings
+    ) -> None:
         """Track the groups of a loaded checkpoint.
 
         A group whose count differs from its `last_known` count is treated as written by the user.
         """
-        old = self._records if self._captured else []
+        old, as_tensor = self._records if self._captured else [], self._in_tensors(settings)
         self._records = [_Record(group) for group in groups]
         for index, (record, known) in enumerate(zip(self._records, last_known, strict=True)):
             count = record.group.get(self.key)
@@ -139,13 +156,21 @@ class GroupCounts:
             record.is_written = is_written
 
     def take_over(
-        self, groups: Sequence[Group], last_known: Sequence[int], as_tensor: bool
+        self, groups: Sequence[Group], last_known: Sequence[int] | None, settings: Settings
     ) -> None:
-        """Track the groups of a copied optimizer, whose next step must treat a write alike."""
-        self.restore(groups, last_known, as_tensor)
+        """Track the groups of a copied optimizer, whose next step must treat a write alike.
+
+        The pickles of earlier releases have no `last_known` counts.
+        """
+        last_known = last_known or [int(group.get(self.key, 0)) for group in groups]
+        self.restore(groups, last_known, settings)
         for record, known in zip(self._records, last_known, strict=True):
             if record.is_written and known != _LOST:
                 record.count, record.is_written = known, False
+
+    def _in_tensors(self, settings: Settings) -> bool:
+        """Whether each count is a tensor beside its parameters, which a CUDA graph can advance."""
+        return self.is_tensor or bool(settings.capturable)
 
     def _record_of(self, index: int, groups: Sequence[Group]) -> _Record:
         group, records = groups[index], self._records
@@ -193,8 +218,8 @@ class _Increment:
         flag, alike = self._skipped, defaultdict(list)
         for count in counts:
             alike[count.device, count.dtype].append(count)
-        for kind, own in alike.items():
-            add_to_each(own, self._steps if flag is None else (~flag).to(*kind).reshape(1))
+        for (device, dtype), own in alike.items():
+            add_to_each(own, self._steps if flag is None else (~flag).to(device, dtype).reshape(1))
 
     def added_to(self, count: Any) -> Any:
         flag = self._skipped
@@ -232,15 +257,6 @@ def _set_counts(group: Group, states: States, count: int) -> None:
             local(own).fill_(count)
         elif own is not None:
             state["step"] = count
-
-
-def checked_count(value: Any, name: str) -> int:
-    """A step count as an int. Waits for the device if `value` is in its memory."""
-    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-    is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
-    if not (is_number and 0 <= number < 2**53 and number % 1 == 0):
-        raise ValueError(f"{name} is {value!r}, but must be a whole number from 0 to 2**53")
-    return int(number)
 
 
 def largest_count(group: Group, states: States) -> int | None:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fusedopt import devices
 from fusedopt.plan.plan import StepPlan
-from fusedopt.plan.status import STATUS_BYTES
 from fusedopt.state.types import Group, Settings
 
 
@@ -37,7 +36,7 @@ def move_learning_rate(group: Group) -> None:
 class Captures:
     """What an optimizer's graphs read and write, beside its state."""
 
-    def __init__(self, option_names: Collection[str] = ()) -> None:
+    def __init__(self, option_names: Collection[str]) -> None:
         self._names = option_names
         #: The options of every capture are kept, so that no replay reads a freed tensor. Changes
         #: are measured against the last capture.
@@ -45,7 +44,7 @@ class Captures:
         self._shared: dict[object, Tensor] = {}
 
     def sibling(self) -> Captures:
-        """The same captures, for a stepper whose results must not overwrite this one's."""
+        """The same captures, for a runner whose results must not overwrite this one's."""
         other = Captures(self._names)
         other.options = self.options
         return other
@@ -55,12 +54,12 @@ class Captures:
         if not settings.capturable:
             raise RuntimeError("capturing a step in a CUDA graph needs capturable=True")
         for key in (batch.key for batch in plan.batches):
-            if not key.backend.uses_tables or not devices.is_capturing(key.device):
+            if key.backend.waits_for_device or not devices.is_capturing(key.device):
                 raise RuntimeError(
                     f"the {key.backend.name!r} back end on {key.device} cannot be part of this "
                     "CUDA graph: its parameters would not move on replay"
                 )
-        for index in plan.groups:
+        for index in sorted({info.group for batch in plan.batches for info in batch.infos}):
             if groups[index]["lr"] is not None and not _is_live(groups[index]["lr"]):
                 raise RuntimeError(
                     f"lr of group {index} is not on the GPU, so a CUDA graph would freeze it; "
@@ -68,14 +67,12 @@ class Captures:
                 )
         self.options.append([{n: g[n] for n in self._names if n in g} for g in groups])
 
-    def new_status(self, device: torch.device) -> Tensor:
-        """The tensor for a step's gradient status.
+    def shared_status(self, new: Tensor) -> Tensor:
+        """The tensor that all steps use for their gradient status once a graph has been captured.
 
-        Once a graph has been captured, every step gets the same tensor, so that `grad_norm` follows
-        replays as well as ordinary steps.
+        `grad_norm` then follows replays as well as ordinary steps. The first `new` one is taken.
         """
-        status = torch.empty(2 * STATUS_BYTES // 4, dtype=torch.float32, device=device)
-        return self._shared.setdefault(device, status) if self.options else status
+        return self._shared.setdefault(new.device, new)
 
     def copy_of(self, sums: Tensor, number: int) -> Tensor:
         """A copy of `sums`, which is array `number` of a step's measurements.

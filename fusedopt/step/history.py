@@ -15,9 +15,15 @@ from torch import Tensor
 
 from fusedopt import devices
 from fusedopt._torch import local
-from fusedopt.plan.backend import StepContext
 from fusedopt.plan.status import SPIKE_WINDOW, History, recent_norms
+from fusedopt.plan.workspace import StepContext
 from fusedopt.state.types import Group, parameter_names
+
+#: With `skip_spikes`, a checkpoint's first group has the recent gradient norms under this key.
+WINDOW_KEY = "fusedopt_recent_norms"
+#: If steps can be skipped, that group has their number under this key.
+SKIPS_KEY = "fusedopt_skipped_steps"
+HISTORY_KEYS = (WINDOW_KEY, SKIPS_KEY)
 
 #: A run of this many skipped steps gets a warning. A loss scaler needs fewer to find a good scale,
 #: even if it starts at 2^32 and halves the scale each time. The warning comes two checks later.
@@ -37,15 +43,20 @@ class _Look(NamedTuple):
 class StepHistory:
     """Owns the tensor of `status.History`, and warns of long runs of skipped steps.
 
-    Pickled optimizers refer to this class by its name and module, so it must not be moved.
+    The pickles of commit 4472e4d name this class by its module, so it must not be moved.
     """
 
     _numbers: Tensor | None = None
     _steps, _has_warned = 0, False
     _look: _Look | None = None
 
-    def __getstate__(self) -> dict[str, object]:
-        return {"_numbers": self._numbers}
+    def __init__(self, numbers: Tensor | None = None) -> None:
+        self._numbers = numbers
+
+    @property
+    def numbers(self) -> Tensor | None:
+        """All that a copy of the optimizer needs. None until a step could have been skipped."""
+        return self._numbers
 
     def on(self, device: torch.device) -> Tensor:
         """Return the tensor of `status.History`, which this creates on `device` or moves there."""

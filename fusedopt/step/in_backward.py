@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,20 +13,22 @@ import torch
 from torch import Tensor
 
 from fusedopt import devices
-from fusedopt._torch import after_backward, came_from_backward, disable_dynamo, has_scaled, local
+from fusedopt._torch import after_backward, came_from_backward, disable_dynamo, local
 from fusedopt.distributed.dtensors import is_dtensor
-from fusedopt.distributed.flattening import has_several_ranks
+from fusedopt.distributed.meshes import Meshes
 from fusedopt.plan.options import OptionTable
-from fusedopt.state.types import Group, States, parameter_names
+from fusedopt.state.types import Change, Group, States, parameter_names
+from fusedopt.step import backward_refusals as refusals, signals
 from fusedopt.step.guard import Guard
-from fusedopt.step.runner import Runner
+from fusedopt.step.inputs import Listing
+from fusedopt.step.rank_check import RankCheck
+from fusedopt.step.runner import Runner, skip_flag
 
 #: A bucket is stepped once its gradients fill this many bytes. By calculation, an H100 then needs
 #: about 0.1 ms for each bucket, which leaves the host time to launch the next.
 BUCKET_BYTES = 2**25
 
 WORK = "a step inside backward"
-_OVERRIDE = "call step_in_backward(gradients_are_final=True)"
 
 
 @dataclass
@@ -37,72 +37,94 @@ class _Bucket:
     nbytes: int = 0
 
 
-class BucketRunners:
-    """Keeps a stepper for each bucket, so that the nth bucket of every pass reuses its plan."""
+class InBackward:
+    """What an optimizer keeps from one step inside backward to the next."""
 
-    def __init__(self, template: Runner, guard: Guard) -> None:
-        self._template, self._guard, self._runners = template, guard, list[Runner]()
-        #: The process's gradient scalers, and the `_census` that followed the search for them.
-        self._scalers = weakref.WeakSet[Any]()
-        self._last_census: object = None
-        #: The parameters of the last step, if that was inside backward.
+    def __init__(self, whole: Runner) -> None:
+        #: The runner of ordinary steps. The buckets share all that it has validated.
+        self._whole = whole
+        #: The nth bucket of every pass has the same runner, and so reuses its plan.
+        self._runners: list[Runner] = []
+        #: Whether the script is within a block of `step_in_backward`.
+        self.is_open = False
+        #: If the last step was inside backward: the runners of its buckets, and its parameters.
+        self.last_runners: Sequence[Runner] = ()
         self.stepped: Sequence[Tensor] = ()
 
-    def _refuse_scalers_and_ddp(self, groups: Sequence[Group]) -> None:
-        """Neither contacts the optimizer before the backward pass, so this searches the heap.
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        # A signal's handler that ran between two buckets could only save half a step.
+        with signals.postponed():
+            with self._whole.guard.lock:
+                if self.is_open:
+                    raise RuntimeError("this optimizer is already within step_in_backward")
+                self.is_open = True
+            try:
+                yield
+            finally:
+                self.is_open = False
 
-        The search takes too long for every step, so it is repeated only if the census has changed.
-        """
-        if self._census() != self._last_census:
-            _refuse_ddp(groups)
-            self._scalers = weakref.WeakSet(_instances_of(torch.amp.GradScaler))
-            self._last_census = self._census()
-        if any(map(has_scaled, self._scalers)):
-            raise needs_all_gradients("a GradScaler", f"If it serves another model, {_OVERRIDE}")
-
-    def _census(self) -> object:
-        """Changes when a scaler or a DDP is made, since each instance refers to its class."""
-        kinds = _with_subclasses(torch.amp.GradScaler, torch.nn.parallel.DistributedDataParallel)
-        return len(self._scalers), list(map(sys.getrefcount, kinds))
-
-    def new_step(
-        self, groups: Sequence[Group], states: States, options: OptionTable, is_final: bool
-    ) -> BackwardStep:
-        """Check that this optimizer can step inside backward, and return the new step.
+    def stepping(
+        self,
+        groups: Sequence[Group],
+        states: States,
+        options: OptionTable,
+        is_final: bool,
+        finish: Change | None,
+    ) -> contextlib.AbstractContextManager[None]:
+        """A block in which each gradient is used as it arrives. Raises if that would be wrong.
 
         `is_final` is the user's promise that no scaler and no other rank changes a gradient.
         """
-        _refuse_what_needs_all_gradients(options)
+        refusals.refuse_what_needs_all_gradients(options)
         if not is_final:
-            _refuse_replicas(groups)
+            refusals.refuse_replicas(groups)
+        whole, skips = self._whole, bool(options.settings.skip_nonfinite)
+        go_on = functools.partial(whole.guard.leave_unfinished, WORK)
+        versions = [options.versions[i] for i, group in enumerate(groups) for _ in group["params"]]
 
-        skips = bool(options.settings.skip_nonfinite)
-        go_on = functools.partial(self._guard.leave_unfinished, WORK)
-
-        def step_bucket(number: int, grads: list[Tensor | None]) -> Runner:
+        def step_bucket(number: int, params: Mapping[int, Tensor]) -> Runner:
             if number == 0 and not is_final:
-                self._refuse_scalers_and_ddp(groups)
+                refusals.refuse_scalers_and_ddp(groups)
             if number == len(self._runners):
-                self._runners.append(self._template.sibling())
-            self._runners[number].step(groups, states, options, grads, skips, finish=go_on)
+                self._runners.append(whole.for_part())
+            rows = [
+                (index, versions[index], id(param), param, grad, states.get(param))
+                for index, param in params.items()
+                if (grad := param.grad) is not None
+            ]
+            listing = Listing(rows, len(versions))
+            self._runners[number].step(groups, states, options, listing, skips, finish=go_on)
             self.stepped = step.stepped
             return self._runners[number]
 
         def confirm_end() -> None:
-            if options.needs_norms or skips:
-                self._template.sibling().confirm_end(groups)
+            if (options.needs_norms or skips) and (meshes := Meshes.of_groups(groups)):
+                RankCheck().confirm_end(meshes)
 
-        _every_bucket_steppers.add(self)
-        step = BackwardStep(groups, self._guard, step_bucket, confirm_end, one_by_one=skips)
-        return step
+        def count() -> None:
+            self.last_runners = step.runners
+            if (skipped := skip_flag(step.runners)) is not None and whole.history:
+                whole.history.count(skipped)
+            if whole.counts:
+                whole.counts.advance(groups, skipped, options.settings)
+            if finish:
+                finish()
+
+        _all_in_backward.add(self)
+        step = BackwardStep(groups, whole.guard, step_bucket, confirm_end, one_by_one=skips)
+        return step.hooked(count)
+
+    def forget_last_step(self) -> None:
+        self.last_runners = self.stepped = ()
 
 
-_every_bucket_steppers = weakref.WeakSet[BucketRunners]()
+_all_in_backward = weakref.WeakSet[InBackward]()
 
 
 def refuse_late_clipping(params: Sequence[Tensor]) -> None:
     """Raise if a step inside backward has already used and freed the gradients of `params`."""
-    for owner in _every_bucket_steppers:
+    for owner in _all_in_backward:
         stepped = set(map(id, owner.stepped))
         own = [param for param in params if id(param) in stepped]
         if own and all(param.grad is None for param in own):
@@ -118,7 +140,7 @@ class BackwardStep:
     Autograd calls the hooks from threads of its own, so the guard's lock is held for one bucket at
     a time. Between buckets, the guard says that the step is unfinished.
 
-    `step_bucket` gets the bucket's number, and a gradient or None for every parameter.
+    `step_bucket` gets the bucket's number, and its parameters by their indices, in order.
     `confirm_end` follows the last bucket. With `one_by_one`, each tensor is a bucket of its own.
     """
 
@@ -126,22 +148,22 @@ class BackwardStep:
         self,
         groups: Sequence[Group],
         guard: Guard,
-        step_bucket: Callable[[int, list[Tensor | None]], Runner],
+        step_bucket: Callable[[int, Mapping[int, Tensor]], Runner],
         confirm_end: Callable[[], None],
         one_by_one: bool,
     ) -> None:
         self._groups, self._guard, self._step_bucket = groups, guard, step_bucket
         self._confirm_end, self._one_by_one = confirm_end, one_by_one
         self._params: list[Tensor] = [param for group in groups for param in group["params"]]
-        #: A tied weight may be listed twice, and is stepped at its first position.
-        self._positions = {id(p): i for i, p in reversed(list(enumerate(self._params)))}
+        #: A tied weight may be listed twice, and is stepped under its first index.
+        self._indices = {id(p): i for i, p in reversed(list(enumerate(self._params)))}
         #: The gradients that wait to be stepped. Each stream needs its own bucket, because a kernel
         #: is ordered only after the gradients that its own stream produced.
         self._waiting: dict[Hashable, _Bucket] = {}
         self._is_ending_queued = False
         self._arrived: set[int] = set()
         self._has_met_twice = False
-        #: The stepper of each bucket that has been stepped, and the parameters of those buckets.
+        #: The runner of each bucket that has been stepped, and the parameters of those buckets.
         self.runners: list[Runner] = []
         self.stepped: list[Tensor] = []
 
@@ -150,7 +172,7 @@ class BackwardStep:
         """Step gradients as they arrive within the block. Then step the rest, and call `finish`."""
         try:
             with contextlib.ExitStack() as hooks:
-                for param_index in self._positions.values():
+                for param_index in self._indices.values():
                     if (param := self._params[param_index]).requires_grad:
                         hook = functools.partial(self._receive, param_index)
                         hooks.callback(param.register_post_accumulate_grad_hook(hook).remove)
@@ -166,7 +188,7 @@ class BackwardStep:
         with self._guard.lock:
             self._step_waiting()
             # Earlier micro-batches may have left gradients on parameters that this pass missed.
-            left = sorted(i for i in self._positions.values() if self._params[i].grad is not None)
+            left = sorted(i for i in self._indices.values() if self._params[i].grad is not None)
             # A gradient that was stepped and freed is back only if something has assigned it.
             if again := self._arrived.intersection(left):
                 raise self._twice(min(again))
@@ -213,23 +235,21 @@ class BackwardStep:
                 self._step_together(bucket)
 
     def _step_together(self, param_indices: Sequence[int]) -> None:
-        grads: list[Tensor | None] = [None] * len(self._params)
-        for param_index in param_indices:
-            grads[param_index] = self._params[param_index].grad
-        self.runners.append(self._step_bucket(len(self.runners), grads))
-        self.stepped += map(self._params.__getitem__, param_indices)
-        for param_index in param_indices:
-            if (grad := grads[param_index]) is not None:
+        params = {index: self._params[index] for index in sorted(param_indices)}
+        self.runners.append(self._step_bucket(len(self.runners), params))
+        self.stepped += params.values()
+        for param in params.values():
+            if (grad := param.grad) is not None:
                 devices.keep_until_read(local(grad))
-            self._params[param_index].grad = None
+            param.grad = None
 
     def _twice(self, param_index: int) -> RuntimeError:
         self._has_met_twice = True
         return RuntimeError(
             f"{parameter_names(self._groups)[param_index]} got a gradient twice in "
             "step_in_backward, so a step would use only part of it. That happens under reentrant "
-            "checkpointing (pass use_reentrant=False), and with two backward passes (put only the "
-            "last in the block)"
+            "checkpointing (pass use_reentrant=False), with two backward passes (put only the last "
+            "in the block), and under DistributedDataParallel (use FSDP2)"
         )
 
 
@@ -240,66 +260,3 @@ def _wait_if_offloaded(grad: Any) -> None:
     """
     if is_dtensor(grad) and devices.is_host(local(grad).device):
         devices.finish(devices.stream_of(torch.device(grad.device_mesh.device_type)))
-
-
-def _refuse_what_needs_all_gradients(options: OptionTable) -> None:
-    if options.clips_jointly:
-        raise needs_all_gradients("max_grad_norm", "Set it to None; FusedLAMB sets it by default")
-    if options.settings.skip_spikes:
-        raise needs_all_gradients("skip_spikes", "Switch it off")
-    if options.reads_grad_norm:
-        raise needs_all_gradients("a rule that reads x.grad_norm", "Take an ordinary step")
-
-
-def needs_all_gradients(cause: str, remedy: str) -> RuntimeError:
-    return RuntimeError(
-        f"step_in_backward cannot go with {cause}, which needs all gradients before the first "
-        f"parameter is stepped. {remedy}. The safeguard that works inside backward is "
-        "max_tensor_grad_norm, which clips each gradient on its own"
-    )
-
-
-def _refuse_replicas(groups: Sequence[Group]) -> None:
-    """Refuse plain tensors on several ranks, where DDP or ZeRO may yet average their gradients.
-
-    Nothing on a parameter shows whether they will.
-    """
-    if has_several_ranks():
-        params = (param for group in groups for param in group["params"])
-        plain = (i for i, p in enumerate(params) if p.requires_grad and not is_dtensor(p))
-        if (param_index := next(plain, None)) is not None:
-            raise RuntimeError(
-                f"{parameter_names(groups)[param_index]} is no DTensor, and under "
-                "DistributedDataParallel or ZeRO, step_in_backward would use its gradient before "
-                f"the ranks have averaged it. Use FSDP2. If it needs no averaging, {_OVERRIDE}"
-            )
-
-
-def _refuse_ddp(groups: Sequence[Group]) -> None:
-    """Even on a single rank, DDP puts back the gradients that were freed."""
-    own = {id(param) for group in groups for param in group["params"]}
-    wrappers = _instances_of(torch.nn.parallel.DistributedDataParallel)
-    if any(id(param) in own for wrapper in wrappers for param in wrapper.parameters()):
-        raise RuntimeError("step_in_backward cannot go with DistributedDataParallel. Use FSDP2")
-
-
-def _with_subclasses(*bases: type) -> list[type]:
-    kinds = list(bases)
-    # The loop also visits what it appends, and so reaches the subclasses of subclasses.
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    return kinds
-
-
-def _instances_of(base: type) -> list[Any]:
-    """The live instances of `base` and of its subclasses."""
-    kinds = _with_subclasses(base)
-
-    def search() -> list[Any]:
-        return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
-
-    if not search():
-        return []
-    # What was found may be garbage from an earlier run in this process.
-    gc.collect()
-    return search()

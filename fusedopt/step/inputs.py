@@ -3,9 +3,9 @@
 The user may have replaced anything since the last step: a group's list, a gradient, `p.data` or a
 state tensor. A parameter's **signature** describes its tensors, and a parameter whose signature is
 unchanged need not be validated again. Addresses are left out, because a gradient moves on most
-steps, and state moves whenever a framework offloads it. The snapshot lists the addresses apart, and
-says whether any tensors may overlap. A tensor whose storage has become too small for it always gets
-another signature.
+steps, and state moves whenever a framework offloads it. `StepInputs` lists the addresses apart,
+and says whether any tensors may overlap. A tensor whose storage has become too small for it always
+gets another signature.
 
 csrc/host/inputs.cpp is several times faster than this file, and is used where it can be.
 """
@@ -16,6 +16,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -26,11 +27,35 @@ from fusedopt.backends.native.module import import_native
 from fusedopt.distributed.dtensors import placement_of
 from fusedopt.plan.backend import UnavailableError
 from fusedopt.state.formats import ParamFormat
-from fusedopt.state.types import Group, States
+from fusedopt.state.types import Gradients, Group, States
 from fusedopt.step import overlap
 
-#: One signature for a list of tensors, their addresses as 64-bit integers, and their storages.
-Described = tuple[Hashable, bytes, list[UntypedStorage]]
+#: A parameter that has a gradient: its index among all parameters, its group's version, its
+#: identity, the parameter, the gradient, and its state or None. The first three become part of its
+#: signature. The identity is `id(param)`, or 0 if any other tensor that looks alike may take its
+#: place.
+Listed = tuple[int, int, int, Tensor, Tensor, Any]
+
+
+class Listing(NamedTuple):
+    """Some parameters with their gradients, in the order of their indices."""
+
+    rows: list[Listed]
+    #: The number of all parameters, listed or not.
+    param_count: int
+
+    @staticmethod
+    @torch.no_grad()
+    def of(
+        groups: Sequence[Group], versions: list[int], states: States, gradients: Gradients
+    ) -> Listing:
+        everyone = [(p, versions[i]) for i, group in enumerate(groups) for p in group["params"]]
+        rows = [
+            (index, version, id(param), param, grad, states.get(param))
+            for index, (param, version) in enumerate(everyone)
+            if (grad := gradients(param)) is not None
+        ]
+        return Listing(rows, len(everyone))
 
 
 class StepInputs(NamedTuple):
@@ -46,34 +71,46 @@ class StepInputs(NamedTuple):
     #: Under "param", and under each key of the states. A state that lacks the key has a 0.
     addresses: Mapping[str, bytes]
     #: The number of all parameters, with a gradient or not.
-    total: int
-    #: The storages of all these tensors. While the snapshot lives, no other thread can free one by
+    param_count: int
+    #: The storages of all these tensors. While this object lives, no other thread can free one by
     #: replacing a tensor or its `.data`.
     storages: list[UntypedStorage]
     #: Whether a gradient may share memory with a parameter or its state. True calls for an exact
     #: check.
-    may_alias: bool = False
+    may_alias: bool
     #: Likewise, whether two of the parameters and state tensors may share memory.
-    may_overlap: bool = False
+    may_overlap: bool
 
-    def written(self, index: int, storage: ParamFormat) -> list[Tensor]:
-        """The local tensors that a step may write for one parameter."""
-        state = (self.states[index][slot.name] for slot in storage.state_tensors)
-        return [local(tensor) for tensor in (self.params[index], *state)]
+    def written(self, place: int, param_format: ParamFormat) -> list[Tensor]:
+        """The local tensors that a step may write for the parameter at `place` in the lists."""
+        state = (self.states[place][each.name] for each in param_format.state_tensors)
+        return [local(tensor) for tensor in (self.params[place], *state)]
 
     def collide(self, stepped: Iterable[tuple[int, ParamFormat]]) -> bool:
         """Whether any two tensors that are `written` for these parameters share memory."""
         if not self.may_overlap:
             return False
-        tensors = [tensor for index, storage in stepped for tensor in self.written(index, storage)]
+        tensors = [tensor for place, own in stepped for tensor in self.written(place, own)]
         return next(overlap.collisions(tensors), None) is not None
+
+    def overwritten_gradient(self, stepped: Iterable[tuple[int, ParamFormat]]) -> int | None:
+        """The place of a gradient whose memory a kernel could write before another has read it."""
+        written, grads = list[Tensor](), {}
+        for place, own in stepped:
+            param, *state = self.written(place, own)
+            written += param, *state
+            # Each element of a parameter that is its own gradient is read before it is written.
+            if not overlap.is_same(grad := local(self.grads[place]), param):
+                grads[place] = grad
+        found = next(overlap.collisions(written, list(grads.values())), None)
+        return None if found is None else list(grads)[found - len(written)]
 
 
 def native_reader() -> Any:
-    """A new `InputReader` of csrc/host/inputs.cpp. Raises `UnavailableError` with the reason."""
+    """A new `Reader` of csrc/host/inputs.cpp. Raises `UnavailableError` with the reason."""
     module, attributes = import_native(), (SHARD_ATTRIBUTE, SPEC_ATTRIBUTE)
     try:
-        return module.InputReader(Tensor, torch.nn.Parameter, *attributes)
+        return module.Reader(Tensor, torch.nn.Parameter, *attributes)
     except (AttributeError, ValueError) as error:
         raise UnavailableError(
             f"torch {torch.__version__} lacks DLPack's C exchange interface; upgrade torch"
@@ -89,76 +126,74 @@ class InputReader:
         except UnavailableError:
             self._native = None
 
-    def take(
-        self, groups: Sequence[Group], versions: list[int], states: States, grads: list[Any] | None
+    def read(
+        self,
+        groups: Sequence[Group],
+        versions: list[int],
+        states: States,
+        gradients: Gradients | Listing | None,
     ) -> StepInputs:
-        """Take a snapshot. `versions` has the `GroupOptions.version` of each group.
+        """`versions` has each group's `GroupOptions.version`. `gradients` replaces `.grad`."""
+        native = self._native
+        if gradients is None and native and (found := native.read_groups(groups, versions, states)):
+            return StepInputs(*found)
+        if not isinstance(gradients, Listing):
+            gradients = Listing.of(groups, versions, states, gradients or attrgetter("grad"))
+        return self.read_listing(gradients)
 
-        If `grads` is given, it has a gradient or None for every parameter, and `.grad` is not read.
-        """
-        if self._native and (taken := self._native.take(groups, versions, states, grads)):
-            return StepInputs(*taken)
-        everyone = [(p, versions[i]) for i, group in enumerate(groups) for p in group["params"]]
-        grads = [param.grad for param, _ in everyone] if grads is None else grads
-        param_indices = array("q", [i for i, grad in enumerate(grads) if grad is not None])
-        params, grads = [everyone[i][0] for i in param_indices], [grads[i] for i in param_indices]
-        own_states = list(map(states.get, params))
-        storages: list[UntypedStorage] = []
-        columns = defaultdict[str, "array[int]"](lambda: array("q", bytes(8 * len(params))))
-        of_states = []
-        for row, state in enumerate(own_states):
-            described: dict[str, Any] = dict.fromkeys(state := dict(state or {}), None)
-            for key, value in state.items():
-                if isinstance(value, Tensor):
-                    metadata, columns[key][row] = _describe(value, storages)
-                    described[key] = metadata, value is params[row]
-            of_states.append(tuple(described.items()))
-        addresses = {key: bytes(column) for key, column in columns.items()}
-        of_params, addresses["param"], held = _describe_all(params)
-        storages += held
-        of_grads, grad_addresses, held = _describe_all(grads)
-        places = ((i, everyone[i][1], id(everyone[i][0])) for i in param_indices)
-        signatures: list[Hashable] = list(zip(places, of_params, of_states, of_grads, strict=True))
-        listed = (
-            params,
-            grads,
-            own_states,
-            signatures,
-            bytes(param_indices),
-            grad_addresses,
-            addresses,
-        )
-        may_alias = _intersect([*(distinct := set(storages)), *set(held)])
-        # If no distinct storages intersect, tensors can overlap only within one that is repeated.
-        may_overlap = (may_alias or len(distinct) < len(storages)) and _intersect(storages)
-        return StepInputs(*listed, len(everyone), storages + held, may_alias, may_overlap)
+    def read_listing(self, listing: Listing) -> StepInputs:
+        found = self._native and self._native.read_listed(*listing)
+        return StepInputs(*found) if found else _read_in_python(*listing)
 
-    def retake(
-        self, old: StepInputs, groups: Sequence[Group], versions: list[int], states: States
+    def read_again(
+        self, old: StepInputs, versions: Iterable[int], grads: list[Tensor], states: list[Any]
     ) -> StepInputs:
-        """A snapshot of the same gradients as `old`, with these states."""
-        grads: list[Tensor | None] = [None] * old.total
-        for param_index, grad in zip(array("q", old.param_indices), old.grads, strict=True):
-            grads[param_index] = grad
-        return self.take(groups, versions, states, grads)
-
-    def describe_all(self, tensors: list[Tensor]) -> Described:
-        return (self._native and self._native.describe_all(tensors)) or _describe_all(tensors)
+        """The parameters of `old` with other gradients or states. `versions` has one for each."""
+        columns = array("q", old.param_indices), versions, map(id, old.params), old.params
+        rows = list(zip(*columns, grads, states, strict=True))
+        return self.read_listing(Listing(rows, old.param_count))
 
 
 def storages_of(values: Iterable[Any]) -> list[UntypedStorage]:
-    """The storages that a snapshot would hold for these values."""
+    """The storages that `StepInputs` would hold for these values."""
     storages: list[UntypedStorage] = []
     for tensor in (value for value in values if isinstance(value, Tensor)):
         _describe(tensor, storages)
     return storages
 
 
-def _describe_all(tensors: list[Tensor]) -> tuple[tuple[Any, ...], bytes, list[UntypedStorage]]:
-    storages: list[UntypedStorage] = []
-    described = [_describe(tensor, storages) for tensor in tensors]
-    addresses = array("q", [address for _, address in described])
-    return tuple(metadata for metadata, _ in described), bytes(addresses), storages
+def _read_in_python(rows: list[Listed], param_count: int) -> StepInputs:
+    written, read = list[UntypedStorage](), list[UntypedStorage]()
+    columns = defaultdict[str, "array[int]"](lambda: array("q", bytes(8 * len(rows))))
+    signatures, grad_addresses, param_addresses = list[Hashable](), array("q"), columns["param"]
+    for place, (index, version, identity, param, grad, state) in enumerate(rows):
+        of_state: dict[str, Any] = dict.fromkeys(state := dict(state or {}), None)
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                metadata, columns[key][place] = _describe(value, written)
+                of_state[key] = metadata, value is param
+        of_param, param_addresses[place] = _describe(param, written)
+        # A tensor that is scaled in place, or only measured, is its own gradient.
+        of_grad, address = (
+            (None, param_addresses[place]) if grad is param else _describe(grad, read)
+        )
+        grad_addresses.append(address)
+        signatures.append((index, version, identity, of_param, tuple(of_state.items()), of_grad))
+    may_alias = _intersect([*(distinct := set(written)), *set(read)])
+    return StepInputs(
+        params=[row[3] for row in rows],
+        grads=[row[4] for row in rows],
+        states=[row[5] for row in rows],
+        signatures=signatures,
+        param_indices=bytes(array("q", [row[0] for row in rows])),
+        grad_addresses=bytes(grad_addresses),
+        addresses={key: bytes(column) for key, column in columns.items()},
+        param_count=param_count,
+        storages=written + read,
+        may_alias=may_alias,
+        # If no distinct storages intersect, tensors can overlap only within one that is repeated.
+        may_overlap=(may_alias or len(distinct) < len(written)) and _intersect(written),
+    )
 
 
 def _describe(tensor: Tensor, storages: list[UntypedStorage]) -> tuple[Any, int]:

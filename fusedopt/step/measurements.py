@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fusedopt import devices
-from fusedopt.plan.backend import Buffers, WorkspaceView
 from fusedopt.plan.plan import StepPlan
+from fusedopt.plan.workspace import Workspace, WorkspaceView
 from fusedopt.step.graphs import Captures
 
 
@@ -41,37 +41,37 @@ class Measurements:
     """
 
     def __init__(
-        self, plan: StepPlan, buffers: dict[torch.device, Buffers], captures: Captures
+        self, plan: StepPlan, workspaces: dict[torch.device, Workspace], captures: Captures
     ) -> None:
-        self._plan, self._buffers = plan, buffers
+        self._plan, self._workspaces = plan, workspaces
         self._copies: dict[WorkspaceView, Tensor] = {}
         if captures.options or not plan.is_small:
-            for number, region in enumerate(plan.measurements):
-                self._copies[region] = captures.copy_of(self._of(region), number)
-            self._buffers = {}
+            for number, view in enumerate(plan.measurements):
+                self._copies[view] = captures.copy_of(self._of(view), number)
+            self._workspaces = {}
 
-    def _of(self, region: WorkspaceView) -> Tensor:
+    def _of(self, view: WorkspaceView) -> Tensor:
         return (
-            region.within(self._buffers[region.device]) if self._buffers else self._copies[region]
+            view.within(self._workspaces[view.device]) if self._workspaces else self._copies[view]
         )
 
     @staticmethod
     def read(parts: Sequence[Measurements]) -> dict[int, Reading]:
-        """A reading for each position that was measured, in order. Waits for the device once."""
+        """A reading for each measured parameter, by its index. Waits for the device once."""
         transfers = [
-            {region: devices.Transfer(part._of(region)) for region in part._plan.measurements}
+            {view: devices.Transfer(part._of(view)) for view in part._plan.measurements}
             for part in parts
         ]
         readings = {}
         for part, own in zip(parts, transfers, strict=True):
-            rows = {region: transfer.read() for region, transfer in own.items()}
+            rows = {view: transfer.read() for view, transfer in own.items()}
             for batch in part._plan.batches:
                 assert batch.statistics
                 grads, nonfinite = rows[batch.statistics]
                 squares = [grads, *rows[batch.norms]] if batch.norms else []
-                for param_index in (info.param_index for info in batch.infos):
-                    norms = [math.sqrt(row[param_index]) for row in squares]
-                    readings[param_index] = Reading(
-                        nonfinite[param_index] == 0, TensorNorms(*norms) if norms else None
+                for info, column in zip(batch.infos, batch.sum_columns, strict=True):
+                    norms = [math.sqrt(row[column]) for row in squares]
+                    readings[info.param_index] = Reading(
+                        nonfinite[column] == 0, TensorNorms(*norms) if norms else None
                     )
         return dict(sorted(readings.items()))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -67,18 +66,6 @@ def _strides_are_nested(tensor: Tensor) -> bool:
             return False
         reach += (size - 1) * stride
     return True
-
-
-def copies_collide(
-    sources: Sequence[Tensor], targets: Sequence[Tensor], state: Sequence[Tensor]
-) -> bool:
-    """Whether a target or a state tensor overlaps any other tensor. A target may be its source."""
-    apart = {s.data_ptr(): s for s, t in zip(sources, targets, strict=True) if not is_same(s, t)}
-    tensors = [*targets, *state, *apart.values()]
-    ranges = sorted((t.data_ptr(), t.nbytes) for t in tensors if t.nbytes)
-    if all(start + size <= following for (start, size), (following, _) in pairwise(ranges)):
-        return False
-    return next(collisions(tensors), None) is not None
 
 
 def is_same(a: Tensor, b: Tensor) -> bool:

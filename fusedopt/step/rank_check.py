@@ -1,7 +1,8 @@
 """Makes sure that processes are about to take the same step, before any of them writes.
 
 Otherwise their all-reduces would pair up wrongly, which mixes unrelated numbers, aborts or hangs.
-So a step that communicates begins with a vote: one small all-reduce on each dimension of a mesh.
+So a step that communicates begins with a **vote**: one small all-reduce on each dimension of a
+mesh.
 
 Reading the result would make the host wait for its GPU. So a process whose step is like its last
 one **goes ahead** without reading it. If the vote fails, that process's kernels skip the step, and
@@ -15,7 +16,8 @@ the waiting process repeats the all-reduces of its own last step before it raise
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, distributed
@@ -23,8 +25,11 @@ from torch import Tensor, distributed
 from fusedopt import devices
 from fusedopt.distributed.dtensors import Peers
 from fusedopt.distributed.meshes import Meshes
+from fusedopt.plan.operations import AllReduce, AllToAll
+from fusedopt.plan.options import OptionTable
 from fusedopt.plan.plan import StepPlan
-from fusedopt.state.types import Group, parameter_name, summary
+from fusedopt.plan.workspace import StepContext
+from fusedopt.state.types import Group, Settings, parameter_name, summary
 
 #: For each vote in turn: the processes, and a digest of what they must have in common.
 Votes = Sequence[tuple[Peers, int]]
@@ -40,38 +45,36 @@ def digest(description: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(description).encode()).digest()[:7], "little")
 
 
-def votes_on(plan: StepPlan | None, meshes: Meshes | None, groups: Sequence[Group]) -> Votes:
+def _votes_on(plan: StepPlan | None, meshes: Meshes, groups: Sequence[Group] = ()) -> Votes:
     """The votes for a step of `plan`. Each mesh votes on all that decides its all-reduces.
 
-    `plan` is None for a veto, which needs only the process groups.
+    `plan` is None if this process takes no step.
     """
-    if meshes is None:
-        return ()
-    names = [name for group in groups for name in group.get("param_names", ())]
+    names = dict(enumerate(name for group in groups for name in group.get("param_names", ())))
     votes = []
     for mesh in meshes.each:
         outline = None if plan is None else _outline(plan, meshes, mesh.param_indices, names)
         votes += [(peers, digest(outline)) for peers in mesh.peers]
-    # Unless the last mesh has every process, one more round takes its flags to the others.
+    # Unless the last mesh has every process, one more vote takes its flags to the others.
     last_spans = meshes.everyone == meshes.each[-1].peers
     return votes if last_spans else votes + [(peers, 0) for peers in meshes.everyone]
 
 
 def _outline(
-    plan: StepPlan, meshes: Meshes, param_indices: Container[int], names: list[str]
+    plan: StepPlan, meshes: Meshes, param_indices: Container[int], names: Mapping[int, str]
 ) -> object:
     """The plan as far as it concerns the parameters at `param_indices`."""
     batches = []
     for batch in plan.batches:
         infos = [info for info in batch.infos if info.param_index in param_indices]
         tensors = [
-            (e.param_index, names[e.param_index : e.param_index + 1], e.shard.whole_shape)
-            for e in infos
+            (each.param_index, names.get(each.param_index), each.shard.whole_shape)
+            for each in infos
         ]
         if tensors:
             batches.append((batch.key.program.name, tensors))
     statistics = plan.measures_norm, plan.may_skip, bool(meshes.plain), bool(meshes.on_sub_meshes)
-    return batches, plan.mode.param_indices, plan.mode.skips_spikes, statistics
+    return batches, plan.key.param_count, plan.key.skips_spikes, statistics
 
 
 def describe_gradients(groups: Sequence[Group], with_gradient: Sequence[Tensor]) -> str:
@@ -91,6 +94,8 @@ def describe_gradients(groups: Sequence[Group], with_gradient: Sequence[Tensor])
 
 
 class RankCheck:
+    """Votes on the steps of one `Runner`."""
+
     def __init__(self) -> None:
         #: These describe the last step whose vote passed: its votes, the ballots to send when going
         #: ahead with the same votes, and a function that repeats the step's other collectives.
@@ -99,14 +104,33 @@ class RankCheck:
         self._repeat: Callable[[], None] = lambda: None
         #: Returns the flags of a vote that the host has not read yet.
         self._unread: Callable[[], list[int]] | None = None
+        #: The last plan, and its votes.
+        self._planned: tuple[StepPlan, Votes] | None = None
 
-    def check_last_vote(self) -> None:
+    def check_last(self) -> None:
         """Raise if the last step went ahead of a vote that failed."""
         if self._unread and not devices.is_capturing(self._ballots[-1].device):
             flags, self._unread = self._unread(), None
             if flags[_DIFFERS] or flags[_REFUSED]:
                 self._votes = None
                 raise _error(flags, "the previous step changed nothing on any rank", "")
+
+    def confirm_step(self, plan: StepPlan, step: StepContext, groups: Sequence[Group]) -> None:
+        """Raise, or else have the kernels skip `step`, unless all processes take the same step."""
+        assert plan.meshes
+        if self._planned is None or self._planned[0] is not plan:
+            self._planned = plan, _votes_on(plan, plan.meshes, groups)
+        describe = partial(describe_gradients, groups, step.params)
+        repeat = partial(_repeat_collectives, plan)
+        failed = self.confirm(self._planned[1], describe, repeat, plan.skips_on_failed_check)
+        if plan.skips_on_failed_check:
+            # Kernels skip the step on a failed vote as they do on a scaler's flag.
+            failed = failed.to(plan.status_device, torch.float32)
+            step.found_inf = failed if step.found_inf is None else step.found_inf + failed
+
+    def confirm_end(self, meshes: Meshes) -> None:
+        """After the last bucket of a step inside backward, make sure that no rank has another."""
+        self.confirm(_votes_on(None, meshes), lambda: " This rank's backward pass has ended.")
 
     def confirm(
         self,
@@ -136,8 +160,9 @@ class RankCheck:
         self._repeat = repeat
         return result[_DIFFERS] | result[_REFUSED]
 
-    def veto(self, votes: Votes) -> None:
+    def report_error(self, to: Meshes | Peers) -> None:
         """Tell the other processes that this one has met an error, so that they do not wait."""
+        votes = _votes_on(None, to) if isinstance(to, Meshes) else [(to, 0)]
         if not devices.is_capturing(torch.device(votes[-1][0].device_type)):
             self._give_up(_count(votes, _ballots(votes, _REFUSED)).tolist())
 
@@ -145,6 +170,18 @@ class RankCheck:
         self._votes = None
         if flags[_WENT_AHEAD]:
             self._repeat()
+
+
+def _repeat_collectives(plan: StepPlan) -> None:
+    """Take part in the collectives of `plan`, without reading or writing any parameter."""
+    workspaces = {device: layout.allocate(device) for device, layout in plan.workspaces.items()}
+    for workspace in workspaces.values():
+        workspace.memory.zero_()
+    flag = torch.zeros((), device=plan.status_device)
+    step = StepContext([], [], [], OptionTable(Settings()), flag, workspaces)
+    for operation in plan.operations:
+        if isinstance(operation, AllReduce | AllToAll):
+            operation(step)
 
 
 def _ballots(votes: Votes, set_flag: int | None = None) -> list[Tensor]:

@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 import threading
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedopt._torch import disable_dynamo
+from fusedopt._torch import disable_dynamo, refuse_tracing
 from fusedopt.distributed.dtensors import is_dtensor
 from fusedopt.lang import Rule
 from fusedopt.lang.gradients import GradStatistics, Scale
 from fusedopt.lang.tracer import trace
-from fusedopt.plan.backend import StepContext
 from fusedopt.plan.options import NO_CLIPPING, OptionTable
+from fusedopt.plan.params import ParamInfo
 from fusedopt.plan.plan import PlanKey, StepPlan
 from fusedopt.plan.status import grad_norm_of, skip_flag_of
 from fusedopt.state import layout
-from fusedopt.state.types import Settings, State
-from fusedopt.step import overlap
-from fusedopt.step.graphs import Captures
-from fusedopt.step.inputs import InputReader, StepInputs
-from fusedopt.step.runner import prepare, read, refuse_tracing, write
-from fusedopt.step.validation import BatchKeys, examine, with_row
+from fusedopt.state.types import Group, Settings, States
+from fusedopt.step.guard import Guard
+from fusedopt.step.inputs import Listing, StepInputs
+from fusedopt.step.planner import Planned, Planner
+from fusedopt.step.runner import Runner
+from fusedopt.step.validation import BatchKeys, examine
 
-# How many plans each thread keeps. A training loop calls these functions on a few lists in turn.
+# How many plans a thread keeps for each rule. A training loop calls these functions on a few lists
+# in turn.
 _KEPT_PLANS = 32
 _NEUTRAL_OPTIONS = {"grad_scale": 1, "maximize": False, "rounding_seed": 0}
 _NEUTRAL_OPTIONS |= NO_CLIPPING
+_WOULD_RACE = "a target shares its memory with another tensor, so writes would race"
 
 
 class Statistics(NamedTuple):
@@ -77,11 +80,14 @@ def scale(
     return sums.isnan().any()
 
 
-def check_scale(
-    sources: Sequence[Tensor], targets: Sequence[Tensor], backend: str, skip: Tensor | None
-) -> None:
+@disable_dynamo
+def check_scale(sources: Sequence[Tensor], targets: Sequence[Tensor], backend: str) -> None:
     """Raise whatever `scale` would raise for these tensors, and write nothing."""
-    _prepare(Scale(), {"grad": sources, "param": targets}, {"factor": 1.0}, Settings(backend), skip)
+    planner, options = _ListPlanner(), _options(Scale(), {"factor": 1.0}, Settings(backend))
+    inputs = planner.reader.read_listing(_listing({"grad": sources, "param": targets}))
+    plan, *_ = planner.plan(inputs, (), {}, options, PlanKey(len(sources)))
+    if inputs.overwritten_gradient(plan.formats()) is not None:
+        raise RuntimeError(_WOULD_RACE)
 
 
 @torch.no_grad()
@@ -136,21 +142,67 @@ def _as_state(tensor: Tensor, param: Tensor, stochastic_rounding: bool) -> Tenso
 
 
 def _check_types(tensors: Sequence[Tensor]) -> None:
-    for param_index, tensor in enumerate(tensors):
+    for index, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor) or is_dtensor(tensor):
-            raise TypeError(
-                f"tensor {param_index} is a {type(tensor).__name__}, not a plain tensor"
-            )
+            raise TypeError(f"tensor {index} is a {type(tensor).__name__}, not a plain tensor")
 
 
-class _Cache(threading.local):
+class _ListPlanner(Planner):
+    """Plans one rule for whatever lists come. It creates no state, and never communicates."""
+
     def __init__(self) -> None:
-        self.reader = InputReader()
-        self.plans: dict[Hashable, StepPlan] = {}
+        super().__init__()
+        self._plans: dict[Hashable, StepPlan] = {}
+
+    def plan(
+        self,
+        inputs: StepInputs,
+        groups: Sequence[Group],
+        states: States,
+        options: OptionTable,
+        key: PlanKey,
+    ) -> Planned:
+        if (plan := self._plans.get(known_as := (key, *inputs.signatures))) is None:
+            if isinstance(rule := options.groups[0].rule, GradStatistics):
+                key = key._replace(statistics=trace(rule), skip_nonfinite=True, updates=False)
+            members = _validated(inputs, options), list(range(len(inputs.params)))
+            plan = self._plans[known_as] = StepPlan(members, key, None)
+            if len(self._plans) > _KEPT_PLANS:
+                del self._plans[next(iter(self._plans))]
+        if plan.key.updates and inputs.collide(plan.formats()):
+            raise RuntimeError(_WOULD_RACE)
+        return Planned(plan, inputs)
+
+    def overwritten_gradient(self, inputs: StepInputs, groups: Sequence[Group], place: int) -> str:
+        return _WOULD_RACE
 
 
-# This is created on first use, so that importing fusedopt loads no native module.
-_cache = functools.cache(_Cache)
+def _validated(inputs: StepInputs, options: OptionTable) -> list[ParamInfo]:
+    keys: BatchKeys = {}
+    infos, grads = [], inputs.grads
+    _check_types(grads)
+    _check_types(inputs.params)
+    numel = sum(map(Tensor.numel, grads))
+    rows = zip(inputs.params, grads, inputs.states, strict=True)
+    for index, (param, grad, state) in enumerate(rows):
+        name = f"tensor {index}"
+        if grad.device != grads[0].device:
+            raise RuntimeError(f"{name} is on {grad.device}, but tensor 0 on {grads[0].device}")
+        examined = examine(param, grad, name, (0, index), options, keys, numel)
+        if state and not examined.spec.is_met(examined.spec.checked_copy(state, name)):
+            raise RuntimeError(f"the state of {name} has another device or dtype than it needs")
+        infos.append(examined.admitted(grad, state or {}))
+    return infos
+
+
+class _Runners(threading.local):
+    """Each thread has its own, so that no call has to wait for a lock."""
+
+    def __init__(self) -> None:
+        self.by_rule = defaultdict[Hashable, Runner](lambda: Runner(_ListPlanner(), Guard()))
+
+
+_runners = _Runners()
 
 
 @disable_dynamo
@@ -163,73 +215,28 @@ def _run(
 ) -> tuple[Tensor, Any]:
     """Run `rule`, and return its sums and the gradient status.
 
-    `lists` has the tensors of each slot, with "grad" first. If it has no "param", the rule only
-    reads the gradients.
+    `lists` has the tensors under "grad", "param" and each key of the state. If it has no "param",
+    the rule only reads the gradients.
     """
-    plan, step = _prepare(rule, lists, values, settings, skip)
-    read(plan, step)
-    write(plan, step)
-    (sums,) = plan.sums.values()
-    return sums.view(step), step.buffers[sums.device].status
+    runner, options = _runners.by_rule[rule, settings], _options(rule, values, settings)
+    step = runner.step((), {}, options, _listing(lists), False, skip)
+    assert runner.plan
+    (sums,) = runner.plan.sums.values()
+    return sums.view(step), runner.status
 
 
-@disable_dynamo
-def _prepare(
-    rule: Rule,
-    lists: Mapping[str, Sequence[Tensor]],
-    values: Mapping[str, Any],
-    settings: Settings,
-    skip: Tensor | None,
-) -> tuple[StepPlan, StepContext]:
+def _options(rule: Rule, values: Mapping[str, Any], settings: Settings) -> OptionTable:
     refuse_tracing()
-    options, cache, grads = OptionTable(settings), _cache(), [*lists["grad"]]
+    options = OptionTable(settings)
     options.set_group(0, rule, {**_NEUTRAL_OPTIONS, **values})
     options.summarise({})
-    count, params = len(grads), [*lists.get("param", grads)]
-    tensors = [tensor for own in lists.values() for tensor in own]
-    states: list[State] = [{}] * count
-    if names := [name for name in lists if name not in ("grad", "param")]:
-        states = [{name: lists[name][index] for name in names} for index in range(count)]
-    signature, addresses, storages = cache.reader.describe_all(tensors)
-    key = rule, settings, options.has_tensors, skip is None, signature
-    if (plan := cache.plans.get(key)) is None:
-        plan = cache.plans[key] = _plan(rule, lists, states, options, skip is not None)
-        if len(cache.plans) > _KEPT_PLANS:
-            del cache.plans[next(iter(cache.plans))]
-    if "param" in lists and overlap.copies_collide(grads, params, tensors[2 * count :]):
-        raise RuntimeError("a target shares its memory with another tensor, so writes would race")
-
-    # `addresses` has one 64-bit word for each tensor, list after list.
-    size = len(addresses) // len(lists)
-    by_slot = {name: addresses[i * size : (i + 1) * size] for i, name in enumerate(lists)}
-    of_grads = by_slot.pop("grad")
-    by_slot.setdefault("param", of_grads)
-    # The empty fields are the signatures and the positions, which `prepare` does not read.
-    inputs = StepInputs(params, grads, states, [], b"", of_grads, by_slot, count, storages)
-    return plan, prepare(plan, inputs, options, skip, Captures())
+    return options
 
 
-def _plan(
-    rule: Rule,
-    lists: Mapping[str, Sequence[Tensor]],
-    states: Sequence[State],
-    options: OptionTable,
-    may_skip: bool,
-) -> StepPlan:
-    keys: BatchKeys = {}
-    infos, grads, params = [], lists["grad"], lists.get("param", lists["grad"])
-    _check_types(grads)
-    _check_types(params)
-    numel = sum(map(Tensor.numel, grads))
-    for param_index, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
-        name = f"tensor {param_index}"
-        if grad.device != grads[0].device:
-            raise RuntimeError(f"{name} is on {grad.device}, but tensor 0 on {grads[0].device}")
-        candidate = examine(param, grad, name, (0, param_index), options, keys, numel)
-        if state and not candidate.spec.is_met(candidate.spec.checked_copy(state, name)):
-            raise RuntimeError(f"the state of {name} has another device or dtype than it needs")
-        infos.append(with_row(candidate, state))
-    mode = PlanKey(len(grads), 1, reads_found_inf=may_skip, tensor_options=options.has_tensors)
-    if "param" not in lists:
-        mode = mode._replace(statistics=trace(rule), skip_nonfinite=True, updates=False)
-    return StepPlan(infos, range(len(infos)), mode)
+def _listing(lists: Mapping[str, Sequence[Tensor]]) -> Listing:
+    grads, params = lists["grad"], lists.get("param", lists["grad"])
+    names = [name for name in lists if name not in ("grad", "param")]
+    indices = range(len(grads))
+    states = [{name: lists[name][i] for name in names} for i in indices] if names else repeat(None)
+    rows = zip(indices, repeat(0), repeat(0), params, grads, states, strict=False)
+    return Listing(list(rows), len(grads))

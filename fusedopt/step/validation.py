@@ -1,4 +1,4 @@
-"""Checks each parameter of a step, gives it its state, and turns it into an `ParamInfo`."""
+"""Checks each parameter of a step, gives it its state, and turns it into a `ParamInfo`."""
 
 from __future__ import annotations
 
@@ -16,45 +16,46 @@ from torch import Tensor, UntypedStorage
 from fusedopt import devices
 from fusedopt._torch import local
 from fusedopt.backends import selection
-from fusedopt.backends.tables import builder
-from fusedopt.backends.tables.layout import address_of
 from fusedopt.backends.tables.schedule import choose_slabbing
 from fusedopt.distributed import dtensors
 from fusedopt.lang.program import Program
 from fusedopt.lang.tracer import trace
-from fusedopt.plan.backend import BatchKey, ParamInfo
-from fusedopt.plan.batch import Batch
 from fusedopt.plan.options import OptionTable
+from fusedopt.plan.params import BatchKey, ParamInfo
 from fusedopt.state import layout
 from fusedopt.state.number_formats import ENCODINGS
 from fusedopt.state.spec import StateSpec, looks_recast
-from fusedopt.state.types import Group, State, States, parameter_name
+from fusedopt.state.types import Change, Group, State, States, parameter_name
 from fusedopt.step import overlap
 from fusedopt.step.inputs import StepInputs, storages_of
 
 
-class Candidate(NamedTuple):
-    """A parameter whose tensors are valid. Its entry lacks a row until it has its state."""
+class Examined(NamedTuple):
+    """A parameter that is valid, as is its gradient. Its state has yet to be `admitted`."""
 
     name: str
     spec: StateSpec
     info: ParamInfo
 
+    def admitted(self, grad: Tensor, state: Mapping[str, Tensor]) -> ParamInfo:
+        """The complete info. Raises unless the back end can reach all these tensors."""
+        tensors = {**state, "param": self.spec.param, "grad": grad}
+        info = self.info._replace(has_count=bool(state))
+        return info.key.backend.admit(info, tensors, self.name)
 
-#: Each kind is created once, so that entries can be sorted into batches by its identity.
+
+#: Each `BatchKey` is created once, so that parameters can be sorted into batches by its identity.
 BatchKeys = dict[object, BatchKey]
 
 
 class Validated(NamedTuple):
-    #: The validated parameters, by their index in the snapshot.
+    #: The validated parameters, by their place in the lists of the `StepInputs`.
     infos: dict[int, ParamInfo]
     #: A copy of each parameter's state, with the tensors that the step will use.
     states: States
     #: Functions that put the new tensors into the optimizer's own state. Until they are called,
     #: that state is unchanged.
-    changes: list[Callable[[], None]]
-    #: Whether a change also rewrites a weight, because its master is converted.
-    rewrites_weights: bool
+    changes: list[Change]
     #: The memory of `states`, so that no other thread can free it.
     storages: list[UntypedStorage]
 
@@ -82,26 +83,30 @@ class Validator:
 
         All parameters are examined before any state is allocated.
         """
-        candidates, copies, numel = {}, {}, sum(map(Tensor.numel, inputs.params))
-        for index, (group, param_index, name) in enumerate(_places(inputs, groups)):
+        examined, copies, numel = {}, {}, sum(map(Tensor.numel, inputs.params))
+        for place, (group, param_index, name) in enumerate(locate(inputs, groups)):
             # A tied weight may be listed twice, and is stepped once.
-            if (param := inputs.params[index]) not in copies:
-                grad, place = inputs.grads[index], (group, param_index)
-                one = examine(param, grad, name, place, options, self._keys, numel)
-                candidates[index] = one
-                copies[param] = one.spec.checked_copy(inputs.states[index] or {}, name)
-        changes, rewrites = self._provide_state(list(candidates.values()), groups, states, copies)
+            if (param := inputs.params[place]) not in copies:
+                grad, indices = inputs.grads[place], (group, param_index)
+                one = examined[place] = examine(
+                    param, grad, name, indices, options, self._keys, numel
+                )
+                copies[param] = one.spec.checked_copy(inputs.states[place] or {}, name)
+        changes = self._provide_state(list(examined.values()), groups, states, copies)
         storages = storages_of(value for state in copies.values() for value in state.values())
-        infos = {i: with_row(one, copies[one.spec.param]) for i, one in candidates.items()}
-        return Validated(infos, copies, changes, rewrites, storages)
+        infos = {
+            place: one.admitted(inputs.grads[place], copies[one.spec.param])
+            for place, one in examined.items()
+        }
+        return Validated(infos, copies, changes, storages)
 
     def _provide_state(
-        self, candidates: list[Candidate], groups: Sequence[Group], states: States, copies: States
-    ) -> tuple[list[Callable[[], None]], bool]:
-        """Create or convert state in `copies`. Return the `changes` and `rewrites_weights`."""
-        changes: list[Callable[[], None]] = []
-        shared, ids_of_dicts, rewrites = _shared_state(candidates, copies), set(), False
-        for number, (name, spec, info) in enumerate(candidates):
+        self, examined: list[Examined], groups: Sequence[Group], states: States, copies: States
+    ) -> list[Change]:
+        """Create or convert state in `copies`, and return the changes that install it."""
+        changes: list[Change] = []
+        shared, ids_of_dicts = _shared_state(examined, copies), set()
+        for number, (name, spec, info) in enumerate(examined):
             param, state, live = spec.param, copies[spec.param], states.get(spec.param)
             if id(param) in self._dtypes or devices.is_capturing(info.key.device):
                 recast = self._dtypes.setdefault(id(param), param.dtype) != param.dtype
@@ -119,13 +124,12 @@ class Validator:
                 )
             before, count = dict(state), self._first_count(spec, state, groups[info.group])
             weight = spec.fulfil(state, count, shared.get(number, ()), recast)
-            rewrites |= weight is not None
             changes += [
                 partial(_install, states, param, live, before, state),
                 partial(spec.set_weight, weight),
                 partial(self._dtypes.__setitem__, id(param), param.dtype),
             ]
-        return changes, rewrites
+        return changes
 
     def _first_count(self, spec: StateSpec, state: State, group: Group) -> Any:
         """The step count for a state that has none."""
@@ -139,35 +143,35 @@ class Validator:
         return group.get("step", int(spec.rule.restarts_with_new_state))
 
 
-def _places(inputs: StepInputs, groups: Sequence[Group]) -> Iterator[tuple[int, int, str]]:
-    """The group, the position and the name of each parameter in `inputs`."""
+def locate(inputs: StepInputs, groups: Sequence[Group]) -> Iterator[tuple[int, int, str]]:
+    """For each parameter in `inputs`: its group's index, its own index, and its name."""
     starts = list(itertools.accumulate((len(group["params"]) for group in groups), initial=0))
     for param_index in array("q", inputs.param_indices):
         group = bisect.bisect_right(starts, param_index) - 1
         yield group, param_index, parameter_name(groups[group], group, param_index - starts[group])
 
 
-def _shared_state(candidates: list[Candidate], states: States) -> dict[int, list[str]]:
-    """By candidate, the keys of the state tensors that share memory and must be copied.
+def _shared_state(examined: list[Examined], states: States) -> dict[int, list[str]]:
+    """By index in `examined`, the keys of the state tensors that share memory and must be copied.
 
     Raises if a parameter shares memory, because a parameter cannot be replaced by a copy.
     """
     places = [
-        (number, slot.name)
-        for number, one in enumerate(candidates)
-        for slot in one.spec.format.state_tensors
-        if isinstance(states[one.spec.param].get(slot.name), Tensor)
+        (number, tensor.name)
+        for number, one in enumerate(examined)
+        for tensor in one.spec.format.state_tensors
+        if isinstance(states[one.spec.param].get(tensor.name), Tensor)
     ]
-    tensors = [one.spec.param for one in candidates]
-    tensors += [states[candidates[number].spec.param][key] for number, key in places]
+    tensors = [one.spec.param for one in examined]
+    tensors += [states[examined[number].spec.param][key] for number, key in places]
     shared = defaultdict(list)
     for index in overlap.collisions(list(map(local, tensors))):
-        if index < len(candidates):
+        if index < len(examined):
             raise RuntimeError(
-                f"{candidates[index].name} shares memory with another parameter or with itself, so "
+                f"{examined[index].name} shares memory with another parameter or with itself, so "
                 "its updates would race; tie weights by using one Parameter in both places"
             )
-        number, key = places[index - len(candidates)]
+        number, key = places[index - len(examined)]
         shared[number].append(key)
     return shared
 
@@ -184,54 +188,22 @@ def _install(
     live.update({key: value for key, value in after.items() if value is not before.get(key)})
 
 
-def check_unchanged(before: StepInputs, found: Validated, after: StepInputs) -> None:
-    """Raise unless `after` describes the very tensors that were validated."""
-    same_params = list(map(id, before.params)) == list(map(id, after.params))
-    if not (same_params and {*before.storages, *found.storages}.issuperset(after.storages)):
-        raise RuntimeError(
-            "another thread replaced a parameter or a tensor's `.data` while the step was checking "
-            "it; no step was taken"
-        )
-
-
-def check_gradients_apart(
-    inputs: StepInputs, batches: Sequence[Batch], groups: Sequence[Group]
-) -> None:
-    """Raise if a kernel could write to a gradient's memory before another has read it."""
-    written: list[Tensor] = []
-    grads = {}
-    for batch in batches:
-        for index in batch.indices:
-            param, *state = inputs.written(index, batch.key.format)
-            written += param, *state
-            # Each element of a parameter that is its own gradient is read before it is written.
-            if not overlap.is_same(grad := local(inputs.grads[index]), param):
-                grads[index] = grad
-    for found in overlap.collisions(written, list(grads.values())):
-        index = list(grads)[found - len(written)]
-        _, _, name = list(_places(inputs, groups))[index]
-        raise RuntimeError(
-            f"the gradient of {name} shares memory with a parameter or a state tensor that the "
-            "step writes; give the gradient memory of its own, with clone()"
-        )
-
-
 def examine(
     param: Tensor,
     grad: Tensor,
     name: str,
-    place: tuple[int, int],
+    indices: tuple[int, int],
     options: OptionTable,
     keys: BatchKeys,
     numel: int,
-) -> Candidate:
-    """Check one parameter and its gradient, and choose its kind.
+) -> Examined:
+    """Check one parameter and its gradient, and choose its `BatchKey`.
 
-    `place` has the index of the parameter's group, and the parameter's position. `numel` counts the
-    elements of all parameters in the step.
+    `indices` has the index of the parameter's group, and its own among all parameters. `numel`
+    counts the elements of all parameters in the step.
     """
     check_parameter(param, grad, name)
-    group = options.groups[place[0]]
+    group = options.groups[indices[0]]
     program = trace(group.rule.for_rank(param.ndim), bool(group.settings.track_norms))
     _check_lines(param, program, name)
     spec = StateSpec.of(param, grad.dtype, program.rule, group.settings)
@@ -246,27 +218,14 @@ def examine(
         device = local(param).device
         backend = selection.select(options.settings.backend, device, (program, spec.format, numel))
         key = keys[fields] = BatchKey(device, backend, *fields)
-    staged = {}
-    for slot, tensor in (("param", local(param)), ("grad", local(grad))):
-        dtype = spec.format.tensors[slot].numbers.dtype
-        if tensor.dtype != dtype or not layout.has_layout(tensor, spec.strides):
-            staged[slot] = spec.strides
-        elif key.backend.uses_tables:
-            # This call only checks the tensor. Each step's snapshot supplies the address.
-            address_of(tensor, key.device, f"{slot!r} of {name}", tensor.nbytes)
+    staged = {
+        role: spec.strides
+        for role, tensor in (("param", local(param)), ("grad", local(grad)))
+        if tensor.dtype != spec.format.tensors[role].numbers.dtype
+        or not layout.has_layout(tensor, spec.strides)
+    }
     seed = group.values["rounding_seed"]
-    return Candidate(name, spec, ParamInfo(key, shard, *place, seed, staged))
-
-
-def with_row(candidate: Candidate, state: Mapping[str, Tensor]) -> ParamInfo:
-    """Complete an entry, once its `state` has passed the gate for addresses."""
-    name, spec, info = candidate
-    if not info.key.backend.uses_tables:
-        return info
-    for slot in spec.format.state_tensors if state else ():
-        nbytes = slot.extent.numel(info.shard.shape) * slot.numbers.dtype.to_real().itemsize
-        address_of(local(state[slot.name]), slot.device, f"{slot.name!r} of {name}", nbytes)
-    return info._replace(has_count=bool(state), row=builder.element_row(info))
+    return Examined(name, spec, ParamInfo(key, shard, *indices, seed, staged))
 
 
 def check_parameter(param: Tensor, grad: Tensor, name: str) -> None:

@@ -90,7 +90,7 @@ def test_index_arithmetic_far_into_a_tensor(engine, monkeypatch, skipped, storag
 
     def fill_shifted_tables(batch, snapshot, step):
         fill_tables(batch, snapshot, step)
-        words = step.buffers[batch.key.device].words
+        words = step.workspaces[batch.key.device].words
         row = batch.tables.slot_columns["param"][0].start - Column.PARAM
         words[row + Column.NUMEL] += skipped
         words[row + Column.FIRST_CHUNK] -= skipped // CHUNK

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dataclasses
 import pytest
 import torch
 
@@ -103,8 +104,7 @@ def test_a_rule_never_runs_the_kernels_of_its_namesake():
             x.param -= o.lr * x.grad
 
     class Edited(fusedopt.LARS):
-        def _rule(self, group):
-            return EditedLars()
+        _schema = dataclasses.replace(fusedopt.LARS._schema, rule=EditedLars())
 
     (param,) = stepped(Edited, backend="cpu", lr=0.25).param_groups[0]["params"]
     assert (param == 0.75).all()

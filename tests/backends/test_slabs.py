@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from fusedopt.backends.tables.kernels import PerTensor, Reduce, SlabPass
 from fusedopt.plan import operations as ops
 from fusedopt.plan.tiles import CHUNK, LANES, SLAB, TILE_ROWS
 from tests.backends.test_parity import check
@@ -76,6 +77,6 @@ def test_scratch_memory_is_a_small_part_of_the_tensor(name, shape):
 
 def test_adafactor_passes_over_convolutions_twice():
     plan = typical(CPU, "Adafactor", [(8, 4, 3, 3), (8, 8, 1, 1)]).train([1]).optimizer.step_plan
-    kernels = [op for op in plan.operations if not isinstance(op, ops.Upload | ops.PerTensor)]
-    assert list(map(type, kernels)) == [ops.SlabPass, ops.Reduce, ops.SlabPass]
+    kernels = [op for op in plan.operations if not isinstance(op, ops.Upload | PerTensor)]
+    assert list(map(type, kernels)) == [SlabPass, Reduce, SlabPass]
     assert "stages 0, 1, 2, 3, 4, 5, 6, over slabs" in str(plan)

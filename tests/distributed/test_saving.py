@@ -98,7 +98,7 @@ def resume_each(cases, way, folder):
             move(old, new, way, folder / str(number))
         when = f"of {name} in {storage}, from {before} to {after}"
         if "skip_spikes" in before and "skip_spikes" in after:
-            assert new[1]._step_history.window() == old[1]._step_history.window() != [], when
+            assert new[1]._history.window() == old[1]._history.window() != [], when
         # torch unflattens only the keys that the optimizer's groups have.
         if "max_tensor_grad_norm" not in after and way == "flattened":
             old[1].max_tensor_grad_norm = None

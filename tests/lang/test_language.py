@@ -4,10 +4,12 @@ import dataclasses
 import math
 
 import numpy as np
+import dataclasses
 import pytest
 import torch
 
 import fusedopt
+from fusedopt.cli import programs
 from fusedopt.lang import (
     Rule,
     RuleError,
@@ -24,7 +26,6 @@ from fusedopt.lang import (
     where,
 )
 from fusedopt.lang.extents import ELEMENTS
-from fusedopt.lang.rule import built_in_rules
 from fusedopt.lang.tracer import trace
 from tests.support.bits import assert_same_bits
 from tests.support.environment import ROOT
@@ -59,7 +60,7 @@ def test_the_bytes_that_each_rule_moves():
         return 4 * sum(s.reads.bit_count() + s.writes.bit_count() for s in stages)
 
     expected = {name: count for count, names in TRAFFIC.items() for name in names.split()}
-    assert {rule.name: moved(rule) for rule in built_in_rules()} == expected
+    assert {rule.name: moved(rule) for rule in programs.built_in_rules()} == expected
 
 
 def across_a_yield(x, o):
@@ -119,11 +120,8 @@ def test_mistakes_say_what_to_write(update, advice):
 
 
 def step_once(target, update, param, grad):
-    rule = rule_of(update)
-
     class Optimizer(fusedopt.LARS):
-        def _rule(self, group):
-            return rule
+        _schema = dataclasses.replace(fusedopt.LARS._schema, rule=rule_of(update))
 
     param = target.parameter(torch.tensor(param))
     param.grad = torch.tensor(grad)

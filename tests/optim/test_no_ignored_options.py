@@ -81,9 +81,9 @@ def test_a_schedulers_rates_for_each_group_stay_separate():
 def test_a_group_cannot_set_what_its_class_does_not_offer(name):
     optimizer = typical(CPU, name).train([1]).optimizer
     (group,) = optimizer.param_groups
-    fixed = optimizer._unoffered_options()
+    fixed = optimizer._schema.unoffered(optimizer.defaults)
     own = {"max_tensor_grad_norm", "base_lr", "transposed", "train_mode", "grad_averaging"}
-    assert optimizer._checks.keys() - optimizer.defaults.keys() - own <= fixed.keys()
+    assert optimizer._schema.options.keys() - optimizer.defaults.keys() - own <= fixed.keys()
     for key, value in fixed.items():
         group[key] = value
         optimizer.step()

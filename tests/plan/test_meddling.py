@@ -137,10 +137,11 @@ class Victim:
         """
         twin = self._new_run(REFERENCE)
         # Writing the group's count would overwrite the counts that the twin's parameters are given.
-        left_out = "params", twin.optimizer._group_count
+        count = twin.optimizer._schema.count
+        left_out = "params", count and count.key
         group = self.run.optimizer.param_groups[0]
         twin.optimizer.param_groups[0].update({k: v for k, v in group.items() if k not in left_out})
-        earlier_dtypes = twin.optimizer._runner._validator._dtypes
+        earlier_dtypes = twin.optimizer._runner.planner._validator._dtypes
         for param, own in zip(self.params, twin.params, strict=True):
             if param.grad is not None:
                 own.data = clean(param)

@@ -1,12 +1,14 @@
 """A group is read again only when it has changed, and no change goes unnoticed."""
 
 import math
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
 import fusedopt
+from fusedopt.schema import Schema
 from tests.support.bits import assert_same_contents
 from tests.support.runs import pair, typical
 from tests.support.targets import CPU
@@ -16,10 +18,14 @@ def one_each(params):
     return [{"params": [param]} for param in params]
 
 
+def forget_plans(optimizer):
+    optimizer._start(optimizer._history)
+
+
 def test_unchanged_groups_and_new_rates_are_not_validated_again(name):
     run = typical(CPU, name, groups=one_each, capturable=False).train([1, 2])
     first, second = run.optimizer.param_groups
-    with mock.patch.object(run.optimizer, "_check_group") as check:
+    with mock.patch.object(Schema, "check_options") as check:
         first["lr"] = 0.125
         run.train([3])
         assert not check.called
@@ -30,7 +36,7 @@ def test_unchanged_groups_and_new_rates_are_not_validated_again(name):
 
 def test_a_rate_of_none_is_not_validated_again():
     run = typical(CPU, "Adafactor", lr=None, relative_step=True).train([1])
-    with mock.patch.object(run.optimizer, "_check_group") as check:
+    with mock.patch.object(Schema, "check_options") as check:
         run.train([2])
     assert not check.called
 
@@ -101,7 +107,7 @@ def test_a_change_reaches_the_next_step(case):
         if changes:
             change(run.optimizer)
         if forgets:
-            run.optimizer._start_steppers()
+            forget_plans(run.optimizer)
         runs.append(run.train([3]).optimizer)
     assert_same_contents(runs[0], runs[1])
     if case != "removed-key":
@@ -114,7 +120,7 @@ def test_a_group_that_leaves_and_returns_with_another_rule():
     for each in (run, expected):
         second = each.optimizer.param_groups.pop()
         each.train([2]).optimizer.param_groups.append({**second, "amsgrad": True})
-    expected.optimizer._start_steppers()
+    forget_plans(expected.optimizer)
     assert_same_contents(run.train([3]).optimizer, expected.train([3]).optimizer)
     assert "max_exp_avg_sq" in run.optimizer.state[run.params[1]]
 
@@ -168,8 +174,7 @@ def test_a_rule_optimizer_follows_a_new_rule():
 
 def test_a_subclass_may_transform_the_rate():
     class Doubled(fusedopt.SGD):
-        def _rule_options(self, group):
-            return {**super()._rule_options(group), "lr": 2 * group["lr"]}
+        _schema = replace(fusedopt.SGD._schema, derive=lambda group: {"lr": 2 * group["lr"]})
 
     param = torch.zeros(1)
     param.grad = torch.ones(1)

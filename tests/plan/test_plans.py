@@ -340,7 +340,7 @@ def test_parameters_that_come_and_go_leave_no_growing_trail():
         optimizer.state.clear()
         optimizer.param_groups[0]["params"] = [param]
         optimizer.step()
-    assert len(optimizer._runner._known._entries) <= 3
+    assert len(optimizer._runner.planner._infos) <= 3
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from benchmarks.footprint import tensor_peak
+from fusedopt.state import number_formats
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.cases import required
 from tests.support.runs import Run, normal, typical

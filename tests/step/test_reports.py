@@ -15,8 +15,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import fusedopt
 from fusedopt import devices
-from fusedopt.checkpoint.labels import SKIPS_KEY, WINDOW_KEY
 from fusedopt.lang import RuleError, total
+from fusedopt.step.history import SKIPS_KEY, WINDOW_KEY
 from tests.support import graphs
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.cases import EIGHT_BIT_STORAGE, STORAGE, TYPICAL
@@ -114,7 +114,7 @@ def test_a_large_workspace_is_released_and_its_measurements_are_kept(monkeypatch
     expected = typical(CPU, "Adafactor", track_norms=True).train([1]).optimizer
     monkeypatch.setattr("fusedopt.plan.plan._MOST_KEPT_BYTES", 0)
     optimizer = typical(CPU, "Adafactor", track_norms=True).train([1]).optimizer
-    assert not optimizer._runner.measurements._buffers
+    assert not optimizer._runner.measurements._workspaces
     assert_same_outcome(optimizer, expected)
 
 
@@ -211,7 +211,7 @@ def test_spikes_are_those_of_the_definition(backend):
     assert [i for i, skip in enumerate(expected) if skip][:5] == [70, 75, 80, 150, 170]
     assert not expected[-1]
     run = one_weight(backend, skip_spikes=4.0)
-    run.optimizer._step_history.restore(0, first_window)
+    run.optimizer._history.restore(0, first_window)
     assert skips(run, NORMS[start:]) == expected[start:]
     assert run.optimizer.skipped_steps == sum(expected[start:])
     assert run.optimizer.state_dict()["param_groups"][0][WINDOW_KEY] == window[-128:]

@@ -15,13 +15,22 @@ from fusedopt.backends.native.codegen import kernel_name
 from fusedopt.backends.native.finder import CompileError, Finder, Loaded
 from fusedopt.backends.native.library import Library
 from fusedopt.backends.native.module import import_native
+from fusedopt.backends.tables.backend import TableBackend
+from fusedopt.backends.tables.kernels import (
+    Elementwise,
+    PerTensor,
+    ProgramKernel,
+    Reduce,
+    ReduceLines,
+    SlabPass,
+)
 from fusedopt.backends.tables.layout import KernelFormat, KernelOffsets, kernel_format
 from fusedopt.lang.gradients import GradStatistics, WeightNorm
 from fusedopt.lang.program import Program, Stage
 from fusedopt.lang.tracer import trace
 from fusedopt.plan import operations as ops
-from fusedopt.plan.backend import Backend, StepContext
 from fusedopt.plan.tiles import CHUNK
+from fusedopt.plan.workspace import StepContext
 from fusedopt.state.formats import ParamFormat
 from fusedopt.state.number_formats import Encoding
 
@@ -37,7 +46,7 @@ class CapturingError(RuntimeError):
     """A library is missing during a capture. No other back end may take over because of that."""
 
 
-class NativeBackend(Backend):
+class NativeBackend(TableBackend):
     """Drives an `Engine` of csrc/host/engine.h on one device."""
 
     launches_at_once = True
@@ -109,17 +118,17 @@ class NativeBackend(Backend):
         match kernel:
             case ops.Upload(words=words):
                 launches.upload(words)
-            case ops.PerTensor(stage=stage):
+            case PerTensor(stage=stage):
                 launches.per_tensor(*self._args_and_kernel(kernel, "per_tensor", stage))
-            case ops.Elementwise(program=program, stage=stage):
+            case Elementwise(program=program, stage=stage):
                 length = _slice_length(program.stages[stage], kernel.format)
                 launches.elementwise(*self._args_and_kernel(kernel, "elementwise", stage), length)
-            case ops.Reduce(program=program, stage=stage, args=args):
+            case Reduce(program=program, stage=stage, args=args):
                 traced = program.stages[stage]
                 launches.reduce(args, traced.first_sum, traced.sums, traced.peaks)
-            case ops.ReduceLines(args=args, column=column, slot=slot):
+            case ReduceLines(args=args, column=column, slot=slot):
                 launches.reduce_lines(args, column, slot, kernel.is_peak)
-            case ops.SlabPass(code=code, args=args):
+            case SlabPass(code=code, args=args):
                 start = (kernel.offset - args.table) // 8
                 sizes = len(code.body), len(code.tail), code.buffers
                 arguments = start, *sizes, kernel.shape_column, code.summed_lines
@@ -128,7 +137,7 @@ class NativeBackend(Backend):
                 launches.grad_status(sums.offset, sums.shape[1], kernel.skip_nonfinite, controls)
 
     def _args_and_kernel(
-        self, kernel: ops.ProgramKernel, role: str, stage: int | None = None
+        self, kernel: ProgramKernel, role: str, stage: int | None = None
     ) -> tuple[KernelOffsets, int]:
         own = choice.as_seen_by(kernel.program, kernel.format)
         library = self._kernels(kernel.program, own)

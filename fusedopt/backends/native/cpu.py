@@ -19,7 +19,8 @@ from fusedopt.backends.native.backend import NativeBackend
 from fusedopt.backends.native.finder import CompileError, Compiler, Finder, Loaded, UnfitError
 from fusedopt.backends.native.library import Target, cpu_target, headers
 from fusedopt.backends.native.module import import_native
-from fusedopt.plan.backend import StepContext, UnavailableError
+from fusedopt.plan.backend import UnavailableError
+from fusedopt.plan.workspace import StepContext
 
 _MFD_CLOEXEC = 1
 
@@ -97,7 +98,7 @@ class CpuBackend(NativeBackend):
         super().__init__(torch.device("cpu"), module.cpu_engine(), finder)
 
     def run(self, launches: Any, device: torch.device, step: StepContext) -> None:
-        launches.run(*step.addresses(device), torch.get_num_threads())
+        launches.run(*step.addresses(device), torch.get_num_threads(), step.assignments)
 
     def describe(self) -> str:
         return f"{self._instruction_set}, {torch.get_num_threads()} threads"

@@ -16,7 +16,8 @@ from fusedopt.backends.native.finder import Compiler, Finder, UnfitError
 from fusedopt.backends.native.library import COMMON_KERNELS
 from fusedopt.backends.native.module import import_native
 from fusedopt.lang.program import Program
-from fusedopt.plan.backend import StepContext, UnavailableError
+from fusedopt.plan.backend import UnavailableError
+from fusedopt.plan.workspace import StepContext
 from fusedopt.state.formats import ParamFormat
 
 
@@ -70,7 +71,7 @@ class CudaBackend(NativeBackend):
 
     def run(self, launches: Any, device: torch.device, step: StepContext) -> None:
         with devices.guard(device):
-            launches.run(*step.addresses(device), devices.current_stream(device))
+            launches.run(*step.addresses(device), devices.current_stream(device), step.assignments)
 
     def describe(self) -> str:
         return f"sm_{self._architecture}"

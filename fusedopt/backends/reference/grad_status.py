@@ -12,7 +12,6 @@ from torch import Tensor
 from fusedopt.backends.reference.arithmetic import ON_SCALARS
 from fusedopt.backends.reference.reductions import fold
 from fusedopt.plan import operations as ops
-from fusedopt.plan.backend import StepContext
 from fusedopt.plan.status import (
     LEAST_NORMS,
     SPIKE_WINDOW,
@@ -22,6 +21,7 @@ from fusedopt.plan.status import (
     recent_norms,
     skip_flag_of,
 )
+from fusedopt.plan.workspace import StepContext
 
 
 def norm_in_fp32(squares: float) -> float:
@@ -35,11 +35,11 @@ def write_grad_status(kernel: ops.GradStatus, step: StepContext) -> None:
     skip = bool(step.found_inf) or (kernel.skip_nonfinite and nonfinite != 0)
     if history is not None:
         if kernel.skips_spikes and not skip:
-            limit = step.options.settings.skip_spikes
+            limit = step.options.settings.skip_spikes or 0
             skip = not math.isfinite(norm) or _note_norm(history, norm, float(limit))
         history[History.SKIPPED] += skip
         history[History.IN_A_ROW] = history[History.IN_A_ROW] + 1 if skip else 0
-    status = step.buffers[kernel.device].status
+    status = step.workspaces[kernel.device].status
     grad_norm_of(status).fill_(norm)
     skip_flag_of(status).fill_(skip)
     skip_flag_of(status, When.SKIPPED).fill_(not skip)

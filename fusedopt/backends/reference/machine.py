@@ -16,7 +16,7 @@ from fusedopt.lang.extents import ELEMENTS, TENSOR
 from fusedopt.lang.program import Program
 from fusedopt.lang.rule import TRANSFORMED
 from fusedopt.lang.values import Request, ValueType
-from fusedopt.plan.backend import ParamInfo
+from fusedopt.plan.params import ParamInfo
 from fusedopt.plan.slabs import Slabbing
 from fusedopt.state import blocks, number_formats
 from fusedopt.state.formats import Master

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.lang.extents import BLOCK
-from fusedopt.plan.backend import ParamInfo
+from fusedopt.plan.params import ParamInfo
 from fusedopt.state.blocks import BLOCK_STRIDE, STEP_STRIDE, UPWARD_SHIFT
 
 _WORD = 0xFFFF_FFFF

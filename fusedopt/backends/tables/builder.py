@@ -15,35 +15,15 @@ import torch
 from fusedopt.backends.tables.layout import LINES_WORDS, Column
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Stage, Term
-from fusedopt.plan.backend import BatchKey, ParamInfo, WorkspaceView
+from fusedopt.plan.batch import Batch
+from fusedopt.plan.params import BatchKey, ParamInfo
 from fusedopt.plan.tiles import CHUNK, Matrices, spacing
+from fusedopt.plan.workspace import WorkspaceView
 from fusedopt.state import blocks
 
-#: The keys of the tables of tiles and of slabs in `Tables.by_label`. The key of any other table is
-#: the extent that it walks.
+#: The labels of the tables of tiles and of slabs in `Tables.by_label`. The label of any other table
+#: is the extent that it walks.
 TILES, SLABS = Extent("tiles"), Extent("slabs")
-
-
-class WorkspaceLayout:
-    """Lays out the one block of memory that a step allocates on a device.
-
-    Tables grow upwards from offset 0 and scratch memory grows downwards, so that each can be placed
-    before the size of the other is known. Only the tables are uploaded.
-    """
-
-    def __init__(self) -> None:
-        # The first word stays zero. Kernels that never skip read it as their gradient status.
-        self.words, self.scratch_bytes = array("q", [0]), 0
-
-    def append(self, words: bytes) -> int:
-        """Add to the uploaded words, and return the index of the first new one."""
-        self.words.frombytes(words)
-        return len(self.words) - len(words) // 8
-
-    def reserve(self, nbytes: int) -> int:
-        """Return the offset of new scratch memory, aligned for 16-byte accesses."""
-        self.scratch_bytes += -(-nbytes // 16) * 16
-        return -self.scratch_bytes
 
 
 class Table(NamedTuple):
@@ -71,43 +51,39 @@ class SlotAddresses(list[int]):
 
 
 class Tables:
-    """The tables and the scratch memory of some entries of one kind, placed in a workspace."""
+    """The tables and the scratch memory of a batch, placed in its workspace."""
 
-    def __init__(
-        self,
-        infos: Sequence[ParamInfo],
-        workspace: WorkspaceLayout,
-        groups: int,
-        transformed: Sequence[WorkspaceView] = (),
-    ) -> None:
-        """`transformed` has each entry's scratch memory for the rule's `transform`."""
-        self.infos, self.workspace, self.key = infos, workspace, infos[0].key
+    def __init__(self, batch: Batch) -> None:
+        self.infos, self.workspace, self.key = batch.infos, batch.workspace, batch.key
+        program, words = self.key.program, self.workspace.words
         self.by_label: dict[Extent, Table] = {}
-        self._transformed = ScratchOffsets(region.offset for region in transformed)
+        self._transformed = ScratchOffsets(view.offset for view in batch.scratch.transformed)
         self._regions: dict[object, ScratchOffsets] = {}
-        #: The words that a step fills in: the options, the addresses of each slot, and the
-        #: addresses of scratch memory.
-        self.options = slice(0)
+        #: The words that a step fills in, with the addresses of each slot and of scratch memory.
         self.slot_columns: dict[str, list[slice]] = defaultdict(list)
         self.scratch_columns: list[slice] = []
-        # The reference needs no tables, but it does keep the results of lines in scratch memory.
-        if self.key.backend.uses_tables:
-            program = self.key.program
-            table = self._add_table(ELEMENTS, b"".join([info.row for info in infos]))
-            self._slot_names = _slots_by_column(self.key, infos[0].has_count)
-            for index, name in self._slot_names.items():
-                self.slot_columns[name].append(table.column(index))
-            if not infos[0].has_count:
-                # Kernels always read a step count. With no state, they get the zero at offset 0.
-                self.scratch_columns.append(table.column(Column.STEP))
-            if transformed:
-                column = table.column(Column.STATE + len(program.rule.state))
-                workspace.words[column] = array("q", self._transformed)
-                self.scratch_columns.append(column)
-            if program.lines:
-                self._add_tables_for_lines()
-            start = workspace.append(bytes(8 * groups * len(program.options)))
-            self.options = slice(start, len(workspace.words))
+        #: For each group that the batch has a parameter of, the index of its first option.
+        groups = sorted({info.group for info in self.infos})
+        self.group_starts = {group: i * len(program.options) for i, group in enumerate(groups)}
+
+        table = self._add_table(ELEMENTS, b"".join([info.row for info in self.infos]))
+        starts = [self.group_starts[info.group] for info in self.infos]
+        words[table.column(Column.OPTIONS)] = array("q", starts)
+        words[table.column(Column.PARAM_INDEX)] = array("q", batch.sum_columns)
+        self._slot_names = _slots_by_column(self.key, self.infos[0].has_count)
+        for index, name in self._slot_names.items():
+            self.slot_columns[name].append(table.column(index))
+        if not self.infos[0].has_count:
+            # Kernels always read a step count. With no state, they get the zero at offset 0.
+            self.scratch_columns.append(table.column(Column.STEP))
+        if self._transformed:
+            column = table.column(Column.STATE + len(program.rule.state))
+            words[column] = array("q", self._transformed)
+            self.scratch_columns.append(column)
+        if program.lines:
+            self._add_tables_for_lines()
+        #: The index of the word at which the options start.
+        self.options = self.workspace.append(bytes(8 * len(groups) * len(program.options)))
 
     def _column(self, index: int) -> Sequence[int]:
         """A column of the table of elements, to be repeated in another table."""
@@ -124,11 +100,7 @@ class Tables:
         """The results of a term over lines, for one entry after another."""
         numel = sum(term.per.numel(info.shard.shape) for info in self.infos)
         offset = self._values(term.per, term.slot)[0]
-        return WorkspaceView(self.key.device, offset, self._line_dtype, (numel,))
-
-    @property
-    def _line_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.key.format.tensors["param"].numbers.dtype, torch.float32)
+        return WorkspaceView(self.key.device, offset, torch.float32, (numel,))
 
     def _add_tables_for_lines(self) -> None:
         for lines in self.key.program.lines:
@@ -218,21 +190,19 @@ class Tables:
     def _region(self, label: object, sizes: list[int]) -> ScratchOffsets:
         """Reserve, once for each key, scratch memory with a piece for each entry in turn."""
         if label not in self._regions:
-            sizes = [size * self._line_dtype.itemsize for size in sizes]
+            sizes = [4 * size for size in sizes]
             start = self.workspace.reserve(sum(sizes))
             self._regions[label] = ScratchOffsets(itertools.accumulate(sizes[:-1], initial=start))
         return self._regions[label]
 
 
 def element_row(info: ParamInfo) -> bytes:
-    """A row of the table of elements, with 0 for each address."""
+    """A row of the table of elements, with 0 wherever a plan or a step decides the word."""
     program, (shape, whole, _) = info.key.program, info.shard
     numbers = info.rounding_seed, *info.shard.numbering()
     numbering = struct.pack("4I", *(number % 2**32 for number in numbers))
     words = [0] * (Column.PARAM + len(program.slots[ELEMENTS]) + len(program.rule.scalars))
     words[Column.NUMEL], words[Column.FIRST_CHUNK] = math.prod(shape), -(-math.prod(shape) // CHUNK)
-    words[Column.OPTIONS] = info.group * len(program.options)
-    words[Column.PARAM_INDEX] = info.param_index
     words[Column.NUMBERING : Column.NUMBERING + 2] = struct.unpack("2q", numbering)
     words += [extent.length(whole) for extent in program.lengths]
     return array("q", words + [0] * len(_exponent_keys(info.key))).tobytes()

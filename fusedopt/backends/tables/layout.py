@@ -22,12 +22,8 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.state.formats import ParamFormat
-from fusedopt.state.layout import bytes_available
 from fusedopt.state.number_formats import Encoding
 
 #: How many buffers of `SLAB` floats a pass may use. Ten, with a spare and padding, fit in the 48 KB
@@ -43,7 +39,7 @@ class Column(IntEnum):
     FIRST_CHUNK = 1
     #: The index of the first option of the tensor's group.
     OPTIONS = 2
-    #: The parameter's index among all of the optimizer's, including those without a gradient.
+    #: The parameter's index in the arrays of per-tensor sums.
     PARAM_INDEX = 3
     #: Two words that stochastic rounding needs: see `Numbering` in csrc/core/table.h.
     NUMBERING = 4
@@ -74,7 +70,7 @@ class KernelOffsets(NamedTuple):
     partials: int
     sums: int
     param_count: int
-    #: The offset of the array with each position's sum of squared gradients, or 0 if the step does
+    #: The offset of the array with each parameter's sum of squared gradients, or 0 if the step does
     #: not compute it.
     grad_squares: int
     when: int
@@ -120,7 +116,7 @@ class SlabInstruction(NamedTuple):
     #: The stage to run, or the column that describes the array in memory.
     operand: int
     is_peak: int
-    #: For `RUN`, the byte offset of the stage's coefficients from those of the frame.
+    #: For `RUN`, the byte offset of the stage's coefficients from `KernelOffsets.coefficients`.
     coefficients: int
 
 
@@ -144,19 +140,3 @@ def kernel_format(param_format: ParamFormat) -> KernelFormat:
     return KernelFormat(
         int(param.encoding), int(grad.encoding), int(state), int(param_format.master)
     )
-
-
-def address_of(tensor: Tensor, device: torch.device, name: str, nbytes: int | None = None) -> int:
-    """Return the address of `tensor`. Raise unless a kernel on `device` can access `nbytes` there.
-
-    Every address in a table must pass this check, or the snapshot's equivalent. Leave out
-    `nbytes` only for a tensor that was just allocated, whose storage cannot be too small.
-    """
-    if tensor.device != device:
-        raise RuntimeError(f"{name} is on {tensor.device}, but its kernel runs on {device}")
-    address = tensor.data_ptr()
-    if address == 0 and tensor.numel():
-        raise RuntimeError(f"{name} has no real memory, as under a fake or functional tensor mode")
-    if nbytes and bytes_available(tensor) < nbytes:
-        raise RuntimeError(f"{name} has less than the {nbytes} bytes that its kernel accesses")
-    return address

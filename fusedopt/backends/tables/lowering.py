@@ -7,15 +7,16 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 from fusedopt.backends.tables.builder import SLABS, TILES, Tables
+from fusedopt.backends.tables.kernels import Elementwise, PerTensor, Reduce, ReduceLines, SlabPass
 from fusedopt.backends.tables.layout import KernelOffsets, Opcode, SlabInstruction, kernel_format
 from fusedopt.backends.tables.passes import Instruction, Pass
-from fusedopt.backends.tables.schedule import Phase, reduced_sweeps, runs_on_slabs, schedule
+from fusedopt.backends.tables.schedule import reduced_sweeps, runs_on_slabs, schedule
 from fusedopt.backends.tables.slab_builder import SlabTables
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Program, Stage
 from fusedopt.plan import operations as ops
-from fusedopt.plan.backend import WorkspaceView
 from fusedopt.plan.status import When
+from fusedopt.plan.workspace import WorkspaceView
 
 
 class Kernels:
@@ -45,10 +46,11 @@ class Kernels:
         # A slab pass runs several stages at once, so each stage needs its own coefficients.
         sizes = [4 * len(stage.coefficients) * len(tables.infos) for stage in program.stages]
         *self._coefficient_offsets, size = itertools.accumulate(sizes, initial=0)
-        # A sweep's fold follows it at once, so all sweeps can use one array for partial results.
+        # A stage's reduction follows it at once, so all stages can use one array for partial
+        # results.
         swept = (stage for stage in program.stages if not runs_on_slabs(stage, self._slabbing))
         partials = max((s.sums * tables.by_label[_walked(s)].chunks for s in swept), default=0)
-        rest = 8 * tables.options.start, reserve(size), reserve(4 * partials), sums.offset
+        rest = 8 * tables.options, reserve(size), reserve(4 * partials), sums.offset
         # The values of lines have `Encoding.FP32` and `Master.NONE`, which are both 0.
         formats = dict.fromkeys((ELEMENTS, TILES, SLABS), kernel_format(key.format))
         last = sums.shape[1], statistics.offset if statistics else 0, when.value
@@ -65,39 +67,37 @@ class Kernels:
                 yield from self._slab_pass(work)
                 continue
             index, stage = work.stage, self._program.stages[work.stage]
-            if work.phase is Phase.PER_TENSOR:
-                yield ops.PerTensor(*self._common, self._args(ELEMENTS, index), index)
-            elif work.phase is Phase.FOLDS:
-                yield from self._folds(index, stage)
+            if work.kernel is PerTensor:
+                yield PerTensor(*self._common, self._args(ELEMENTS, index), index)
+            elif work.kernel is Reduce:
+                yield from self._reductions(index, stage)
             # CUDA refuses a launch with no blocks.
             elif stage.roots and (args := self._args(_walked(stage), index)).chunks:
-                yield ops.Elementwise(*self._common, args, index)
+                yield Elementwise(*self._common, args, index)
 
     def _args(self, label: Extent, stage: int) -> KernelOffsets:
         args, offset = self._all_args[label], self._coefficient_offsets[stage]
         return args._replace(coefficients=args.coefficients + offset) if offset else args
 
-    def _folds(self, index: int, stage: Stage) -> Iterator[ops.Operation]:
+    def _reductions(self, index: int, stage: Stage) -> Iterator[ops.Operation]:
         if stage.sums and runs_on_slabs(stage, self._slabbing):
             assert isinstance(self._tables, SlabTables)
             label, partials = self._tables.sum_partials(stage)
-            yield ops.Reduce(
-                *self._common, self._all_args[label]._replace(partials=partials), index
-            )
+            yield Reduce(*self._common, self._all_args[label]._replace(partials=partials), index)
         elif stage.sums:
-            yield ops.Reduce(*self._common, self._all_args[_walked(stage)], index)
+            yield Reduce(*self._common, self._all_args[_walked(stage)], index)
         for term in stage.line_terms:
             is_local = self._slabbing and self._slabbing.is_local(term.per)
             if not is_local and (args := self._all_args[term.per]).chunks:
                 place = self._tables.partials_column(stage, term), term.slot
-                yield ops.ReduceLines(*self._common, args, index, *place, term.is_peak)
+                yield ReduceLines(*self._common, args, index, *place, term.is_peak)
 
     def _slab_pass(self, code: Pass) -> Iterator[ops.Operation]:
         if (args := self._all_args[SLABS]).chunks:
             instructions = [self._encoded(each) for each in (*code.body, *code.tail)]
             words = array("q", itertools.chain.from_iterable(instructions))
             offset = 8 * self._tables.workspace.append(words.tobytes())
-            yield ops.SlabPass(*self._common, args, code, instructions, offset)
+            yield SlabPass(*self._common, args, code, instructions, offset)
 
     def _encoded(self, instruction: Instruction) -> SlabInstruction:
         assert isinstance(self._tables, SlabTables)
@@ -113,5 +113,5 @@ def _packed(buffers: Sequence[int]) -> int:
 
 
 def _walked(stage: Stage) -> Extent:
-    """The key of the table that a stage's sweep walks."""
+    """The label of the table that a stage walks."""
     return TILES if stage.operands else stage.extent

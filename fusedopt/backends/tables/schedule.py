@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from enum import Enum
 from typing import NamedTuple
 
+from fusedopt.backends.tables.kernels import Elementwise, PerTensor, Reduce, StageKernel
 from fusedopt.backends.tables.passes import Pass, UnfitError, compile_pass
 from fusedopt.distributed.dtensors import Sharding
 from fusedopt.lang.extents import TENSOR
@@ -14,14 +14,9 @@ from fusedopt.lang.program import Program, Slot, Stage
 from fusedopt.plan.slabs import Slabbing
 
 
-class Phase(Enum):
-    PER_TENSOR = "prologue"
-    SWEEP = "sweep"
-    FOLDS = "folds"
-
-
 class Work(NamedTuple):
-    phase: Phase
+    #: `Reduce` stands for all the reductions of the stage.
+    kernel: type[StageKernel]
     stage: int
 
 
@@ -98,7 +93,7 @@ class _Scheduler:
         if self._needs_pending_sum(stage) or (joins and self._cannot_join(stage)):
             self.end_pass()
         if stage.advances_step or stage.coefficients or stage.scalar_stores:
-            self.launched.append(Work(Phase.PER_TENSOR, index))
+            self.launched.append(Work(PerTensor, index))
         (self._in_pass if joins else self._waiting).append(index)
         if not self._in_pass:
             self.end_pass()
@@ -107,9 +102,9 @@ class _Scheduler:
         if self._slabbing:
             code = compile_pass(self._program, self._slabbing, self._in_pass)
             self.launched += [code] if code.body else []
-        self.launched += [Work(Phase.FOLDS, index) for index in self._in_pass]
+        self.launched += [Work(Reduce, index) for index in self._in_pass]
         for index in self._waiting:
-            self.launched += [Work(Phase.SWEEP, index), Work(Phase.FOLDS, index)]
+            self.launched += [Work(Elementwise, index), Work(Reduce, index)]
         self._in_pass, self._waiting = [], []
 
     def _stages(self, indices: list[int]) -> list[Stage]:
@@ -121,7 +116,7 @@ class _Scheduler:
         return bool(sums & stage.sums_read)
 
     def _cannot_join(self, stage: Stage) -> bool:
-        """Whether `stage` needs a fold of the current pass, or conflicts with a held-back sweep."""
+        """Whether `stage` needs a sum of the current pass, or conflicts with a held-back stage."""
         assert self._slabbing
         terms = (term for each in self._stages(self._in_pass) for term in each.line_terms)
         folded = {Slot(t.per, t.slot) for t in terms if not self._slabbing.is_local(t.per)}

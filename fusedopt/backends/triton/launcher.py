@@ -14,15 +14,17 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedopt import devices
+from fusedopt.backends.tables.backend import TableBackend
+from fusedopt.backends.tables.kernels import PerTensor, Reduce, ReduceLines, SlabPass, StageKernel
 from fusedopt.backends.tables.layout import KernelOffsets
 from fusedopt.backends.triton import grad_status, kernels, passes, slabs, tiles
 from fusedopt.backends.triton.codegen import stage_source
 from fusedopt.lang.extents import ELEMENTS, Extent
 from fusedopt.lang.program import Program
 from fusedopt.plan import operations as ops
-from fusedopt.plan.backend import Backend, Buffers, StepContext
 from fusedopt.plan.status import STATUS_BYTES, When
 from fusedopt.plan.tiles import CHUNK, LANES, TILE_COLUMNS
+from fusedopt.plan.workspace import StepContext, Workspace
 from fusedopt.state.number_formats import Encoding
 
 # Each thread takes four elements. With eight, Triton moves mixed dtypes through shared memory.
@@ -71,7 +73,7 @@ def _compiled(
     return kernel.warmup(*zeros, *constants, grid=(1,), enable_fp_fusion=False, **options)
 
 
-class TritonBackend(Backend):
+class TritonBackend(TableBackend):
     name = "triton"
 
     def __init__(self) -> None:
@@ -86,24 +88,24 @@ class TritonBackend(Backend):
         uploads = len(launches) < len(listed)
 
         def launch(step: StepContext) -> None:
-            workspace, _, _, status, found_inf = step.addresses(device)
+            workspace, _, status, found_inf = step.addresses(device)
             with devices.guard(device):
                 if uploads:
-                    self._upload(step.buffers[device], device)
+                    self._upload(step.workspaces[device], device)
                 for each in launches:
                     each(workspace, status, found_inf)
 
         return launch
 
-    def _upload(self, memory: Buffers, device: torch.device) -> None:
-        words = torch.frombuffer(memory.words, dtype=torch.int64)
+    def _upload(self, workspace: Workspace, device: torch.device) -> None:
+        words = torch.frombuffer(workspace.words, dtype=torch.int64)
         if devices.is_capturing(device):
             words = self._graph_memory.take(len(words)).copy_(words)
         elif device.type != "cpu":
             self._graph_memory.reserve(len(words))
             # torch does not reuse this pinned block until the copy below has run.
             words = pinned_words(len(words)).copy_(words)
-        memory.workspace[memory.origin // 8 :].copy_(words, non_blocking=True)
+        workspace.memory[workspace.origin // 8 :].copy_(words, non_blocking=True)
 
     def describe(self) -> str:
         return f"Triton {triton.__version__}{', interpreted' * triton.knobs.runtime.interpret}"
@@ -121,14 +123,14 @@ def _bind(op: Any) -> Callable[[int, int, int], None]:
         return launcher(grad_status.grad_status, op.device, [1], _SMALL_THREADS, False, **known)
     args = op.args
     known = args._asdict() | {f"{name}_offset": value for name, value in args._asdict().items()}
-    launch = (_bind_pass if isinstance(op, ops.SlabPass) else _bind_stage)(op, known)
+    launch = (_bind_pass if isinstance(op, SlabPass) else _bind_stage)(op, known)
     if args.when == When.ALWAYS:
         return lambda workspace, *_: launch(workspace, workspace)
     offset = STATUS_BYTES * (args.when == When.SKIPPED)
     return lambda workspace, status, _: launch(workspace, status + offset)
 
 
-def _bind_pass(op: ops.SlabPass, known: dict[str, Any]) -> Callable[..., None]:
+def _bind_pass(op: SlabPass, known: dict[str, Any]) -> Callable[..., None]:
     known["BODY"], known["TAIL"] = _pass_functions(op.program, passes.pass_source(op))
     known.update(SHAPE_COLUMN=op.shape_column, MASTER_KIND=op.args.master)
     known.update(LINE_SUMS=len(passes.line_sums(op)), SUMMED_LINES=op.code.summed_lines.value)
@@ -138,14 +140,14 @@ def _bind_pass(op: ops.SlabPass, known: dict[str, Any]) -> Callable[..., None]:
     )
 
 
-def _bind_stage(op: ops.StageKernel, known: dict[str, Any]) -> Callable[..., None]:
+def _bind_stage(op: StageKernel, known: dict[str, Any]) -> Callable[..., None]:
     program, stage, args = op.program, op.program.stages[op.stage], op.args
-    if isinstance(op, ops.PerTensor):
+    if isinstance(op, PerTensor):
         blocks = triton.cdiv(args.rows, _SMALL_THREADS)
         kernel, grid, threads = kernels.per_tensor, [blocks], _SMALL_THREADS
-    elif isinstance(op, ops.Reduce):
+    elif isinstance(op, Reduce):
         kernel, grid, threads = kernels.reduce, [args.rows, stage.sums], _SMALL_THREADS
-    elif isinstance(op, ops.ReduceLines):
+    elif isinstance(op, ReduceLines):
         blocks = triton.cdiv(args.longest_chunk, _SMALL_THREADS)
         blocks = max(blocks, min(args.longest_chunk, _LONG_LINE_PROGRAMS))
         known.update(column=op.column, slot=op.slot, IS_PEAK=op.is_peak)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from fusedopt.backends.tables.kernels import SlabPass
 from fusedopt.backends.tables.layout import Opcode, Per
 from fusedopt.backends.tables.passes import Instruction
 from fusedopt.backends.tables.printer import indent
 from fusedopt.lang.program import Program, Slot
-from fusedopt.plan.operations import SlabPass
 
 _CALLS = {
     Opcode.LOAD: "{target} = slabs.load(slab, {per}, {operand})",

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fusedopt._torch import version
-from fusedopt.base import checks
 from fusedopt.compat.megatron.scalers import DynamicLossScaler, LossScaler
 from fusedopt.compat.megatron.views import GroupView, ListView, without_views
 from fusedopt.compat.megatron.wrapper import Inspection, Wrapper
+from fusedopt.schema import checks
 
 
 class FP16_Optimizer(Wrapper):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.base import checks
 from fusedopt.compat.megatron.masters import has_16_bits
 from fusedopt.compat.megatron.scalers import ConstantGradScaler
 from fusedopt.compat.megatron.wrapper import Wrapper
+from fusedopt.schema import checks
 
 # The result of a step: whether it was taken, the gradient norm, and the number of zero gradients.
 Outcome = tuple[bool, float | None, float | None]

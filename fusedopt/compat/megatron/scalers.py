@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.base import checks
+from fusedopt.schema import checks
 
 
 class ConstantGradScaler:

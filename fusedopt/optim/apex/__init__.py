@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,20 +12,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from fusedopt.base import checks
 from fusedopt.base.attributes import GroupSwitch
 from fusedopt.base.keywords import AllKeywords, CoreKeywords, Rate, Switches
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.base.upstream_names import RefusedAttribute, UpstreamFunction
-from fusedopt.optim.adagrad import AdagradFamily
-from fusedopt.optim.adam import AdamFamily
+from fusedopt.base.upstream_names import ClipsByDefaults, RefusedAttribute, UpstreamFunction
+from fusedopt.optim import adagrad, adam, lamb, novograd, sgd
 from fusedopt.optim.apex import amp_c
-from fusedopt.optim.lamb import LambFamily
-from fusedopt.optim.novograd import NovogradFamily
-from fusedopt.optim.sgd import SgdFamily
+from fusedopt.schema import ForeignGroup, GroupCount, checks
 from fusedopt.state.formats import WHOLE_MASTER
-from fusedopt.state.types import Group, MasterWeights, State
-from fusedopt.step.counts import tensor_count
+from fusedopt.state.types import Change, Group, MasterWeights, parameters_in
 
 
 class _AdamKeywords(CoreKeywords, Switches, total=False):
@@ -111,7 +107,7 @@ class ApexOptimizer(FusedOptimizer):
     @functools.cached_property
     def _dummy_overflow_buf(self) -> Tensor:
         """Subclasses pass this flag to `multi_tensor_applier`. fusedopt's step does not read it."""
-        device = next((param.device for param in self._parameters()), None)
+        device = next((param.device for param in parameters_in(self.param_groups)), None)
         return torch.zeros(1, dtype=torch.int32, device=device)
 
 
@@ -125,7 +121,7 @@ class AdamFunctions:
     )
 
 
-class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
+class FusedAdam(ApexOptimizer, AdamFunctions):
     """`apex.optimizers.FusedAdam`, which despite its name is AdamW by default.
 
     The number of steps taken is in `group["step"]`, which a script may read and write. Unlike in
@@ -151,7 +147,7 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
         >>> optimizer = fusedopt.FusedAdam(model.parameters(), lr=3e-4, weight_decay=0.1)
     """
 
-    _group_count = "step"
+    _schema = replace(adam.SCHEMA, count=GroupCount())
     adam_w_mode = GroupSwitch("decoupled_weight_decay")
     _assigned_masters: list[Group] | None = None
 
@@ -227,14 +223,15 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
     def _store_lent_masters(self, is_stepping: bool) -> None:
         """Move each lent master into its parameter's state, if that exists or is about to."""
         for param in list(self._lent_masters):
-            gets_gradient = param.grad is not None or (self._in_backward and param.requires_grad)
+            gets_gradient = param.grad is not None or (
+                self._backward.is_open and param.requires_grad
+            )
             if self.state.get(param) or (is_stepping and gets_gradient):
                 self.state[param][WHOLE_MASTER] = self._lent_masters.pop(param)
 
-    def _step(self) -> None:
+    def _begin_step(self) -> None:
         if self._lent_masters:
             self._store_lent_masters(is_stepping=True)
-        super()._step()
 
     def state_dict(self) -> dict[str, Any]:
         """Return a checkpoint of the groups and the state, including any master weights."""
@@ -247,10 +244,10 @@ class FusedAdam(ApexOptimizer, AdamFamily, AdamFunctions):
         self._lent_masters = {}
 
 
-class _ApexLamb(ApexOptimizer, LambFamily):
+class _ApexLamb(ApexOptimizer, ClipsByDefaults):
     """The base of apex's two LAMB classes."""
 
-    _group_count = "step"
+    _schema = replace(lamb.SCHEMA, count=GroupCount())
     adam_w_mode = GroupSwitch("adam_w_mode")
     use_nvlamb = GroupSwitch("always_adapt")
     multi_tensor_l2norm = staticmethod(amp_c.multi_tensor_l2norm)
@@ -320,6 +317,10 @@ class FusedLAMB(_ApexLamb):
         self.adam_w_mode, self.use_nvlamb = adam_w_mode, use_nvlamb
 
 
+def _start_count(saved: ForeignGroup) -> None:
+    saved.options.setdefault("step", 0)
+
+
 class FusedMixedPrecisionLamb(_ApexLamb):
     """`apex.optimizers.FusedMixedPrecisionLamb`: LAMB with its rate and step count on the device.
 
@@ -356,7 +357,12 @@ class FusedMixedPrecisionLamb(_ApexLamb):
         ... )
     """
 
-    _checks = {**LambFamily._checks, "initial_step": checks.count}
+    _schema = replace(
+        lamb.SCHEMA,
+        options={**lamb.SCHEMA.options, "initial_step": checks.count},
+        count=GroupCount(is_tensor=True),
+        upstream=replace(lamb.SCHEMA.upstream, adopt=_start_count),
+    )
     param_groups_full_precision = RefusedAttribute("Read a master with optimizer.master_param(p).")
 
     def __init__(
@@ -416,21 +422,11 @@ class FusedMixedPrecisionLamb(_ApexLamb):
             param_group: a dict with "params", and any options that differ from the constructor's.
         """
         super().add_param_group(param_group)
-        if self._counts and "step" not in param_group:
-            self._counts.start_newest_group(self.param_groups, param_group["initial_step"])
-
-    def _counts_in_tensors(self) -> bool:
-        return True
-
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        group.setdefault("step", 0)
-
-    def _saved_group(self, index: int, saved: Group) -> Group:
-        saved = super()._saved_group(index, saved)
-        return saved | {"step": tensor_count(saved.get("step", 0), torch.device("cpu"))}
+        if (counts := self._runner.counts) and "step" not in param_group:
+            counts.start_newest_group(self.param_groups, param_group["initial_step"])
 
 
-class FusedSGD(ApexOptimizer, SgdFamily):
+class FusedSGD(ApexOptimizer):
     """`apex.optimizers.FusedSGD`: stochastic gradient descent, with optional momentum.
 
     Unlike torch's optimizers, its `zero_grad()` fills the gradients with zeros by default.
@@ -455,6 +451,7 @@ class FusedSGD(ApexOptimizer, SgdFamily):
         >>> optimizer = fusedopt.FusedSGD(model.parameters(), lr=0.1, momentum=0.9)
     """
 
+    _schema = sgd.SCHEMA
     wd_after_momentum = GroupSwitch("wd_after_momentum")
     multi_tensor_sgd = UpstreamFunction(amp_c.multi_tensor_sgd)
     #: As in apex, the next step divides the gradients by this number, and then resets it to 1.
@@ -489,12 +486,33 @@ class FusedSGD(ApexOptimizer, SgdFamily):
         checks.or_tensor(checks.positive)("most_recent_scale", scale)
         return {**options, "grad_scale": options["grad_scale"] * scale}
 
-    def _step(self) -> None:
-        super()._step()
-        self.most_recent_scale = 1.0
+    def _begin_step(self) -> Change | None:
+        is_reset = type(self.most_recent_scale) is float and self.most_recent_scale == 1
+        return None if is_reset else functools.partial(setattr, self, "most_recent_scale", 1.0)
 
 
-class FusedNovoGrad(ApexOptimizer, NovogradFamily):
+def _refuse_norms(group: Group, optimizer: FusedOptimizer) -> None:
+    if "exp_avg_sq" in group:
+        raise ValueError("a group has no exp_avg_sq: each parameter's state holds its own")
+
+
+def _adopt_norms(saved: ForeignGroup) -> None:
+    novograd.SCHEMA.upstream.adopt(saved)
+    # apex saves the norms, not squared, as two vectors in the group: one for the fp16
+    # parameters, and one for all others. Here each parameter's state holds its squared norm.
+    for is_half, norms in zip((True, False), saved.options.pop("exp_avg_sq", ()), strict=False):
+        pairs = zip(saved.states, saved.params, strict=True)
+        owners = [state for state, p in pairs if state and (p.dtype == torch.float16) == is_half]
+        if len(owners) != len(norms):
+            raise ValueError(
+                f"the checkpoint has {len(norms)} norms for {len(owners)} parameters "
+                f"that are {'' if is_half else 'not '}float16"
+            )
+        for state, norm in zip(owners, norms, strict=True):
+            state["exp_avg_sq"] = norm.double().square()
+
+
+class FusedNovoGrad(ApexOptimizer):
     """`apex.optimizers.FusedNovoGrad`, which divides each tensor's step by its gradient's norm.
 
     The second moment is a moving average of that norm, and so one number for each tensor. As in
@@ -525,8 +543,13 @@ class FusedNovoGrad(ApexOptimizer, NovogradFamily):
         >>> optimizer = fusedopt.FusedNovoGrad(model.parameters(), lr=1e-2, betas=(0.95, 0.98))
     """
 
-    _group_count = "step"
-    _fixed_options = {"amsgrad": False, "restart_at_zero": False}
+    _schema = replace(
+        novograd.SCHEMA,
+        fixed={"amsgrad": False, "restart_at_zero": False},
+        count=GroupCount(),
+        check_keys=_refuse_norms,
+        upstream=replace(novograd.SCHEMA.upstream, adopt=_adopt_norms),
+    )
 
     def __init__(
         self,
@@ -562,30 +585,8 @@ class FusedNovoGrad(ApexOptimizer, NovogradFamily):
         """apex's code for `reg_inside_moment`: 0 if the first group has it set, and 1 if not."""
         return int(not self.param_groups[0]["reg_inside_moment"])
 
-    def _check_keys(self, group: Group) -> None:
-        super()._check_keys(group)
-        if "exp_avg_sq" in group:
-            raise ValueError("a group has no exp_avg_sq: each parameter's state holds its own")
 
-    def _adopt(self, group: Group, states: Sequence[State], params: Sequence[Tensor]) -> None:
-        super()._adopt(group, states, params)
-        # apex saves the norms, not squared, as two vectors in the group: one for the fp16
-        # parameters, and one for all others. Here each parameter's state holds its squared norm.
-        for is_half, norms in zip((True, False), group.pop("exp_avg_sq", ()), strict=False):
-            pairs = zip(states, params, strict=True)
-            owners = [
-                state for state, p in pairs if state and (p.dtype == torch.float16) == is_half
-            ]
-            if len(owners) != len(norms):
-                raise ValueError(
-                    f"the checkpoint has {len(norms)} norms for {len(owners)} parameters "
-                    f"that are {'' if is_half else 'not '}float16"
-                )
-            for state, norm in zip(owners, norms, strict=True):
-                state["exp_avg_sq"] = norm.double().square()
-
-
-class FusedAdagrad(ApexOptimizer, AdagradFamily):
+class FusedAdagrad(ApexOptimizer):
     """`apex.optimizers.FusedAdagrad`, which divides a gradient by the root of its summed squares.
 
     Args:
@@ -604,6 +605,7 @@ class FusedAdagrad(ApexOptimizer, AdagradFamily):
         >>> optimizer = fusedopt.FusedAdagrad(model.parameters(), lr=1e-2)
     """
 
+    _schema = adagrad.SCHEMA
     adagrad_w_mode = GroupSwitch("decoupled_weight_decay")
 
     def __init__(

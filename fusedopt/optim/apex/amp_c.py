@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from fusedopt import devices
-from fusedopt.base import checks
 from fusedopt.base.keywords import Rate
 from fusedopt.lang import Rule
 from fusedopt.optim.adam import AdamRule
 from fusedopt.optim.lamb import LambRule
 from fusedopt.optim.sgd import SgdRule
+from fusedopt.schema import checks
+from fusedopt.schema.checks import checked_count
 from fusedopt.state import plain
 from fusedopt.step import tensor_lists
-from fusedopt.step.counts import checked_count
 
 Lists = Sequence[Sequence[Tensor]]
 
@@ -455,7 +455,7 @@ def _update(
         return
     named = dict(zip(rule.state, state, strict=True))
     for targets in copies:
-        tensor_lists.check_scale(params, targets, backend, skip=flag)
+        tensor_lists.check_scale(params, targets, backend)
     # SGD is given no count of steps, and would draw the same random bits in every one.
     at_random = not isinstance(rule, SgdRule)
     tensor_lists.update(rule, options, grads, params, named, step, flag, backend, at_random)

@@ -87,7 +87,7 @@ def assert_reports_exact(target):
     options = dict(track_norms=True, max_tensor_grad_norm=2.0, skip_spikes=3.0)
     runs = [typical(t, "AdamW", [(LANES + 5,), (3,)], **options) for t in (target, REFERENCE)]
     for run in runs:
-        run.train([1]).optimizer._step_history.restore(0, [30 + n % 5 for n in range(127)])
+        run.train([1]).optimizer._history.restore(0, [30 + n % 5 for n in range(127)])
     for seed, factor in enumerate((1, 1, 2, math.inf, 1)):
         grads = [factor * grad for grad in normal([(LANES + 5,), (3,)], seed)]
         assert_same_outcome(*(run.step(grads).optimizer for run in runs))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import functools
-import inspect
 import math
 import numbers
 import sys
@@ -18,6 +17,7 @@ from torch import Tensor
 from fusedopt import devices
 from fusedopt.backends.selection import LOADERS
 from fusedopt.lang import Rule
+from fusedopt.schema.lineage import own_arguments
 from fusedopt.state import plain
 from fusedopt.state.types import Group, Settings
 
@@ -67,6 +67,15 @@ def seed(name: str, value: Any) -> None:
 def count(name: str, value: Any) -> None:
     if type(plain.of(value)) is not int or value < 0:
         raise ValueError(f"{name} must be an integer of at least 0, not {value!r}")
+
+
+def checked_count(value: Any, name: str) -> int:
+    """A step count as an int. Waits for the device if `value` is in its memory."""
+    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
+    if not (is_number and 0 <= number < 2**53 and number % 1 == 0):
+        raise ValueError(f"{name} is {value!r}, but must be a whole number from 0 to 2**53")
+    return int(number)
 
 
 def switch(name: str, value: Any) -> None:
@@ -175,10 +184,9 @@ def spelling(keys: Iterable[Any], options: Collection[str], optimizer: str) -> N
 
 
 def refuse_keyword(keyword: str, kind: type) -> NoReturn:
-    ours = (base for base in kind.__mro__ if base.__module__.startswith("fusedopt."))
-    constructors = (vars(base)["__init__"] for base in ours if "__init__" in vars(base))
-    known = {name for each in constructors for name in inspect.signature(each).parameters}
-    near = difflib.get_close_matches(keyword, sorted(known - {keyword}), 1, 0.75)
+    near = difflib.get_close_matches(
+        keyword, sorted(own_arguments(kind).keys() - {keyword}), 1, 0.75
+    )
     hint = f"; did you mean {near[0]!r}?" if near else ""
     raise TypeError(f"{kind.__name__} got an unexpected keyword argument {keyword!r}{hint}")
 

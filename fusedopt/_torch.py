@@ -18,6 +18,8 @@ from torch import Tensor
 
 # Like `torch.compiler.disable`, but imports Dynamo only on the first call. 2.6, 2.11, 2.13, 2.14.
 from torch._compile import _disable_dynamo as disable_dynamo  # noqa: F401
+from torch.autograd import profiler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 #: The attributes in which a DTensor keeps its shard, and its mesh, placements and whole shape.
 #: The public `to_local()` goes through autograd, and is far slower. 2.6, 2.11, 2.13, 2.14.
@@ -116,6 +118,27 @@ def _active_tracer() -> str | None:
             if torch._C._get_dispatch_mode(key):
                 return name
     return None
+
+
+def observed_only_if_needed(func: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's wrapper of `step`, which is bypassed while there is no hook and no profiler.
+
+    That wrapper's `record_function` alone takes as long as a small model's step. 2.6, 2.13.
+    """
+    observed = torch.optim.Optimizer.profile_hook_step(func)
+
+    @functools.wraps(func)
+    def wrapper(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        is_observed = (
+            profiler._is_profiler_enabled
+            or self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+        )
+        return (observed if is_observed else func)(self, *args, **kwargs)
+
+    return wrapper
 
 
 def run_load_pre_hooks(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

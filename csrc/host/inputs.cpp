@@ -89,28 +89,36 @@ class Written {
 class Columns {
  public:
   void set(py::handle key, size_t row, int64_t address) {
-    const py::int_ next(columns_.size());
-    PyObject* found = PyDict_SetDefault(numbers_.ptr(), key.ptr(), next.ptr());
-    if (found == nullptr) throw py::error_already_set();
-    const size_t number = PyLong_AsSize_t(found);
-    if (number == columns_.size()) columns_.emplace_back();
-    columns_[number].resize(row);
-    columns_[number].push_back(address);
+    std::vector<int64_t>& column = columns_[number_of(key)];
+    column.resize(row);
+    column.push_back(address);
   }
 
   // A parameter that lacks a key has the address 0 there.
   py::dict by_key(size_t rows) {
     py::dict result;
-    for (const auto& [key, number] : numbers_) {
-      std::vector<int64_t>& column = columns_[number.cast<size_t>()];
-      column.resize(rows);
-      result[key] = py::bytes(as_bytes(column));
+    for (size_t i = 0; i < keys_.size(); ++i) {
+      columns_[i].resize(rows);
+      result[keys_[i]] = py::bytes(as_bytes(columns_[i]));
     }
     return result;
   }
 
  private:
-  py::dict numbers_;
+  // A state has few keys, and nearly always the very same objects as the state before it.
+  size_t number_of(py::handle key) {
+    for (size_t i = 0; i < keys_.size(); ++i) {
+      if (keys_[i].is(key)) return i;
+    }
+    for (size_t i = 0; i < keys_.size(); ++i) {
+      if (keys_[i].equal(key)) return i;
+    }
+    keys_.push_back(py::reinterpret_borrow<py::object>(key));
+    columns_.emplace_back();
+    return keys_.size() - 1;
+  }
+
+  std::vector<py::object> keys_;
   std::vector<std::vector<int64_t>> columns_;
 };
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Never
 
-from fusedopt._torch import ScalerAwareOptimizer, disable_dynamo, local
+from fusedopt._torch import ScalerAwareOptimizer, disable_dynamo, local, observed_only_if_needed
 from fusedopt.base.attributes import SharedKeyword
 from fusedopt.base.checkpoints import Checkpoints
 from fusedopt.base.groups import NOT_DIFFERENTIABLE, Groups
@@ -182,6 +182,8 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
 
     # Stepping.
 
+    profile_hook_step = staticmethod(observed_only_if_needed)
+
     @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and leave `.grad` as it was.
@@ -215,7 +217,6 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
 
     def _read_options(self) -> OptionTable:
         groups = self._groups
-        self._checkpoints.adoption.note_write()
         for rate in groups.rate_copies:
             rate.follow()
         options = self._runner.read_options(
@@ -227,6 +228,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         )
         if options.needs_norms or self.skip_nonfinite:
             groups.check_whole_model(self, options)
+        self._checkpoints.adoption.note_write()
         return options
 
     @contextlib.contextmanager
@@ -298,11 +300,11 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
 
         groups, states, guard = self.param_groups, self.state, self._runner.guard
         with guard.lock:
-            self._checkpoints.adoption.note_write()
             if (runner := self._other_runners.get(rule)) is None:
                 runner = self._other_runners[rule] = Runner.of(self._schema, guard)
             settings = self._settings()._replace(track_norms=False, skip_spikes=None)
             options = runner.read_options(groups, states, settings, self._shared_options, read)
+            self._checkpoints.adoption.note_write()
             runner.step(groups, states, options, gradients, skip_nonfinite, None, finish)
 
     # State and groups.

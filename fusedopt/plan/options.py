@@ -30,6 +30,15 @@ NO_CLIPPING = {"max_grad_norm": 0, "max_tensor_grad_norm": 0, "measures_norm": F
 _versions = itertools.count()
 
 
+class _Seen(NamedTuple):
+    """A group as it was last read."""
+
+    size: int
+    #: Returns the values of all its keys, and so raises if one has gone. The options come first.
+    fetch: Callable[[Group], Any]
+    options: tuple[Any, ...]
+
+
 @dataclass(slots=True)
 class GroupOptions:
     rule: Rule
@@ -37,10 +46,9 @@ class GroupOptions:
     settings: Settings
     #: Part of each parameter's signature. It changes with the rule, settings or rounding seed.
     version: int
-    #: What `matches` compares the group with: its keys, a function that fetches its values, and
-    #: those values when they were last read. It is None if a value can change in place, as a tensor
-    #: can; then every step reads the group again.
-    seen: tuple[list[Any], Callable[[Group], Any], tuple[Any, ...]] | None = None
+    #: What `matches` compares the group with. It is None if a value can change in place, as a
+    #: tensor can; then every step reads the group again.
+    seen: _Seen | None = None
     #: Whether the rule gets the group's lr as it is. Then `seen` leaves lr out.
     passes_lr: bool = False
 
@@ -48,9 +56,9 @@ class GroupOptions:
         """Whether nothing in the group has changed, except perhaps to another positive float lr."""
         if self.seen is None:
             return False
-        keys, fetch, objects = self.seen
+        size, fetch, options = self.seen
         try:
-            if list(group) != keys or not all(map(operator.is_, fetch(group), objects)):
+            if len(group) != size or any(map(operator.is_not, fetch(group), options)):
                 return False
             lr = group["lr"]
         except KeyError:
@@ -125,8 +133,9 @@ class OptionTable:
             names = [name for name in group if name not in self._unread]
             if _is_constant(tuple(map(group.get, names))):
                 new.passes_lr = values["lr"] is group["lr"]
-                fetch = operator.itemgetter(*(n for n in names if n != "lr" or not new.passes_lr))
-                new.seen = list(group), fetch, fetch(group)
+                watched = [name for name in names if name != "lr" or not new.passes_lr]
+                fetch = operator.itemgetter(*watched, *group.keys() - watched)
+                new.seen = _Seen(len(group), fetch, fetch(group)[: len(watched)])
         self.groups[index : index + 1] = [new]
 
     def summarise(self, shared: Mapping[str, Any]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from fusedopt.base.optimizer import FusedOptimizer
 
 NOT_DIFFERENTIABLE = "differentiable=True is not supported: autograd cannot see a kernel"
+_IN_TWO_GROUPS = "some parameters appear in more than one parameter group"
 
 
 class Groups:
@@ -40,8 +40,8 @@ class Groups:
         self._is_constructing = False
         #: By a parameter's id, the index of its group and its own index there, as they last were.
         self._places: dict[int, tuple[int, int]] = {}
-        #: The number of groups and of parameters when `_places` was last complete.
-        self._sizes = 0, 0
+        #: The ids of the groups that were added since the constructor or the last step.
+        self._added: set[int] = set()
 
     @contextlib.contextmanager
     def constructing(self, optimizer: FusedOptimizer) -> Iterator[None]:
@@ -63,17 +63,18 @@ class Groups:
             torchs(group)
         finally:
             optimizer.param_groups = groups
-        params, known = group["params"], self._places.keys()
-        is_outdated = not self._is_constructing and self._sizes != _sizes_of(groups)
-        if is_outdated or not known.isdisjoint(map(id, params)):
+        params = group["params"]
+        # After unpickling, nothing has listed the places yet.
+        if not self._places or not self._places.keys().isdisjoint(map(id, params)):
             self._list_places(groups)
             if not self._places.keys().isdisjoint(map(id, params)):
-                raise ValueError("some parameters appear in more than one parameter group")
+                raise ValueError(_IN_TWO_GROUPS)
         _check_devices(optimizer.backend, params)
         optimizer._schema.check_params(group, len(groups))
 
         self._places.update({id(param): (len(groups), i) for i, param in enumerate(params)})
-        self._sizes = len(groups) + 1, self._sizes[1] + len(params)
+        if not self._is_constructing:
+            self._added.add(id(group))
         self._layout.add(params)
         # torch takes this setting for each group, but a CUDA graph captures the whole step.
         optimizer.capturable = optimizer.capturable or bool(group.get("capturable"))
@@ -88,6 +89,8 @@ class Groups:
     def read(self, optimizer: FusedOptimizer, group: Group) -> tuple[Rule, dict[str, Any]]:
         """Check a group for a step. Return its rule, and its options as the rule reads them."""
         schema = optimizer._schema
+        if self._added:
+            self._check_added(optimizer.param_groups)
         self._check_keys(optimizer, group)
         # At a beta of exactly 1, a step would divide by zero.
         is_one = checks.first_momentum_is_one(group)
@@ -121,7 +124,15 @@ class Groups:
     def _list_places(self, groups: Sequence[Group]) -> None:
         listed = [(p, (i, j)) for i, g in enumerate(groups) for j, p in enumerate(g["params"])]
         self._places = {id(param): place for param, place in reversed(listed)}
-        self._sizes = _sizes_of(groups)
+
+    def _check_added(self, groups: Sequence[Group]) -> None:
+        """`add` cannot see a parameter that a script has put into another group's list by hand."""
+        self._list_places(groups)
+        for index, group in enumerate(groups):
+            own = group["params"] if id(group) in self._added else ()
+            if any(self._places[id(param)][0] != index for param in own):
+                raise ValueError(_IN_TWO_GROUPS)
+        self._added.clear()
 
     def _check_new(self, optimizer: FusedOptimizer, group: Group) -> None:
         if not isinstance(group, dict):
@@ -173,10 +184,6 @@ def move_learning_rates(optimizer: FusedOptimizer, groups: Sequence[Group]) -> N
         graphs.move_learning_rate(group)
         # A history that was created during a capture would be reset by every replay.
         optimizer._history.prepare_for_capture(group["lr"])
-
-
-def _sizes_of(groups: Sequence[Group]) -> tuple[int, int]:
-    return len(groups), sum(map(len, map(itemgetter("params"), groups)))
 
 
 def _check_devices(backend: str, params: Sequence[Tensor]) -> None:

@@ -217,8 +217,16 @@ class StateSpec(NamedTuple):
             found: Tensor | float = state.get(key, first_count if key == "step" else 0)
             return found
 
+        def provided(wanted: TensorFormat) -> Tensor:
+            value = source(wanted.name)
+            # A converted master is in new memory already, and a copy would double the peak.
+            is_new = master is not None and wanted.name in MASTER_KEYS.values()
+            if is_new and isinstance(value, Tensor) and self.fits(value, wanted):
+                return value
+            return self._create(value, wanted)
+
         new = {
-            wanted.name: self._create(source(wanted.name), wanted)
+            wanted.name: provided(wanted)
             for wanted in self.format.state_tensors
             if wanted.name in shared
             or not self.fits(state.get(wanted.name), wanted)

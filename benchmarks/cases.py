@@ -196,7 +196,7 @@ _LISTED = [
     *(Case(optimizer, model) for model in ("resnet50", "gpt2", *THIN) for optimizer in TILED),
     *(Case("AdamW", model) for model in MODELS if model not in (*THIN, *_FOR_MUON)),
     Case("AdamW", "bert-large", "mixed"),
-    Case("AdamW", "tiny-1", "clipped"),
+    *(Case("AdamW", "tiny-1", condition) for condition in ("clipped", "FusedAdam")),
     *(Case("AdamW", "tiny-200", condition) for condition in IN_GROUPS),
     *(Case("AdamW", model, "new-grads") for model in ("gpt2", "lora", "tiny-2000")),
     *(Case("AdamW", "lora", condition) for condition in ("some-grads", "moved-state")),

@@ -129,7 +129,8 @@ def contenders(case: Case, device: torch.device) -> Entries:
 
 def ours(case: Case, backend: str, **more: Any) -> Builder:
     keywords = OUR_KEYWORDS.get(case.condition, {}) | more
-    return _library(case, f"fusedopt.{case.optimizer}", backend=backend, **keywords)
+    name = "FusedAdam" if case.condition == "FusedAdam" else case.optimizer
+    return _library(case, f"fusedopt.{name}", backend=backend, **keywords)
 
 
 def _upstreams(case: Case, device: torch.device) -> Entries:

@@ -10,6 +10,7 @@ import torch
 from benchmarks import (
     __main__ as command,
     footprint,
+    growth,
     models,
     results,
     training,
@@ -249,3 +250,13 @@ def test_the_tuning_sweep_names_constants_that_exist():
     assert all(re.search(rf" {name} = \d", header) for name, *_ in tuning.COMPILED_VARIANTS)
     for _, path, value in tuning.LAUNCH_VARIANTS:
         assert pkgutil.resolve_name(f"fusedopt.backends.{path}") != value
+
+
+def test_growth_is_measured_at_two_sizes(capsys):
+    growth.main(["--device", "cpu", "--size", "2", "--rounds", "1"])
+    header, _, *lines = capsys.readouterr().out.splitlines()
+    assert "ms at n = 2 | ms at 20" in header
+    cells = {title: figures for _, title, *figures, _ in (line.split("|") for line in lines)}
+    assert [title.strip() for title in cells] == list(growth.WORK)
+    # The result of `master_param` alone has four bytes for each element.
+    assert float(next(own for title, own in cells.items() if "`master_param`" in title)[4]) >= 0.8

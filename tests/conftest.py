@@ -22,7 +22,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import gpusim, targets  # noqa: E402
-from tests.support.cases import REPRESENTATIVES, TILED, TYPICAL  # noqa: E402
+from tests.support.cases import ONE_FOR_EACH_HOOK, REPRESENTATIVES, TILED, TYPICAL  # noqa: E402
 from tests.support.gpusim import runtime  # noqa: E402
 
 settings.register_profile(
@@ -86,12 +86,17 @@ def _is_worth_simulating(item):
 
 
 def _runs_by_default(item):
-    """Optimizers share their engines, so most pairs of an optimizer and a target add nothing."""
+    """Optimizers share a base class and the back ends, so most combinations add nothing."""
     if item.get_closest_marker("exhaustive"):
         return False
     if gpusim.is_active() and not _is_worth_simulating(item):
         return False
     given = _parameters_of(item)
+    if item.get_closest_marker("base_class") and given.get("name") not in (
+        None,
+        *ONE_FOR_EACH_HOOK,
+    ):
+        return False
     chosen = [value for value in given.values() if isinstance(value, targets.Target)]
     if not chosen or "name" not in given:
         return True

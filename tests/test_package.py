@@ -14,6 +14,7 @@ NOT_TORCHS = {
     "_fusedopt_adoption",
     "_getframe",
     "_signal",
+    "_step_history",
     "_run_module_as_main",
 }
 NOT_TORCHS |= {"_native", "_length", "_codes", "_exponents"}

@@ -32,4 +32,4 @@ cd "$work/copy"
 export CXX=aarch64-linux-gnu-g++ FUSEDOPT_CACHE=$work/cache
 emulated=(qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$root/bin/python3.11")
 "${emulated[@]}" -m fusedopt check
-"${emulated[@]}" -m pytest -q tests/backends/test_parity.py -k "portable and not many_steps and not random"
+"${emulated[@]}" -m pytest -q tests/kernels/test_parity.py -k "portable and not many_steps and not random"

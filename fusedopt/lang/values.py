@@ -86,9 +86,9 @@ class Value:
 
     __slots__ = ("machine", "payload", "type")
 
-    def __init__(self, machine: Machine, value_type: ValueType, payload: Any) -> None:
+    def __init__(self, machine: Machine, kind: ValueType, payload: Any) -> None:
         self.machine = machine
-        self.type = value_type
+        self.type = kind
         self.payload = payload
 
     def __add__(self, other: Operand) -> Value:

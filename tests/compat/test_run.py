@@ -75,7 +75,7 @@ def test_a_script_a_module_or_a_folder(run, target):
 
 
 CHILDREN = """
-import multiprocessing, subprocess, sys, torch
+import multiprocessing, os, subprocess, sys, torch
 from apex.optimizers import FusedAdam
 
 def report():
@@ -88,6 +88,7 @@ elif __name__ == "__main__":
     subprocess.check_call([sys.executable, __file__, "again"])
     other = "import sys, sitecustomize; print('torch' in sys.modules, sitecustomize.MARK)"
     subprocess.check_call([sys.executable, "-c", other])
+    os.environ["PYTHONPATH"] = "elsewhere"
     multiprocessing.get_context("spawn").Process(target=report).start()
 """
 

@@ -164,6 +164,6 @@ def test_groups_with_options_on_the_gpu_share_their_launches(gpu, kind):
             optimizer.step()
         return optimizer, operations.count
 
-    (_, for_one), (optimizer, for_many) = stepped(gpu, 1), stepped(gpu, 20)
+    (_, for_one), (optimizer, for_many) = stepped(gpu, 1), stepped(gpu, 50)
     assert for_many == for_one
-    assert_same_contents(optimizer, stepped(REFERENCE, 20)[0])
+    assert_same_contents(optimizer, stepped(REFERENCE, 50)[0])

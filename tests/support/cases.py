@@ -32,7 +32,7 @@ TYPICAL = {
     "SGDP": dict(lr=0.05, weight_decay=0.1, momentum=0.9, delta=2.0),
     "SM3": dict(lr=0.1, momentum=0.5),
     "Adafactor": dict(lr=0.05, weight_decay=0.1, beta1=0.5, relative_step=False),
-    # Matrix products differ between devices, so tests/optim/test_muon.py has those.
+    # Matrix products differ between devices, so tests/rules/test_muon.py has those.
     "Muon": dict(lr=0.05, use_muon=None, ns_steps=0),
     "Lion": dict(lr=0.01, weight_decay=0.1),
     "RMSprop": dict(lr=0.01, weight_decay=0.1, momentum=0.5),
@@ -54,6 +54,17 @@ KERNELS = [n for n in TYPICAL if not any(word in n for word in ("Fused", "deepsp
 
 #: One of each kind of program: one sweep, sums over the tensor, and tiles.
 REPRESENTATIVES = ["AdamW", "Lamb", "Adafactor"]
+
+#: For tests of the base class's logic: a class for each hook that it has, and each kind of count.
+ONE_FOR_EACH_HOOK = [
+    *REPRESENTATIVES,
+    "FusedAdam",
+    "FusedMixedPrecisionLamb",
+    "FusedSGD",
+    "AdamWScheduleFree",
+    "SophiaG",
+    "Muon",
+]
 
 #: Those whose rules see rows, columns or axes.
 TILED = ["AdamP", "SGDP", "SM3", "Adafactor"]

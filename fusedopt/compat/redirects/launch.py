@@ -116,7 +116,8 @@ class Job:
             torch_optim.install()
         construction_observers.append(self._report)
         # A spawned child imports the script anew, and would quietly take its fallback for apex.
-        # Before that import, the child unpickles this data from its parent.
+        # Before that import, the child unpickles this data from its parent. `reach_relaunches`
+        # cannot serve here, because a script may overwrite PYTHONPATH, and `python -I` ignores it.
         prepare, installer = spawn.get_preparation_data, _InstallsWhenUnpickled(self)
         spawn.get_preparation_data = lambda name: {**prepare(name), "fusedopt": installer}
 

@@ -1,4 +1,4 @@
-"""What interpreted PTX must do. backends/test_ptx.py runs these checks on the simulated GPU.
+"""What interpreted PTX must do. kernels/test_ptx.py runs these checks on the simulated GPU.
 
 `python -m tests.support.ptx.checks sm_90` runs them on a Triton that has no simulated GPU.
 """

@@ -1,1 +1,0 @@
-"""The engines: their bits, their compiled code, and which one is chosen."""

@@ -1,0 +1,1 @@
+"""What was saved, by any release or by an upstream, resumes the same run."""

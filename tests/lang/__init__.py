@@ -1,1 +1,0 @@
-"""The rule language and the code that is generated from it."""

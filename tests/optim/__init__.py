@@ -1,1 +1,0 @@
-"""The optimizer classes: their arguments, and their mathematics against other implementations."""

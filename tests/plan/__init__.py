@@ -1,1 +1,0 @@
-"""Validation, memory layouts, and when a plan is reused."""

@@ -1,0 +1,1 @@
+"""Bad input, interruptions and other threads never damage a run in silence."""

@@ -1,1 +1,0 @@
-"""Storage formats, master weights and checkpoints."""

@@ -1,1 +1,0 @@
-"""Running a step: the optimizer protocol, clipping and skipping."""

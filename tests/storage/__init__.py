@@ -1,0 +1,1 @@
+"""Master weights, dtypes and 8-bit state hold the values that they promise."""

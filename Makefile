@@ -28,7 +28,8 @@ test: $(DEV_PACKAGES) build
 	$(PYTHON) $(PYTEST) $(ARGS)
 
 # One process, because each of several would take longer to collect the tests than to run its share.
-QUICK_FILES := tests/backends/test_parity.py tests/optim tests/plan tests/state tests/step
+QUICK_FILES := tests/kernels/test_parity.py tests/rules/test_upstream*.py tests/protocol \
+  tests/safety tests/storage tests/checkpoints
 QUICK_CASES := (AdamW or Lamb) and not (Stable or Free or shim or triton or portable or gpu or \
   shard or fsdp or interruptions or meddling or muon)
 test-quick: $(DEV_PACKAGES) build
@@ -44,6 +45,7 @@ lint: $(DEV_PACKAGES)
 	$(TOOL)ruff check .
 	$(TOOL)ruff format --check .
 	$(TOOL)mypy
+	$(TOOL)lint-imports --no-cache
 	$(TOOL)clang-format --dry-run --Werror $(HANDWRITTEN_CPP)
 
 format: $(DEV_PACKAGES)

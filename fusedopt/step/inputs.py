@@ -83,7 +83,9 @@ class StepInputs(NamedTuple):
 
     def written(self, place: int, param_format: ParamFormat) -> list[Tensor]:
         """The local tensors that a step may write for the parameter at `place` in the lists."""
-        state = (self.states[place][each.name] for each in param_format.state_tensors)
+        # Some of the tensor-list functions pass no state, not even a step count.
+        own = self.states[place]
+        state = [own[each.name] for each in param_format.state_tensors] if own else []
         return [local(tensor) for tensor in (self.params[place], *state)]
 
     def collide(self, stepped: Iterable[tuple[int, ParamFormat]]) -> bool:

@@ -102,7 +102,7 @@ def total(term: Value, per: Extent = TENSOR) -> Reduction:
     if not isinstance(per, Extent):
         raise RuleError(f"a reduction goes over ROWS, COLUMNS or axis(j), and not over {per!r}")
     if per == TENSOR and extent_of(term).is_lines:
-        return Reduction(spread(term.machine, term, term.type.extent), per)
+        return Reduction(spread(term.machine, term, term.kind.extent), per)
     return Reduction(spread(term.machine, term, ELEMENTS), per)
 
 

@@ -22,7 +22,7 @@ class Node:
     """
 
     op: str
-    type: ValueType
+    kind: ValueType
     args: tuple[Node | float, ...]
     order: int
     #: The sweep that loaded the tensors or state on which this value depends; the value is valid
@@ -53,9 +53,9 @@ def crossings(roots: Iterable[Node], extent: Extent) -> list[Node]:
 
     For the elements, these are the per-tensor and per-line values that a sweep must be given.
     """
-    own = (node for node in ancestors(roots) if node.type.extent == extent)
+    own = (node for node in ancestors(roots) if node.kind.extent == extent)
     args = (arg for node in own for arg in node.args if isinstance(arg, Node))
-    return list({arg: None for arg in args if arg.type.extent != extent})
+    return list({arg: None for arg in args if arg.kind.extent != extent})
 
 
 class Slot(NamedTuple):
@@ -77,7 +77,7 @@ class Term(NamedTuple):
 
     @property
     def over(self) -> Extent:
-        return self.node.type.extent
+        return self.node.kind.extent
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +107,7 @@ class Stage:
     @functools.cached_property
     def coefficients(self) -> list[Node]:
         """The per-tensor values that the sweep uses. The per-tensor kernel computes them."""
-        return [node for node in crossings(self.roots, self.extent) if not node.type.varies]
+        return [node for node in crossings(self.roots, self.extent) if not node.kind.varies]
 
     @functools.cached_property
     def sums(self) -> int:
@@ -120,12 +120,12 @@ class Stage:
     @functools.cached_property
     def operands(self) -> list[Extent]:
         """The extent of each line input, followed by that of each term over lines."""
-        return [*(node.type.extent for node in self.line_inputs), *(t.per for t in self.line_terms)]
+        return [*(node.kind.extent for node in self.line_inputs), *(t.per for t in self.line_terms)]
 
     @functools.cached_property
     def slots_read(self) -> frozenset[Slot]:
         loads = (n for n in ancestors(self.roots, self.line_inputs) if n.op == "slot")
-        own = (Slot(self.extent, n.slot) for n in loads if n.type.extent == self.extent)
+        own = (Slot(self.extent, n.slot) for n in loads if n.kind.extent == self.extent)
         return frozenset([*own, *self.line_slots])
 
     @functools.cached_property
@@ -136,7 +136,7 @@ class Stage:
     @functools.cached_property
     def line_slots(self) -> list[Slot]:
         """The slot of each line input."""
-        return [Slot(node.type.extent, number) for node, number in self.line_inputs.items()]
+        return [Slot(node.kind.extent, number) for node, number in self.line_inputs.items()]
 
     @functools.cached_property
     def sums_read(self) -> frozenset[int]:

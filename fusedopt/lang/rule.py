@@ -300,7 +300,7 @@ class _Stored(Value):
     __slots__ = ("_name", "_updated")
 
     def __init__(self, value: Value, name: str, updated: set[str]) -> None:
-        super().__init__(value.machine, value.type, value.payload)
+        super().__init__(value.machine, value.kind, value.payload)
         self._name, self._updated = name, updated
 
     def _note_update(self, other: Operand) -> Any:
@@ -397,7 +397,7 @@ class Parameter:
                 "temporary value, write v = v * 0.9"
             )
         requests = [
-            Request(r.term.payload, r.term.type.extent, r.per, r.is_peak) for r in reductions
+            Request(r.term.payload, r.term.kind.extent, r.per, r.is_peak) for r in reductions
         ]
         payloads = self._machine.end_sweep(dict(self._stores), requests)
         self._current.clear()

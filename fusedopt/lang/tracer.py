@@ -221,7 +221,7 @@ class _Tracer:
         """
         slots = {}
         for node in crossings(roots, ELEMENTS):
-            lines = node.type.extent
+            lines = node.kind.extent
             if node.op == "slot" and node.slot not in stores.get(lines, ()):
                 slots[node] = node.slot
             elif stored := [slot for slot, value in stores.get(lines, {}).items() if value is node]:

@@ -84,11 +84,11 @@ class Value:
     are computed in float32. Operations run in the written order, and none are fused.
     """
 
-    __slots__ = ("machine", "payload", "type")
+    __slots__ = ("kind", "machine", "payload")
 
     def __init__(self, machine: Machine, kind: ValueType, payload: Any) -> None:
         self.machine = machine
-        self.type = kind
+        self.kind = kind
         self.payload = payload
 
     def __add__(self, other: Operand) -> Value:
@@ -217,12 +217,12 @@ class Transform:
 
 def condition(value: Value) -> Value:
     """`value` as a condition. Switches travel as numbers, so any non-zero number is true."""
-    return value if value.type.boolean else value != 0
+    return value if value.kind.boolean else value != 0
 
 
 def extent_of(*operands: Operand) -> Extent:
     """What a result of `operands` varies over. Rows combined with columns give the elements."""
-    extents = {operand.type.extent for operand in operands if isinstance(operand, Value)} - {TENSOR}
+    extents = {operand.kind.extent for operand in operands if isinstance(operand, Value)} - {TENSOR}
     return ELEMENTS if len(extents) > 1 else next(iter(extents), TENSOR)
 
 
@@ -241,7 +241,7 @@ def payload_of(operand: Operand) -> Any:
 
 
 def require_numbers(*operands: Operand) -> None:
-    if any(isinstance(operand, Value) and operand.type.boolean for operand in operands):
+    if any(isinstance(operand, Value) and operand.kind.boolean for operand in operands):
         raise RuleError("a condition is not a number: write where(condition, 1, 0)")
 
 
@@ -263,7 +263,7 @@ def primitive(op: str, *operands: Operand) -> Value:
 def spread(machine: Machine, operand: Operand, extent: Extent) -> Value:
     """The number `operand`, repeated over `extent`."""
     require_numbers(operand)
-    if isinstance(operand, Value) and operand.type.extent == extent:
+    if isinstance(operand, Value) and operand.kind.extent == extent:
         return operand
     value_type = ValueType(extent)
     return Value(machine, value_type, machine.apply("spread", value_type, [payload_of(operand)]))
@@ -275,9 +275,9 @@ def _off_its_lines(operand: Operand, extent: Extent) -> Operand:
     A line's value reaches the elements through an fp32 array in memory, so a condition is stored as
     0 or 1, and tested again on the other side.
     """
-    if not isinstance(operand, Value) or operand.type.extent in (TENSOR, extent):
+    if not isinstance(operand, Value) or operand.kind.extent in (TENSOR, extent):
         return operand
-    if not operand.type.boolean:
+    if not operand.kind.boolean:
         return spread(operand.machine, operand, extent)
-    one, zero = (spread(operand.machine, number, operand.type.extent) for number in (1, 0))
+    one, zero = (spread(operand.machine, number, operand.kind.extent) for number in (1, 0))
     return spread(operand.machine, primitive("where", operand, one, zero), extent) != 0

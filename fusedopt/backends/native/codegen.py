@@ -1,4 +1,4 @@
-"""Prints a program as C++ stage structs, which the CPU and CUDA engines both compile."""
+"""Prints a program as C++ stage structs, which the CPU and CUDA back ends both compile."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class _CppPrinter(Printer):
         return f"float({text})" if varies else text
 
     def declaration(self, node: Node, name: str, expression: str) -> str:
-        return f"const {_TYPES[node.type.varies, node.type.boolean]} {name} = {expression};"
+        return f"const {_TYPES[node.kind.varies, node.kind.boolean]} {name} = {expression};"
 
 
 @functools.cache
@@ -84,7 +84,7 @@ def _stage(program: Program, index: int) -> list[str]:
     per_tensor, elementwise, fields = _CppPrinter(), _CppPrinter(), _CppPrinter()
 
     names = [fields.claim(node.name or _field_name(node)) for node in stage.coefficients]
-    types = ["bool" if node.type.boolean else "float" for node in stage.coefficients]
+    types = ["bool" if node.kind.boolean else "float" for node in stage.coefficients]
     results = per_tensor.compute([*stage.coefficients, *stage.scalar_stores.values()], False)
     targets = [f"k.{name}" for name in names]
     targets += [f"tensor.scalar(kFirstScalar + {slot})" for slot in stage.scalar_stores]
@@ -168,4 +168,4 @@ def _field_name(node: Node) -> str:
     first = node.args[0] if node.args else None
     if node.op == "ne" and isinstance(first, Node) and first.name:
         return f"has_{first.name}"
-    return "test" if node.type.boolean else "factor"
+    return "test" if node.kind.boolean else "factor"

@@ -32,15 +32,15 @@ class Printer:
         raise NotImplementedError
 
     def spelling(self, node: Node) -> str | None:
-        # The engine has already broadcast a line's value to the elements.
-        if node.op == "spread" and isinstance(node.args[0], Node) and node.args[0].type.varies:
+        # The back end has already broadcast a line's value to the elements.
+        if node.op == "spread" and isinstance(node.args[0], Node) and node.args[0].kind.varies:
             return "{0}"
         return self.spellings.get(node.op)
 
     def claim(self, wanted: str) -> str:
         """Reserve and return an identifier like `wanted`, with a number if that is taken.
 
-        It ends with one underscore, as no keyword, macro or name of an engine does.
+        It ends with one underscore, as no keyword, macro or name of a back end does.
         """
         name = wanted = plain_name(wanted)
         count = 1
@@ -80,7 +80,7 @@ class Printer:
             symbol, binding = (_ARITHMETIC | _COMPARISONS)[node.op]
             # Floating point is not associative: a right operand of equal rank keeps its brackets.
             return f"{_bound(args[0], binding)} {symbol} {_bound(args[1], binding + 1)}", binding
-        if node.type.boolean:
+        if node.kind.boolean:
             return spelling.format(*(_bound(arg, _ATOM) for arg in args)), 0
         return spelling.format(*(text for text, _ in args), slot=node.slot), _ATOM
 

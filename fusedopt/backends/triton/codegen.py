@@ -1,4 +1,4 @@
-"""Prints a stage as the two Triton functions that the Triton engine's kernels call."""
+"""Prints a stage as the two Triton functions that the Triton back end's kernels call."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class _TritonPrinter(Printer):
     }
 
     def spelling(self, node: Node) -> str | None:
-        exact = _ON_FLOAT32.get(node.op) if node.type.varies else None
+        exact = _ON_FLOAT32.get(node.op) if node.kind.varies else None
         return exact or super().spelling(node)
 
     def literal(self, number: float, varies: bool) -> str:
@@ -71,7 +71,7 @@ def stage_source(program: Program, index: int) -> str:
         # A condition is tested as an integer, because Triton's interpreter gives floats when it
         # broadcasts a comparison of floats.
         elementwise.provide(
-            node, f"(k[{slot}].to(tl.int32) != 0)" if node.type.boolean else f"k[{slot}]"
+            node, f"(k[{slot}].to(tl.int32) != 0)" if node.kind.boolean else f"k[{slot}]"
         )
     for operand, node in enumerate(stage.line_inputs):
         elementwise.provide(node, f"lines[{operand}]")

@@ -11,15 +11,15 @@
 namespace fusedopt {
 namespace {
 
-// Threads take chunks in runs. Runs of kLongestRun are 3% faster than runs of kShortestRun, but
-// each thread needs about kRunsPerThread runs to balance the load. A table with no more work than
-// one shortest run stays on the calling thread.
-constexpr int64_t kShortestRun = 8, kLongestRun = 64, kRunsPerThread = 8;
+// Threads take chunks in shares. Shares of kLargestShare are 3% faster than shares of
+// kSmallestShare, but each thread needs about kSharesPerThread shares to balance the load. A table
+// with no more work than one smallest share stays on the calling thread.
+constexpr int64_t kSmallestShare = 8, kLargestShare = 64, kSharesPerThread = 8;
 
 // Whether the table has so little work that waking another thread could take longer than doing it.
 bool is_small(const KernelArgs& args) {
   // Starting a chunk costs about as much as this many elements.
-  constexpr int64_t kChunkOverhead = 64, kLimit = kShortestRun * (kChunk + kChunkOverhead);
+  constexpr int64_t kChunkOverhead = 64, kLimit = kSmallestShare * (kChunk + kChunkOverhead);
   int64_t work = args.chunks * kChunkOverhead;
   for (int64_t row = 0; row < args.rows && work <= kLimit; ++row) work += args.row(row)[kNumel];
   return work <= kLimit;
@@ -38,40 +38,38 @@ void for_each_chunk(const KernelArgs& args, int threads, Visit visit) {
     for (int64_t row = 0, chunk = 0; chunk < args.chunks; ++chunk) visit_from(row, chunk);
     return;
   }
-  const int run =
-      int(std::clamp(args.chunks / (kRunsPerThread * threads), kShortestRun, kLongestRun));
+  const int share =
+      int(std::clamp(args.chunks / (kSharesPerThread * threads), kSmallestShare, kLargestShare));
 #pragma omp parallel num_threads(threads)
   {
     const IeeeMode ieee_mode;
     int64_t row = 0;
-#pragma omp for schedule(monotonic : dynamic, run) nowait
+#pragma omp for schedule(monotonic : dynamic, share) nowait
     for (int64_t chunk = 0; chunk < args.chunks; ++chunk) visit_from(row, chunk);
   }
 }
 
 class CpuEngine final : public Engine {
  public:
-  void upload(HostWords host, int64_t* destination, Place) override {
+  void upload(HostWords host, int64_t* destination, Executor) override {
     memcpy(destination, host.words, host.count * sizeof *destination);
   }
 
-  void per_tensor(Kernel kernel, const KernelArgs& args, Place) override {
+  void per_tensor(Kernel kernel, const KernelArgs& args, Executor) override {
     if (args.status->skip) return;
     const IeeeMode ieee_mode;
     for (int64_t row = 0; row < args.rows; ++row) function_of(kernel)(args, {}, row, 0);
   }
 
-  void elementwise(Kernel kernel, const KernelArgs& args, int, Place threads) override {
-    slab_pass(kernel, args, {}, threads);
+  void elementwise(Kernel kernel, const KernelArgs& args, int, Executor threads) override {
+    call_for_each_chunk(kernel, args, {}, threads);
   }
 
-  void slab_pass(Kernel kernel, const KernelArgs& args, SlabPass pass, Place threads) override {
-    for_each_chunk(args, int(threads), [&](int64_t row, int64_t number) {
-      function_of(kernel)(args, pass, row, number);
-    });
+  void slab_pass(Kernel kernel, const KernelArgs& args, SlabPass pass, Executor threads) override {
+    call_for_each_chunk(kernel, args, pass, threads);
   }
 
-  void reduce(const KernelArgs& args, Reduction sums, Place) override {
+  void reduce(const KernelArgs& args, Reduction sums, Executor) override {
     if (args.status->skip) return;
     const IeeeMode ieee_mode;
     for (int term = 0; term < sums.count; ++term) {
@@ -84,7 +82,7 @@ class CpuEngine final : public Engine {
     }
   }
 
-  void reduce_lines(const KernelArgs& args, LineReduction lines, Place threads) override {
+  void reduce_lines(const KernelArgs& args, LineReduction lines, Executor threads) override {
     for_each_chunk(args, int(threads), [&](int64_t row, int64_t number) {
       const Chunk chunk(args.row(row), number);
       const auto fold_some = lines.is_peak ? fold_neighbours<true> : fold_neighbours<false>;
@@ -94,7 +92,7 @@ class CpuEngine final : public Engine {
     });
   }
 
-  void grad_status(const GradStatusInputs& inputs, Place) override {
+  void grad_status(const GradStatusInputs& inputs, Executor) override {
     const IeeeMode ieee_mode;
     write_grad_status(inputs, folded(false, inputs.statistics, inputs.param_count),
                       folded(false, inputs.statistics + inputs.param_count, inputs.param_count));
@@ -102,6 +100,14 @@ class CpuEngine final : public Engine {
 
  private:
   static CpuKernel* function_of(Kernel kernel) { return reinterpret_cast<CpuKernel*>(kernel); }
+
+  // The kernel is one that csrc/cpu/library.h exports. Only a kernel for slabs reads `pass`.
+  static void call_for_each_chunk(Kernel kernel, const KernelArgs& args, SlabPass pass,
+                                  Executor threads) {
+    for_each_chunk(args, int(threads), [&](int64_t row, int64_t number) {
+      function_of(kernel)(args, pass, row, number);
+    });
+  }
 };
 
 }  // namespace

@@ -98,7 +98,7 @@ class DriverEngine final : public CudaEngine {
     grad_status_ = kernel(library, "fusedopt_grad_status");
   }
 
-  void upload(HostWords host, int64_t* destination, Place stream) override {
+  void upload(HostWords host, int64_t* destination, Executor stream) override {
     TablePiece piece;
     for (int64_t sent = 0; sent < host.count; sent += TablePiece::kWords) {
       piece.destination = destination + sent;
@@ -108,11 +108,11 @@ class DriverEngine final : public CudaEngine {
     }
   }
 
-  void per_tensor(Kernel kernel, const KernelArgs& args, Place stream) override {
+  void per_tensor(Kernel kernel, const KernelArgs& args, Executor stream) override {
     launch(kernel, {blocks_for(args.rows, kThreads)}, stream, args);
   }
 
-  void elementwise(Kernel kernel, const KernelArgs& args, int slice, Place stream) override {
+  void elementwise(Kernel kernel, const KernelArgs& args, int slice, Executor stream) override {
     if (slice == 0) {
       return launch(kernel, {blocks_for(args.chunks, kWarps)}, stream, args, Slices{});
     }
@@ -120,23 +120,23 @@ class DriverEngine final : public CudaEngine {
     launch(kernel, {blocks_for(args.chunks * slices.count)}, stream, args, slices);
   }
 
-  void slab_pass(Kernel kernel, const KernelArgs& args, SlabPass pass, Place stream) override {
+  void slab_pass(Kernel kernel, const KernelArgs& args, SlabPass pass, Executor stream) override {
     const unsigned shared_bytes = (pass.buffers + 1) * kPaddedSlab * sizeof(float);
     launch(kernel, {blocks_for(args.chunks), 1, shared_bytes}, stream, args, pass);
   }
 
-  void reduce(const KernelArgs& args, Reduction sums, Place stream) override {
+  void reduce(const KernelArgs& args, Reduction sums, Executor stream) override {
     launch(reduce_, {blocks_for(args.rows), unsigned(sums.count)}, stream, args, sums);
   }
 
-  void reduce_lines(const KernelArgs& args, LineReduction lines, Place stream) override {
+  void reduce_lines(const KernelArgs& args, LineReduction lines, Executor stream) override {
     const unsigned blocks =
         std::max<unsigned>(blocks_for(args.longest_chunk, kThreads),
                            std::min<int64_t>(args.longest_chunk, kLongLineBlocks));
     launch(reduce_lines_, {blocks_for(args.chunks), blocks}, stream, args, lines);
   }
 
-  void grad_status(const GradStatusInputs& inputs, Place stream) override {
+  void grad_status(const GradStatusInputs& inputs, Executor stream) override {
     launch(grad_status_, {1}, stream, inputs);
   }
 
@@ -162,7 +162,7 @@ class DriverEngine final : public CudaEngine {
   // The driver takes a library's kernel in place of a function, and runs it in the stream's
   // context. For the default stream, that is the current one.
   template <class... Args>
-  void launch(Kernel kernel, Grid grid, Place stream, const Args&... args) const {
+  void launch(Kernel kernel, Grid grid, Executor stream, const Args&... args) const {
     void* arguments[] = {const_cast<Args*>(&args)...};
     check(calls_.cuLaunchKernel(reinterpret_cast<Handle>(kernel), grid.x, grid.y, 1, kThreads, 1, 1,
                                 grid.shared_bytes, reinterpret_cast<Handle>(stream), arguments,

@@ -14,7 +14,7 @@ namespace fusedopt {
 using Kernel = uintptr_t;
 
 // Where kernels run: the number of threads on the CPU, and a stream's handle on a GPU.
-using Place = uintptr_t;
+using Executor = uintptr_t;
 
 // The tables to upload, in host memory. The caller may free them as soon as the upload returns.
 struct HostWords {
@@ -30,14 +30,14 @@ class Engine {
   // A thread calls this before each run of launches.
   virtual void enter() {}
 
-  virtual void upload(HostWords, int64_t* destination, Place) = 0;
-  virtual void per_tensor(Kernel, const KernelArgs&, Place) = 0;
+  virtual void upload(HostWords, int64_t* destination, Executor) = 0;
+  virtual void per_tensor(Kernel, const KernelArgs&, Executor) = 0;
   // `slice` is the number of elements for each block of a GPU, or 0 if the stage walks tiles.
-  virtual void elementwise(Kernel, const KernelArgs&, int slice, Place) = 0;
-  virtual void slab_pass(Kernel, const KernelArgs&, SlabPass, Place) = 0;
-  virtual void reduce(const KernelArgs&, Reduction, Place) = 0;
-  virtual void reduce_lines(const KernelArgs&, LineReduction, Place) = 0;
-  virtual void grad_status(const GradStatusInputs&, Place) = 0;
+  virtual void elementwise(Kernel, const KernelArgs&, int slice, Executor) = 0;
+  virtual void slab_pass(Kernel, const KernelArgs&, SlabPass, Executor) = 0;
+  virtual void reduce(const KernelArgs&, Reduction, Executor) = 0;
+  virtual void reduce_lines(const KernelArgs&, LineReduction, Executor) = 0;
+  virtual void grad_status(const GradStatusInputs&, Executor) = 0;
 };
 
 std::shared_ptr<Engine> cpu_engine();

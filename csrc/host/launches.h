@@ -52,59 +52,59 @@ class Launches {
   explicit Launches(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
 
   void upload(int64_t count) {
-    launches_.push_back([=](Engine& engine, const StepMemory& memory, Place place) {
+    launches_.push_back([=](Engine& engine, const StepMemory& memory, Executor executor) {
       const HostWords words{reinterpret_cast<int64_t*>(memory.host_words), count};
-      engine.upload(words, memory.at<int64_t>(0), place);
+      engine.upload(words, memory.at<int64_t>(0), executor);
     });
   }
 
   void per_tensor(const Fields& fields, Kernel kernel) {
-    append(fields, [=](Engine& engine, const KernelArgs& args, Place place) {
-      engine.per_tensor(kernel, args, place);
+    append(fields, [=](Engine& engine, const KernelArgs& args, Executor executor) {
+      engine.per_tensor(kernel, args, executor);
     });
   }
 
   void elementwise(const Fields& fields, Kernel kernel, int slice) {
-    append(fields, [=](Engine& engine, const KernelArgs& args, Place place) {
-      engine.elementwise(kernel, args, slice, place);
+    append(fields, [=](Engine& engine, const KernelArgs& args, Executor executor) {
+      engine.elementwise(kernel, args, slice, executor);
     });
   }
 
   void slab_pass(const Fields& fields, Kernel kernel, int64_t start, int body, int tail,
                  int buffers, int shape_column, int summed_lines) {
     const SlabPass pass{start, body, tail, buffers, shape_column, Per(summed_lines)};
-    append(fields, [=](Engine& engine, const KernelArgs& args, Place place) {
-      engine.slab_pass(kernel, args, pass, place);
+    append(fields, [=](Engine& engine, const KernelArgs& args, Executor executor) {
+      engine.slab_pass(kernel, args, pass, executor);
     });
   }
 
   void reduce(const Fields& fields, int first_sum, int count, unsigned peaks) {
-    append(fields, [=](Engine& engine, const KernelArgs& args, Place place) {
-      engine.reduce(args, {first_sum, count, peaks}, place);
+    append(fields, [=](Engine& engine, const KernelArgs& args, Executor executor) {
+      engine.reduce(args, {first_sum, count, peaks}, executor);
     });
   }
 
   void reduce_lines(const Fields& fields, int column, int slot, bool is_peak) {
-    append(fields, [=](Engine& engine, const KernelArgs& args, Place place) {
-      engine.reduce_lines(args, {column, slot, is_peak}, place);
+    append(fields, [=](Engine& engine, const KernelArgs& args, Executor executor) {
+      engine.reduce_lines(args, {column, slot, is_peak}, executor);
     });
   }
 
   void grad_status(int64_t statistics, int64_t param_count, bool skip_nonfinite, int64_t controls) {
-    launches_.push_back([=](Engine& engine, const StepMemory& memory, Place place) {
+    launches_.push_back([=](Engine& engine, const StepMemory& memory, Executor executor) {
       engine.grad_status(
           {memory.at<double>(statistics), param_count, reinterpret_cast<float*>(memory.found_inf),
            skip_nonfinite, memory.at<int64_t>(controls),
            reinterpret_cast<GradStatus*>(memory.status)},
-          place);
+          executor);
     });
   }
 
   void run(uintptr_t workspace, uintptr_t words, uintptr_t status, uintptr_t found_inf,
-           Place place) const {
+           Executor executor) const {
     const StepMemory memory{workspace, words, status, found_inf};
     engine_->enter();
-    for (const auto& launch : launches_) launch(*engine_, memory, place);
+    for (const auto& launch : launches_) launch(*engine_, memory, executor);
   }
 
  private:
@@ -112,13 +112,13 @@ class Launches {
   void append(const Fields& fields, Launch launch) {
     KernelOffsets offsets;
     std::memcpy(&offsets, fields.data(), sizeof offsets);
-    launches_.push_back([=](Engine& engine, const StepMemory& memory, Place place) {
-      launch(engine, memory.args(offsets), place);
+    launches_.push_back([=](Engine& engine, const StepMemory& memory, Executor executor) {
+      launch(engine, memory.args(offsets), executor);
     });
   }
 
   std::shared_ptr<Engine> engine_;
-  std::vector<std::function<void(Engine&, const StepMemory&, Place)>> launches_;
+  std::vector<std::function<void(Engine&, const StepMemory&, Executor)>> launches_;
 };
 
 }  // namespace fusedopt

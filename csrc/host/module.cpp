@@ -15,10 +15,10 @@ void bind_inputs(py::module_& module);
 // Runs the launches, and then `target[key] = value` for each of the `assignments`. Python handles
 // signals only between calls, so no handler can see the one without the other.
 void run(const Launches& launches, uintptr_t workspace, uintptr_t words, uintptr_t status,
-         uintptr_t found_inf, Place place, py::list assignments) {
+         uintptr_t found_inf, Executor executor, py::list assignments) {
   {
     const py::gil_scoped_release without_gil;
-    launches.run(workspace, words, status, found_inf, place);
+    launches.run(workspace, words, status, found_inf, executor);
   }
   for (const py::handle assignment : assignments) {
     const auto parts = py::reinterpret_borrow<py::tuple>(assignment);

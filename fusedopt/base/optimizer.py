@@ -164,7 +164,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
     def _update(
         self, options: OptionTable, found_inf: Tensor | None, finish: Change | None
     ) -> None:
-        """A class that overrides this cannot step inside backward."""
+        """Update the parameters. A class that overrides this cannot step inside backward."""
         gradients = self._gradients
         # A scaler looks for an overflow in `.grad` alone.
         skips = self.skip_nonfinite or (found_inf is not None and gradients is not None)
@@ -228,6 +228,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         )
         if options.needs_norms or self.skip_nonfinite:
             groups.check_whole_model(self, options)
+        # Every step passes here, and is about to overwrite any tensors adopted from a checkpoint.
         self._checkpoints.adoption.note_write()
         return options
 

@@ -89,7 +89,7 @@ class OptionTable:
         self._shared: Mapping[str, Any] = {}
         self._packed: dict[BatchKey, Packed] = {}
         #: For each item of `_packed` whose program reads lr, a view of every group's lr in
-        #: `numbers`.
+        #: that item's `words`.
         self._rates: list[Any] = []
         self._stale = True
         self.versions: list[int] = []

@@ -2,7 +2,7 @@
 
 A tile of a small or thin matrix is almost empty, and such a matrix has about as many lines as
 elements. A slab joins several such tiles that are neighbours in memory. Lines that never cross a
-slab's boundary are called **local**. The engines compute with local lines in shared memory or in
+slab's boundary are called **local**. The back ends compute with local lines in shared memory or in
 the CPU's cache, and need no scratch memory for them.
 """
 

@@ -14,7 +14,7 @@ from fusedopt.lang.contents import Contents
 
 
 class Encoding(IntEnum):
-    """The number by which kernels know a codec."""
+    """The number by which kernels know a number format."""
 
     FP32 = 0
     BF16 = 1

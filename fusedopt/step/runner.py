@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,12 @@ from fusedopt.step.planner import OptimizerPlanner, Planner
 from fusedopt.step.rank_check import RankCheck
 
 _STATISTICS = trace(GradStatistics())
+
+
+class _Kept(NamedTuple):
+    plan: StepPlan
+    stream: int
+    workspace: Workspace
 
 
 class Runner:
@@ -63,7 +69,7 @@ class Runner:
         self._made_for: object = None
         #: Allocating a workspace takes a tenth of a small model's step, so one is kept with its
         #: plan and its stream. Only on that stream are the two steps' kernels ordered.
-        self._kept: tuple[StepPlan, int, Workspace] | None = None
+        self._kept: _Kept | None = None
         self._ranks = RankCheck()
 
     @staticmethod
@@ -125,7 +131,9 @@ class Runner:
         `gradients` replaces `.grad` if given, and `found_inf` is a gradient scaler's overflow flag.
         `finish` runs after the update and inside the same guard, so Ctrl-C cannot separate the two.
         """
-        plan, planner, changes = self.plan, self.planner, list[Change]()
+        plan, planner = self.plan, self.planner
+        # These install any new or converted state.
+        state_changes: Sequence[Change] = ()
         skips_spikes = bool(options.settings.skip_spikes)
         skip_nonfinite = skip_nonfinite or skips_spikes
         needs_peers = options.needs_norms or skip_nonfinite or found_inf is not None
@@ -136,49 +144,51 @@ class Runner:
         try:
             inputs = planner.reader.read(groups, options.versions, states, gradients)
             key = PlanKey(
-                inputs.param_count,
-                _STATISTICS if options.measures_norm or skip_nonfinite else None,
-                skip_nonfinite,
-                skips_spikes,
-                found_inf is not None,
-                options.has_tensors,
-                needs_peers,
-                self._is_part,
+                param_count=inputs.param_count,
+                statistics=_STATISTICS if options.measures_norm or skip_nonfinite else None,
+                skip_nonfinite=skip_nonfinite,
+                skips_spikes=skips_spikes,
+                reads_found_inf=found_inf is not None,
+                tensor_options=options.has_tensors,
+                needs_peers=needs_peers,
+                is_part=self._is_part,
             )
             if plan is None or not self._fits(plan, key, inputs):
-                plan, inputs, changes[:] = planner.plan(inputs, groups, states, options, key)
+                plan, inputs, state_changes = planner.plan(inputs, groups, states, options, key)
             if inputs.may_alias and plan.key.updates:
                 place = inputs.overwritten_gradient(plan.formats())
                 if place is not None:
                     raise RuntimeError(planner.overwritten_gradient(inputs, groups, place))
-            step = self._fill_tables(plan, inputs, groups, options, found_inf)
+            context = self._fill_tables(plan, inputs, groups, options, found_inf)
         except Exception:
             if needs_peers and (meshes := Meshes.of_groups(groups)):
                 self._ranks.report_error(meshes)
             raise
         if plan.meshes:
-            self._ranks.confirm_step(plan, step, groups)
+            self._ranks.confirm_step(plan, context, groups)
         for action in plan.before_update:
-            action(step)
+            action(context)
 
         # Then comes the update. Ctrl-C cannot interrupt one native call, so that needs no guard.
         last: list[Change] = [finish] if finish else []
         if (counts := self.counts) and (plan.batches or counts.is_shared):
-            is_simple = plan.update and plan.updates_at_once and not (plan.may_skip or changes)
-            if is_simple and (assignments := counts.assignments(groups, options.settings)):
-                step.assignments = assignments
+            # Some classes, such as FusedAdam, also count the steps in each group. If the step is
+            # sure to be taken, the native call stores those counts, and still needs no guard.
+            is_sure = plan.update and plan.updates_at_once and not (plan.may_skip or state_changes)
+            if is_sure and (assignments := counts.assignments(groups, options.settings)):
+                context.assignments = assignments
             else:
                 last.insert(0, lambda: counts.advance(groups, skip_flag([self]), options.settings))
-        if changes or last or not plan.updates_at_once:
-            update: Change = partial(self._update, plan, key, inputs, step)
+        if state_changes or last or not plan.updates_at_once:
+            update: Change = partial(self._update, plan, key, inputs, context)
             with self.guard.writing("a step"):
-                for change in (*changes, update, *last):
+                for change in (*state_changes, update, *last):
                     change()
         else:
-            self._update(plan, key, inputs, step)
+            self._update(plan, key, inputs, context)
         if plan.may_skip and self.history:
-            self.history.watch(step, groups)
-        return step
+            self.history.watch(context, groups)
+        return context
 
     def _fits(self, plan: StepPlan, key: PlanKey, inputs: StepInputs) -> bool:
         """Whether the last step's plan can serve these tensors, wherever they are now."""
@@ -232,19 +242,22 @@ class Runner:
         workspaces, kept, self._kept = {}, self._kept, None
         for device, layout in plan.workspaces.items():
             stream = devices.current_stream(device)
-            is_kept = may_keep and kept and kept[0] is plan and kept[1] == stream
-            workspace = kept[2] if is_kept and kept else layout.allocate(device)
-            self._kept = (plan, stream, workspace) if may_keep else None
+            if kept and may_keep and kept.plan is plan and kept.stream == stream:
+                self._kept, workspace = kept, kept.workspace
+            else:
+                workspace = layout.allocate(device)
+                self._kept = _Kept(plan, stream, workspace) if may_keep else None
             status = new_status(device) if plan.status_device else None
             if captures and captures.options and status is not None:
                 status = captures.shared_status(status)
-            workspaces[device] = Workspace(*workspace[:3], layout.words[:], status)
+            memory, origin, address, _, _ = workspace
+            workspaces[device] = Workspace(memory, origin, address, layout.words[:], status)
         return workspaces
 
     def _update(self, plan: StepPlan, key: PlanKey, inputs: StepInputs, step: StepContext) -> None:
         if plan.writes_params:
-            # Autograd cannot see a write through an address, and must notice a step before
-            # backward.
+            # Autograd cannot see a write through an address, and must notice a step that comes
+            # between a forward pass and its backward pass.
             torch.autograd.graph.increment_version(step.params)
         try:
             for action in plan.update:

@@ -127,7 +127,7 @@ class EagerRun:
         return math.sqrt(squares) if math.isinf(norm) and encoding is Encoding.FP64 else norm
 
     def _places(self, term: Term, step: StepContext) -> Sequence[Tensor]:
-        """For each entry, the part of the workspace that holds its result of `term`."""
+        """For each parameter, the part of the workspace that holds its result of `term`."""
         view = self.batch.results(term, self.sums).view(step)
         if term.per == TENSOR:
             return [view[column] for column in self.batch.sum_columns]

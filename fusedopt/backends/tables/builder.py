@@ -97,7 +97,7 @@ class Tables:
         return Column.PARAM + slots + LINES_WORDS * self._partials_number(stage, term)
 
     def line_results(self, term: Term) -> WorkspaceView:
-        """The results of a term over lines, for one entry after another."""
+        """The results of a term over lines, for one parameter after another."""
         numel = sum(term.per.numel(info.shard.shape) for info in self.infos)
         offset = self._values(term.per, term.slot)[0]
         return WorkspaceView(self.key.device, offset, torch.float32, (numel,))
@@ -177,7 +177,7 @@ class Tables:
         return [addresses, *zip(*spacings, strict=True)]
 
     def _values(self, lines: Extent, slot: int) -> Sequence[int]:
-        """Where each entry keeps a slot of `lines`: in its state, or in scratch memory."""
+        """Where each parameter keeps a slot of `lines`: in its state, or in scratch memory."""
         if (label := self.key.program.slots[lines][slot]) is not None:
             return SlotAddresses(label, len(self.infos))
         return self._region((lines, slot), [lines.numel(e.shard.shape) for e in self.infos])
@@ -188,7 +188,7 @@ class Tables:
         return self._region((lines, "partials", number), sizes)
 
     def _region(self, label: object, sizes: list[int]) -> ScratchOffsets:
-        """Reserve, once for each key, scratch memory with a piece for each entry in turn."""
+        """Reserve, once for each key, scratch memory with a piece for each parameter in turn."""
         if label not in self._regions:
             sizes = [4 * size for size in sizes]
             start = self.workspace.reserve(sum(sizes))

@@ -106,7 +106,7 @@ class Per(IntEnum):
 
 
 class SlabInstruction(NamedTuple):
-    """An instruction of passes.py, as the native engines find it in the workspace."""
+    """An instruction of passes.py, as the native back ends find it in the workspace."""
 
     opcode: int
     per: int

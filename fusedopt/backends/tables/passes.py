@@ -1,4 +1,4 @@
-"""Compiles some stages of a program into a pass: the instructions that an engine runs on each slab.
+"""Compiles some stages of a program into a pass: the instructions that run on each slab.
 
 Instructions work on a few buffers of `SLAB` floats, which stay in shared memory or in the CPU's
 cache. Of the values of local lines, only state is written to memory. So if a pass needs a temporary
@@ -182,7 +182,7 @@ def _without_unused(program: Program, body: list[Instruction]) -> tuple[Instruct
 def _allocate(code: Pass) -> Pass:
     """Give each value a buffer. Raises `UnfitError` if `SLAB_BUFFERS` are too few.
 
-    A result reuses the buffer of a source that no later instruction reads. The engines rely on
+    A result reuses the buffer of a source that no later instruction reads. The back ends rely on
     that, because their `REDUCE` works only in place. The running totals of an `ACCUMULATE` get a
     buffer of their own, which must survive from slab to slab.
     """

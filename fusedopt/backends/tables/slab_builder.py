@@ -37,7 +37,7 @@ class SlabTables(Tables):
         cuts = [slabbing.cut(shape, program.lines[0]) for shape in shapes]
         counts = [cut.count(shape) for cut, shape in zip(cuts, shapes, strict=True)]
         columns = [*self._element_columns(counts), *zip(*cuts, strict=True)]
-        #: For each table that a fold may read, each entry's number of chunks.
+        #: For each table that a reduction may read, each parameter's number of chunks.
         self._chunks: dict[Extent, Sequence[int]] = {SLABS: counts}
         if slabbing is not Slabbing.STACK:
             self._add_fold_table(TILES, self._element_columns([m.tiles for m in self._matrices()]))
@@ -77,7 +77,7 @@ class SlabTables(Tables):
         return TILES if stage.extent == ELEMENTS else stage.extent
 
     def _sum_partials(self, stage: Stage) -> Sequence[int]:
-        """The offsets of each entry's partial results, for each of the stage's sums in turn."""
+        """The offsets of each parameter's partial results, for each of the stage's sums in turn."""
         return self._region(stage, [*self._chunks[self._summed_by(stage)]] * stage.sums)
 
     def _partials_number(self, stage: Stage, term: Term) -> int:

@@ -1,1 +1,1 @@
-"""The Triton engine. Only `support` may be imported where triton is not installed."""
+"""The Triton back end. Only `support` may be imported where triton is not installed."""

@@ -1,4 +1,4 @@
-"""The Triton engine's kernels: the twins of csrc/cuda/multi_tensor_apply.cuh.
+"""The Triton back end's kernels: the twins of csrc/cuda/multi_tensor_apply.cuh.
 
 A stage's mathematics arrives as a generated function. Formats are compile-time constants here,
 since Triton compiles only the ones in use. Memory arrives as the addresses of the step's workspace

@@ -59,7 +59,7 @@ def test_help_explains_every_argument_once_and_its_example_runs(kind):
     scope = dict(torch=torch, fusedopt=fusedopt, model=model, __name__=__name__)
     for example in doctest.DocTestParser().get_examples(kind.__doc__):
         exec(example.source, scope)
-    assert isinstance(scope["optimizer"], kind)
+    assert isinstance(scope.get("optimizer"), kind), "no `Examples:` section builds `optimizer`"
 
 
 def test_repr_shows_the_back_end_and_the_storage():

@@ -53,7 +53,9 @@ def new_model(dtype):
 def build(name, storage, options):
     dtype, _, keywords = (STORAGE | EIGHT_BIT_STORAGE)[storage]
     model = new_model(dtype)
-    return model, CPU.optimizer(name, model.parameters(), **TYPICAL[name] | keywords | options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", 'state_dtype="8bit" has no effect')
+        return model, CPU.optimizer(name, model.parameters(), **TYPICAL[name] | keywords | options)
 
 
 def train(model, optimizer, seeds):

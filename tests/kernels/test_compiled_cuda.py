@@ -37,7 +37,7 @@ def core_libraries():
 
 
 def kernels_in(library):
-    return 5 if library == COMMON_KERNELS else len(re.findall(r"\bfusedopt_\w+", library.program))
+    return 4 if library == COMMON_KERNELS else len(re.findall(r"\bfusedopt_\w+", library.program))
 
 
 def test_ptx_is_exact():

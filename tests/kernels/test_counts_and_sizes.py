@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from fusedopt.backends.tables.backend import TableBatch
 from fusedopt.backends.tables.layout import Column
 from fusedopt.plan.tiles import CHUNK
-from fusedopt.step import runner
 from tests.support import shim
 from tests.support.bits import assert_same_bits, assert_same_contents
 from tests.support.cases import BF16, TYPICAL
@@ -88,18 +88,18 @@ def test_index_arithmetic_far_into_a_tensor(engine, monkeypatch, skipped, storag
     state = near.optimizer.state[near.params[0]]
     columns = {Column.PARAM: far.dtype, Column.GRAD: far.grad_dtype, Column.MASTER: torch.float32}
     columns |= dict.fromkeys([Column.STATE, Column.STATE + 1], state["exp_avg"].dtype)
-    fill_tables = runner._fill_tables
+    fill_tables = TableBatch.fill
 
-    def fill_shifted_tables(batch, snapshot, step):
-        fill_tables(batch, snapshot, step)
-        words = step.workspaces[batch.key.device].words
+    def fill_shifted_tables(batch, step, grad_addresses):
+        fill_tables(batch, step, grad_addresses)
+        words = step.workspaces[batch.tables.key.device].words
         row = batch.tables.slot_columns["param"][0].start - Column.PARAM
         words[row + Column.NUMEL] += skipped
         words[row + Column.FIRST_CHUNK] -= skipped // CHUNK
         for column, dtype in columns.items():
             words[row + column] -= skipped * dtype.itemsize
 
-    monkeypatch.setattr(runner, "_fill_tables", fill_shifted_tables)
+    monkeypatch.setattr(TableBatch, "fill", fill_shifted_tables)
     assert_same_contents(far.train([1]).optimizer, near.optimizer)
 
 

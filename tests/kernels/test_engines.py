@@ -64,7 +64,7 @@ def test_flushing_denormals_elsewhere_changes_nothing():
 
 
 FEW, LARGE, MANY = [(1,)] * 3, [(3 * CHUNK + 1,), (CHUNK,), (7,)], [(2,)] * 30
-#: Name, options, kernels in a step. CUDA has one more if it must upload the table.
+#: Name, options, kernels in a step. CUDA has one more, which uploads the tables.
 LAUNCHES = [("AdamW", {}, 2), ("AdamW", {"max_grad_norm": 1.0}, 6), ("Lamb", {}, 5)]
 
 
@@ -73,7 +73,7 @@ LAUNCHES = [("AdamW", {}, 2), ("AdamW", {"max_grad_norm": 1.0}, 6), ("Lamb", {},
 def test_cuda_launches_do_not_follow_the_tensors(shimmed, shapes, name, options, expected):
     run = typical(shimmed, name, shapes, **options)
     assert launches_of(lambda: run.train([1])) == expected + 1
-    assert launches_of(run.optimizer.step) == expected
+    assert launches_of(run.optimizer.step) == expected + 1
 
 
 def launches_of(action):
@@ -82,18 +82,13 @@ def launches_of(action):
     return shim.controls().launches - before
 
 
-def test_cuda_uploads_its_tables_only_when_they_have_changed(shimmed):
-    run, expected = (typical(t, "AdamW", [(2,)] * 200).train([1]) for t in (shimmed, CPU))
-    assert launches_of(run.optimizer.step) == 2
-    expected.optimizer.step()
-
+@pytest.mark.parametrize(("tensors", "uploads"), [(300, 1), (700, 3)])
+def test_cuda_uploads_large_tables_in_pieces(shimmed, tensors, uploads):
+    run, expected = (typical(t, "AdamW", [(2,)] * tensors).train([1]) for t in (shimmed, CPU))
     for each in (run, expected):
         each.optimizer.param_groups[0]["lr"] = 0.5
-    assert launches_of(run.optimizer.step) == 3
-    expected.optimizer.step()
-
     old_grads = [param.grad for param in run.params]
-    assert launches_of(lambda: run.train([2])) == 3
+    assert launches_of(lambda: run.train([2])) == 2 + uploads
     assert not {grad.data_ptr() for grad in old_grads} & {p.grad.data_ptr() for p in run.params}
     assert_same_contents(run.optimizer, expected.train([2]).optimizer)
 

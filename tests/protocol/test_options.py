@@ -155,9 +155,9 @@ def test_a_parameter_cannot_join_a_second_group(earlier):
 
 
 def test_a_parameter_that_was_listed_by_hand_cannot_join_a_second_group_either():
-    first, second = (torch.nn.Parameter(torch.ones(2)) for _ in range(2))
-    second.grad, optimizer = torch.ones(2), fusedopt.SGD([first], lr=0.5)
-    optimizer.param_groups[0]["params"].append(second)
+    *others, second = (torch.nn.Parameter(torch.ones(2)) for _ in range(3))
+    second.grad, optimizer = torch.ones(2), fusedopt.SGD(one_each(others), lr=0.5)
+    optimizer.param_groups[1]["params"].append(second)
     optimizer.add_param_group({"params": [second]})
     for _ in range(2):
         with pytest.raises(ValueError, match="more than one parameter group"):

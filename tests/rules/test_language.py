@@ -42,14 +42,14 @@ def test_generated_sources_are_current():
     assert committed == generate.files(), "run `make generate`"
 
 
-#: Bytes an fp32 element, of each rule's plainest variant for a matrix.
+#: Bytes an fp32 element, of each rule for a matrix, with its class's default options.
 TRAFFIC = {
     4: "grad_statistics weight_norm", 8: "scale dummy",
     12: "sgd sm3 sophia_hessian schedule_free_switch",
     20: "adagrad lars lion rmsprop sgd_schedule_free", 24: "adafactor novograd sophia",
-    28: "adabelief adabound adadelta adam adamax adamw_schedule_free madgrad nadam onebit_adam "
+    28: "adabelief adabound adadelta adam adamax adamw_schedule_free nadam onebit_adam "
     "radam yogi",
-    32: "sgdp", 36: "ademamix muon stable_adamw", 40: "lamb", 44: "adamp adan",
+    32: "madgrad sgdp", 36: "ademamix muon stable_adamw", 40: "lamb", 44: "adamp adan",
 }  # fmt: skip
 
 

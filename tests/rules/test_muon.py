@@ -14,7 +14,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import fusedopt
 from fusedopt.distributed.owners import share_out
 from fusedopt.optim import newton_schulz
-from fusedopt.plan import stacks
+from fusedopt.plan import scratch
 from tests.support import graphs
 from tests.support.bits import assert_same_bits, assert_same_contents, contents
 from tests.support.ranks import on_ranks
@@ -144,11 +144,11 @@ def test_flatten_makes_three_axes_a_convolution_and_layout_does_not_matter():
 def test_batches_take_turns_in_bounded_scratch_memory(monkeypatch):
     shapes = [(16, 48), (32, 24)] * 20
     whole = muon(CPU, shapes).train([1])
-    monkeypatch.setattr(stacks, "MOST_ELEMENTS", 3 * 16 * 48)
+    monkeypatch.setattr(scratch, "MOST_STACKED", 3 * 16 * 48)
     in_turns = muon(CPU, shapes).train([1])
     assert_moved_alike(in_turns.params, whole.params, normal(shapes, 0))
     (layout,) = in_turns.optimizer.step_plan.workspaces.values()
-    assert layout.scratch_bytes < 2 * 2 * stacks.MOST_ELEMENTS
+    assert layout.scratch_bytes < 2 * 2 * scratch.MOST_STACKED
     assert repr(whole.optimizer.step_plan).count("transform of 2 stack(s)") == 1
 
 

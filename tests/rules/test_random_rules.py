@@ -29,7 +29,7 @@ from fusedopt.lang import (
     where,
 )
 from fusedopt.lang.extents import TENSOR
-from fusedopt.plan import stacks
+from fusedopt.plan import scratch
 from tests.support.bits import assert_same_contents, contents
 from tests.support.ranks import on_ranks, whole
 from tests.support.runs import normal
@@ -152,7 +152,7 @@ def trained(target, rule, mesh_shape=None):
     chance = random.Random(f"parameters {rule.seed}")
     shapes = chance.sample(SHAPES, 4)
     dtypes = [*(pair := chance.sample(DTYPES, 2)), *chance.choices(pair, k=2)]
-    track_norms, most_elements = chance.random() < 0.5, chance.choice([64, stacks.MOST_ELEMENTS])
+    track_norms, most_elements = chance.random() < 0.5, chance.choice([64, scratch.MOST_STACKED])
     cuts = [Shard(0), Shard(0), Shard(0), Shard(1), Shard(2), Replicate()]
     placements = [chance.choices(cuts, k=len(mesh_shape or ())) for _ in shapes]
     placements[-1] = chance.choice([placements[-1], []])
@@ -171,7 +171,7 @@ def trained(target, rule, mesh_shape=None):
     optimizer = target.optimizer(
         "RuleOptimizer", groups, rule=rule, lr=0.5, track_norms=track_norms
     )
-    with mock.patch.object(stacks, "MOST_ELEMENTS", most_elements):
+    with mock.patch.object(scratch, "MOST_STACKED", most_elements):
         for seed in (1, 2):
             for param, grad in zip(params, tensors(seed), strict=True):
                 param.grad = grad

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import fusedopt
 from fusedopt.lang import RuleError, peak, transformed
-from fusedopt.plan import stacks
+from fusedopt.plan import scratch
 from tests.support.bits import assert_same_bits
 from tests.support.ranks import on_ranks, whole
 from tests.support.targets import INTERPRETER, REFERENCE
@@ -61,7 +61,7 @@ def after_two_steps(target, rule, dtypes, axes):
     optimizer = target.optimizer(
         "RuleOptimizer", params, rule=rule, lr=1.0, track_norms=isinstance(rule, StepsFirst)
     )
-    with mock.patch.object(stacks, "MOST_ELEMENTS", 1):
+    with mock.patch.object(scratch, "MOST_STACKED", 1):
         optimizer.step()
         optimizer.step()
     assert len(optimizer.step_plan.batches) == 2
@@ -89,12 +89,10 @@ def muons_stacks(axis, track_norms):
     """How many batches Muon's plan has, and at how many places their stacks start."""
     params = parameters([torch.float32, torch.bfloat16] * 2, [axis] * 4)
     optimizer = fusedopt.Muon(params, backend="reference", track_norms=track_norms)
-    with (
-        mock.patch.object(stacks, "MOST_ELEMENTS", 1),
-        mock.patch.object(stacks, "lay_out", wraps=stacks.lay_out) as lay_out,
-    ):
+    with mock.patch.object(scratch, "MOST_STACKED", 1):
         optimizer.step()
-    return len(optimizer.step_plan.batches), len({call.args[1] for call in lay_out.call_args_list})
+    batches = optimizer.step_plan.batches
+    return len(batches), len({batch.scratch.transformed[0].offset for batch in batches})
 
 
 @pytest.mark.parametrize("track_norms", [False, True])

@@ -27,6 +27,7 @@ def is_cleanup(frame):
         "__del__",
         "remove",
         "_remove",
+        "gc_callback",
     )
     return is_finaliser or code.co_filename.endswith("torch/autograd/grad_mode.py")
 

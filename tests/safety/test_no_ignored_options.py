@@ -1,6 +1,7 @@
 """Wherever a script puts an option, it takes effect or is refused."""
 
 import copy
+import inspect
 import math
 import pickle
 
@@ -225,3 +226,14 @@ def test_sparse_gradients_give_the_dense_result(kind, options, in_backward):
                     optimizer.step()
     assert_same_bits(sparse.weight, dense.weight)
     torch.testing.assert_close(sparse.weight, theirs.weight)
+
+
+def test_the_schema_checks_every_number_that_the_constructor_takes(name):
+    kind = optimizer_class(name)
+    defaults = typical(CPU, name).optimizer.defaults
+    offered = defaults.keys() & inspect.signature(kind.__init__).parameters.keys()
+    numbers = [key for key in offered if type(defaults[key]) is float]
+    assert "lr" in numbers or name == "FusedMixedPrecisionLamb"
+    for key in numbers:
+        with pytest.raises((TypeError, ValueError), match=key):
+            typical(CPU, name, **{key: math.nan})

@@ -1,4 +1,4 @@
-"""The rows of the parity table. A new optimizer joins every test by a few lines here."""
+"""The rows of the parity table. Rows here put a new optimizer through the shared tests."""
 
 import re
 

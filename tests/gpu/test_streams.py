@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.gpu.features import GUARDED, SHAPES, assert_same_training, each_feature, run_with
 from tests.support import graphs
 from tests.support.bits import assert_same_contents
-from tests.support.gpusim import runtime
 from tests.support.runs import assert_same_outcome, normal, pair, typical
 from tests.support.targets import CPU, GPU_CUDA, REFERENCE
 
@@ -111,13 +110,14 @@ def test_a_side_stream(gpu, name):
 @pytest.mark.simulated
 def test_a_workspace_is_not_kept_for_another_stream():
     """The last step may still be reading it, since nothing orders two streams."""
-    run, counts, launches = typical(GPU_CUDA, "AdamW").train([1]), runtime.counts(), []
+    optimizer = typical(GPU_CUDA, "AdamW").train([1]).optimizer
+    used = [optimizer._runner._kept.workspace.memory]
     with graphs.on_side_stream():
         for _ in range(2):
-            before = counts.kernels
-            run.optimizer.step()
-            launches.append(counts.kernels - before)
-    assert launches == [3, 2], "the first step on the new stream must upload its tables"
+            optimizer.step()
+            used.append(optimizer._runner._kept.workspace.memory)
+    first, second, third = (memory.data_ptr() for memory in used)
+    assert first != second == third
 
 
 @pytest.mark.gpu

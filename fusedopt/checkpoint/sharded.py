@@ -18,11 +18,7 @@ import torch
 from torch import Tensor
 
 from fusedopt._torch import before_gathering_state, before_planning_load, before_spreading_state
-from fusedopt.checkpoint.labels import (
-    ALWAYS_SAVED,
-    ONLY_IF_USED,
-    RULE_KEY,
-)
+from fusedopt.checkpoint.labels import ALWAYS_SAVED, ONLY_IF_USED, RULE_KEY
 from fusedopt.state.formats import MASTER_KEYS
 from fusedopt.step.history import HISTORY_KEYS, WINDOW_KEY
 

@@ -15,16 +15,7 @@ from typing_extensions import Unpack
 from fusedopt.base.attributes import GroupAttribute
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    SIGNED,
-    SQUARES,
-    Contents,
-    Options,
-    Parameter,
-    Rule,
-    maximum,
-    where,
-)
+from fusedopt.lang import SIGNED, SQUARES, Contents, Options, Parameter, Rule, maximum, where
 from fusedopt.optim.terms import (
     add_decay,
     bias,

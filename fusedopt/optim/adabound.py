@@ -25,12 +25,7 @@ from fusedopt.lang import (
     minimum,
     sqrt,
 )
-from fusedopt.optim.terms import (
-    add_decay,
-    bias,
-    moving_average,
-    moving_square,
-)
+from fusedopt.optim.terms import add_decay, bias, moving_average, moving_square
 from fusedopt.schema import Schema, Upstream, checks
 from fusedopt.state.types import Group
 

@@ -10,17 +10,8 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import AfterForeach, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    SQUARES,
-    Options,
-    Parameter,
-    Rule,
-    sqrt,
-)
-from fusedopt.optim.terms import (
-    add_decay,
-    moving_square,
-)
+from fusedopt.lang import SQUARES, Options, Parameter, Rule, sqrt
+from fusedopt.optim.terms import add_decay, moving_square
 from fusedopt.schema import Schema, checks
 
 

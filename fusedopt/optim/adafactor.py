@@ -32,9 +32,7 @@ from fusedopt.lang import (
     sqrt,
     where,
 )
-from fusedopt.optim.terms import (
-    moving_average,
-)
+from fusedopt.optim.terms import moving_average
 from fusedopt.schema import Schema, checks
 from fusedopt.state.types import Group, State
 

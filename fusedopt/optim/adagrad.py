@@ -13,17 +13,8 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import AfterForeach, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    SQUARES,
-    Options,
-    Parameter,
-    Rule,
-    sqrt,
-)
-from fusedopt.optim.terms import (
-    decayed,
-    starting_at,
-)
+from fusedopt.lang import SQUARES, Options, Parameter, Rule, sqrt
+from fusedopt.optim.terms import decayed, starting_at
 from fusedopt.schema import Schema, Upstream, checks
 from fusedopt.state.formats import MASTER_KEYS
 from fusedopt.state.spec import StateSpec

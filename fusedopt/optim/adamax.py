@@ -10,19 +10,8 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import AfterForeach, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    MAGNITUDES,
-    SIGNED,
-    Options,
-    Parameter,
-    Rule,
-    maximum,
-)
-from fusedopt.optim.terms import (
-    add_decay,
-    bias,
-    moving_average,
-)
+from fusedopt.lang import MAGNITUDES, SIGNED, Options, Parameter, Rule, maximum
+from fusedopt.optim.terms import add_decay, bias, moving_average
 from fusedopt.schema import Schema, Upstream, checks
 
 

@@ -30,12 +30,7 @@ from fusedopt.lang import (
     total,
     where,
 )
-from fusedopt.optim.terms import (
-    bias,
-    moving_average,
-    moving_square,
-    root_mean_square,
-)
+from fusedopt.optim.terms import bias, moving_average, moving_square, root_mean_square
 from fusedopt.schema import Schema, Upstream, checks
 
 CHANNELS = axis(0)

@@ -15,10 +15,7 @@ from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, Value, mini
 from fusedopt.optim.terms import bias, moving_average, moving_square, root_mean_square
 from fusedopt.schema import ForeignGroup, GroupCount, Schema, Upstream, checks
 from fusedopt.state.blocks import keys_of
-from fusedopt.state.types import (
-    MasterWeights,
-    parameters_in,
-)
+from fusedopt.state.types import MasterWeights, parameters_in
 
 
 class AdanRule(Rule):

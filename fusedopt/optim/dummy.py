@@ -7,11 +7,7 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    Options,
-    Parameter,
-    Rule,
-)
+from fusedopt.lang import Options, Parameter, Rule
 from fusedopt.schema import Schema, checks
 
 

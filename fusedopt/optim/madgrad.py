@@ -14,19 +14,8 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    Options,
-    Parameter,
-    Rule,
-    Value,
-    cbrt,
-    sqrt,
-    where,
-)
-from fusedopt.optim.terms import (
-    add_decay,
-    moving_average,
-)
+from fusedopt.lang import Options, Parameter, Rule, Value, cbrt, sqrt, where
+from fusedopt.optim.terms import add_decay, moving_average
 from fusedopt.schema import Schema, checks
 
 

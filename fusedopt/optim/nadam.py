@@ -10,14 +10,7 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    SIGNED,
-    SQUARES,
-    Options,
-    Parameter,
-    Rule,
-    power,
-)
+from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, power
 from fusedopt.optim.terms import (
     bias,
     decayed,

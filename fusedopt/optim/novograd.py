@@ -26,12 +26,7 @@ from fusedopt.lang import (
     total,
     where,
 )
-from fusedopt.optim.terms import (
-    add_decay,
-    bias,
-    moving_average,
-    root_mean_square,
-)
+from fusedopt.optim.terms import add_decay, bias, moving_average, root_mean_square
 from fusedopt.schema import ForeignGroup, Schema, Upstream, checks
 
 

@@ -25,13 +25,7 @@ from fusedopt.lang import Options, Parameter, Rule, sqrt, where
 from fusedopt.optim.terms import add_decay, moving_average, moving_square
 from fusedopt.plan.options import OptionTable
 from fusedopt.schema import ForeignGroup, Schema, Upstream, checks
-from fusedopt.state.types import (
-    Change,
-    Group,
-    MasterWeights,
-    parameter_name,
-    parameters_in,
-)
+from fusedopt.state.types import Change, Group, MasterWeights, parameter_name, parameters_in
 from fusedopt.step import rank_check, tensor_lists
 from fusedopt.step.validation import check_parameter
 

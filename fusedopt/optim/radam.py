@@ -10,22 +10,8 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    SIGNED,
-    SQUARES,
-    Options,
-    Parameter,
-    Rule,
-    sqrt,
-    where,
-)
-from fusedopt.optim.terms import (
-    bias,
-    decayed,
-    moving_average,
-    moving_square,
-    rectifier,
-)
+from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, sqrt, where
+from fusedopt.optim.terms import bias, decayed, moving_average, moving_square, rectifier
 from fusedopt.schema import Schema, Upstream, checks
 
 

@@ -18,22 +18,8 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import AfterForeach, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    SQUARES,
-    Options,
-    Parameter,
-    Rule,
-    Value,
-    maximum,
-    power,
-    where,
-)
-from fusedopt.optim.terms import (
-    add_decay,
-    bias,
-    moving_square,
-    root_mean_square,
-)
+from fusedopt.lang import SQUARES, Options, Parameter, Rule, Value, maximum, power, where
+from fusedopt.optim.terms import add_decay, bias, moving_square, root_mean_square
 from fusedopt.schema import ForeignGroup, GroupCount, Schema, Upstream, checks
 from fusedopt.state.types import Change, Group, State
 

@@ -12,18 +12,8 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    SIGNED,
-    Options,
-    Parameter,
-    Rule,
-    Sweeps,
-    where,
-)
-from fusedopt.optim.terms import (
-    add_decay,
-    heavy_ball,
-)
+from fusedopt.lang import SIGNED, Options, Parameter, Rule, Sweeps, where
+from fusedopt.optim.terms import add_decay, heavy_ball
 from fusedopt.schema import Schema, Upstream, checks
 from fusedopt.state.types import Group
 

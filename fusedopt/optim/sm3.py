@@ -29,9 +29,7 @@ from fusedopt.lang import (
     sqrt,
     where,
 )
-from fusedopt.optim.terms import (
-    moving_average,
-)
+from fusedopt.optim.terms import moving_average
 from fusedopt.schema import ForeignGroup, Schema, Upstream, checks
 
 

@@ -15,18 +15,8 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    SQUARES,
-    Options,
-    Parameter,
-    Rule,
-    maximum,
-    minimum,
-)
-from fusedopt.optim.terms import (
-    moving_average,
-    moving_square,
-)
+from fusedopt.lang import SQUARES, Options, Parameter, Rule, maximum, minimum
+from fusedopt.optim.terms import moving_average, moving_square
 from fusedopt.schema import Schema, checks
 
 

@@ -10,21 +10,8 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import AllKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import (
-    SIGNED,
-    SQUARES,
-    Options,
-    Parameter,
-    Rule,
-    sign,
-)
-from fusedopt.optim.terms import (
-    add_decay,
-    bias,
-    moving_average,
-    root_mean_square,
-    starting_at,
-)
+from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, sign
+from fusedopt.optim.terms import add_decay, bias, moving_average, root_mean_square, starting_at
 from fusedopt.schema import Schema, Upstream, checks
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.lang import SQUARES
+from fusedopt.lang import SIGNED, SQUARES, Rule
 from fusedopt.plan.tiles import CHUNK, LANES, TILE_COLUMNS, TILE_ROWS
 from fusedopt.state import blocks
 from tests.support.bits import assert_same_contents, contents
@@ -57,7 +57,25 @@ def test_vectors_with_a_short_last_block(engine, name, offset):
     check(engine, name, [(0,), *shapes], 2, storage="bf16-stochastic-8bit", offset=offset)
 
 
-def test_lanes_past_a_short_last_block_leave_it_alone(engine):
+class LargeAtZero(Rule):
+    state = ("m",)
+    holds = {"m": SIGNED}
+
+    def update(self, x, o):
+        x.m = m = 1 / (abs(x.grad) + 1e-9)
+        x.param -= o.lr * m
+
+
+def test_lanes_past_a_short_last_block_do_not_raise_its_exponent(engine):
+    """Those lanes have a gradient of 0, from which this rule computes a huge value."""
+    values, grads = normal([(13,)], 0), [1 + torch.arange(13.0) / 13]
+    options = dict(rule=LargeAtZero(), lr=0.1, storage="fp32-8bit")
+    run = assert_parity(engine, "RuleOptimizer", values, [grads], **options)
+    assert all(has_codes(run))
+    assert (run.optimizer.state_value(run.params[0], "m") > 0.25).all()
+
+
+def test_nans_in_those_lanes_leave_the_block_alone(engine):
     """With no eps, those lanes compute 0 / 0. Most rules compute a harmless 0 there."""
     shapes, options = [(13,)], dict(eps=0.0, momentum=0.5, storage="fp32-8bit")
     run = assert_parity(engine, "RMSprop", normal(shapes, 0), [normal(shapes, 1)], **options)

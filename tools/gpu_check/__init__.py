@@ -6,6 +6,6 @@ docs/checking-a-gpu.md is its manual.
     __main__.py  the command line
     rounds.py    what runs, in which order, and with what share of the time
     running.py   runs the parts, writes down what happens, and ends all that they start
-    modules.py   builds the native modules, or takes them from an earlier round
+    build.py     builds the native module and the libraries in place
     plugin.py    has pytest take the tests in a useful order, and print each failure at once
 """

@@ -39,7 +39,7 @@ backend, destination = shim.backend(torch.device("cpu")), torch.empty(8, dtype=t
 backend._engine.use_common_kernels(backend._obtain([COMMON_KERNELS], COMMON_KERNELS).handle)
 source, launches = torch.empty(9, dtype=torch.int64), backend._launches(backend._engine)
 launches.upload(9)
-launches.run(destination.data_ptr(), source.data_ptr(), 0, 0, 0, 0)
+launches.run(destination.data_ptr(), source.data_ptr(), 0, 0, 0, [])
 """
 
 

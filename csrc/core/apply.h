@@ -135,8 +135,8 @@ class Tensor {
       if (master == Master::kSplit) {
         store_split(tensors_[0], master_, span, x[0]);
       } else if (const Encoding to = encoding(format, slot); is_stochastic(to)) {
-        const Words noise = kEightBit ? dithers_[slot].for_pack(dither(slot, index(span))) >> 16u
-                                      : Noise::draw(slot, hashes);
+        const Words noise =
+            kEightBit ? dither_of_pack(slot, span) >> 16u : Noise::draw(slot, hashes);
         store16(span.in(tensors_[slot], false), span.count, round_at_random(x[slot], noise, to));
       } else {
         store(tensors_[slot], span, x[slot], to);
@@ -154,8 +154,7 @@ class Tensor {
     for (int i = 0; i < Stage::kTerms; ++i) terms[i] = within(count, terms[i]);
   }
 
-  // Each engine's `Blocks` calls the functions below. `element` counts from the start of the
-  // tensor.
+  // Each engine's `Blocks` calls the functions below.
 
   static FUSEDOPT_INLINE bool reads_codes(int slot) { return has_codes(slot) && reads(slot); }
   static FUSEDOPT_INLINE bool writes_codes(int slot) { return has_codes(slot) && writes(slot); }
@@ -166,8 +165,9 @@ class Tensor {
   FUSEDOPT_INLINE uint8_t* code(int slot, Span span) const {
     return static_cast<uint8_t*>(span.at(tensors_[slot], 1));
   }
-  FUSEDOPT_INLINE uint8_t* exponent(int slot, int64_t element) const {
-    return static_cast<uint8_t*>(exponents_[slot]) + uint64_t(element) / kBlock;
+  // `element` counts from the start of the tensor, and `block` elements share each exponent.
+  FUSEDOPT_INLINE uint8_t* exponent(int slot, int64_t element, unsigned block = kBlock) const {
+    return static_cast<uint8_t*>(exponents_[slot]) + uint64_t(element) / block;
   }
 
   FUSEDOPT_INLINE uint32_t index(Span span) const { return Dither::index(noise_, span); }
@@ -176,6 +176,18 @@ class Tensor {
   template <class T>
   FUSEDOPT_INLINE T dither(int slot, T index) const {
     return is_divisor(slot) ? dithers_[slot].for_block(index) : dithers_[slot].for_element(index);
+  }
+
+  // Returns the random bits of each element of `span`.
+  FUSEDOPT_INLINE Words dither_of_pack(int slot, Span span) const {
+    const auto from = [&](int lane) FUSEDOPT_INLINE_LAMBDA {
+      const uint32_t bits = dither(slot, index({span.first + lane, 1, span.is_regular}));
+      return is_divisor(slot) ? splat(bits) : dithers_[slot].for_pack(bits, -lane);
+    };
+    // The widest pack holds two short blocks, and a gap in the numbering may lie between them.
+    static_assert(kWidth <= 2 * kShortBlock);
+    if (kWidth <= kShortBlock || span.is_regular || !has_gaps()) return from(0);
+    return select(lane_numbers() < uint32_t(kShortBlock), from(0), from(kShortBlock));
   }
 
   // Encodes one pack. `bits` is the `dither` of the element of its block that lies `distance`

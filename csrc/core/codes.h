@@ -1,5 +1,6 @@
-// The 8-bit format: a code for each element, and an exponent for each block of kBlock elements.
-// docs/numerics.md specifies it, and fusedopt/state/blocks.py defines its bits.
+// The 8-bit format: a code for each element, and an exponent for each block of kBlock or
+// kShortBlock elements. docs/numerics.md specifies it, and fusedopt/state/blocks.py defines its
+// bits.
 //
 // A float's bit pattern grows with its magnitude, almost as a logarithm does. So a code is simply a
 // value's distance from the block's base, measured in bit patterns, without its low bits. Nothing
@@ -59,18 +60,22 @@ class Codec {
     return select(exponent < kNotFinite, exponent << 23u, T{} + kNanBase);
   }
 
-  // `noise` has 32 random bits for each element.
-  FUSEDOPT_INLINE Words encode(Floats x, uint32_t base, Words noise) const {
+  // `base` is one word, or a pack with a lane for each element. `noise` has 32 random bits for each
+  // element.
+  template <class T>
+  FUSEDOPT_INLINE Words encode(Floats x, T base, Words noise) const {
     const Words bias = (noise >> (32u - dropped())) - base;
-    if (!is_signed()) return (larger(sizes(x), splat(base)) + bias) >> dropped();
+    if (!is_signed()) return (larger(sizes(x), Words{} + base) + bias) >> dropped();
     // Adding the base as a float makes the codes linear near zero, and zero itself exact.
-    const Words shifted = as_words(magnitude(x) + as_floats(splat(base)));
+    const Words shifted = as_words(magnitude(x) + as_floats(Words{} + base));
     return ((shifted + bias) >> dropped()) | (as_words(x) >> 24u & 0x80u);
   }
 
-  FUSEDOPT_INLINE Floats decode(Words codes, uint32_t base) const {
+  template <class T>
+  FUSEDOPT_INLINE Floats decode(Words codes, T base) const {
     if (!is_signed()) return as_floats((codes << dropped()) + base);
-    const Floats size = as_floats(((codes & 0x7Fu) << dropped()) + base) - as_floats(splat(base));
+    const Floats size =
+        as_floats(((codes & 0x7Fu) << dropped()) + base) - as_floats(Words{} + base);
     return as_floats(as_words(size) ^ (codes << 24u & 0x80000000u));
   }
 

@@ -108,9 +108,9 @@ class Dither {
     return (lane_numbers() + distance) * factor_ + bits;
   }
 
-  // All elements in a block of a divisor share one random number, which advances by the golden
-  // ratio on each step. A slowly decaying value then drops to the next code at regular intervals,
-  // so rounding errors pile up less than with independent random numbers.
+  // In a divisor, kBlock elements share one random number, even if its blocks are short. That
+  // number advances by the golden ratio on each step. A slowly decaying value then drops to the
+  // next code at regular intervals, so rounding errors pile up less than with independent numbers.
   //
   // The errors that remain would make the reciprocal too large on average. The second term cancels
   // that, by rounding up a little more often.

@@ -49,9 +49,10 @@ struct KernelArgs {
   const int64_t* table;
   int64_t rows, width, chunks, longest_chunk;
   Format format;
-  void* coefficients;  // [rows], of the stage's own struct
-  float* partials;     // [sums of the stage][chunks]
-  double* sums;        // [sums of the program][param_count]
+  bool has_short_blocks;  // whether kShortBlock codes share an exponent, and not kBlock
+  void* coefficients;     // [rows], of the stage's own struct
+  float* partials;        // [sums of the stage][chunks]
+  double* sums;           // [sums of the program][param_count]
   int64_t param_count;
   const double* grad_squares;  // [param_count], or null if the step does not measure the gradients
   const GradStatus* status;

@@ -7,6 +7,7 @@
 
 #include "core/apply.h"
 #include "cpu/reduce.h"
+#include "cpu/short_blocks.h"
 
 namespace fusedopt {
 
@@ -26,6 +27,7 @@ struct Place {
 };
 
 // Buffers one run of blocks between `begin` and `finish`. Without 8-bit state, it does nothing.
+// Each call is told whether the blocks are short, so that a caller can pass a constant.
 template <class Stage, bool kEightBit>
 class Blocks {
  public:
@@ -33,11 +35,16 @@ class Blocks {
 
   // Loads the exponents of `run`, which must start at a block's first element and have at most kRun
   // elements.
-  FUSEDOPT_INLINE void begin(const Owner& tensor, Span run) {
+  FUSEDOPT_INLINE void begin(const Owner& tensor, Span run, bool is_short) {
     if constexpr (!kEightBit) return;
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < Stage::kSlots; ++slot) {
       if (!Owner::reads_codes(slot)) continue;
+      if (is_short) {
+        load_short_bases(tensor.exponent(slot, run.first, kShortBlock), run.count,
+                         short_bases_[slot]);
+        continue;
+      }
       for (int block = 0; block < count(run); block += kWidth) {
         const uint8_t* from = tensor.exponent(slot, run.first) + block;
         const Words exponents =
@@ -51,26 +58,37 @@ class Blocks {
   struct Cursor {
     Blocks& blocks;
     int block, pack;
+    bool is_short;
 
-    FUSEDOPT_INLINE uint32_t base(int slot, Span) const { return blocks.bases_[slot][block]; }
+    FUSEDOPT_INLINE Words base(int slot, Span) const {
+      if (!is_short) return splat(blocks.bases_[slot][block]);
+      return blocks.short_bases_[slot][block * kBlockPacks + pack];
+    }
 
     FUSEDOPT_INLINE void put(const Owner&, int slot, Span, Floats values) const {
       blocks.values_[slot][block * kBlockPacks + pack] = values;
+      if (is_short) return;
       const Words sizes = Owner::codec(slot).sizes(values);
       Floats& peaks = blocks.peaks_[slot][block];
       peaks = as_floats(pack == 0 ? sizes : larger(as_words(peaks), sizes));
     }
   };
 
-  FUSEDOPT_INLINE Cursor at(Place place) { return {*this, place.block, place.pack}; }
+  FUSEDOPT_INLINE Cursor at(Place place, bool is_short) {
+    return {*this, place.block, place.pack, is_short};
+  }
 
   // Encodes the values that `put` has received since `begin`, and stores their codes and exponents.
   // Passing `run` again lets the compiler see a constant length.
-  FUSEDOPT_INLINE void finish(const Owner& tensor, Span run) {
+  FUSEDOPT_INLINE void finish(const Owner& tensor, Span run, bool is_short) {
     if constexpr (!kEightBit) return;
     FUSEDOPT_UNROLL
     for (int slot = 0; slot < Stage::kSlots; ++slot) {
       if (!Owner::writes_codes(slot)) continue;
+      if (is_short) {
+        store_short_blocks(tensor, slot, run, values_[slot]);
+        continue;
+      }
       const int packs = (run.count + kWidth - 1) / kWidth;
       for (int pack = packs; pack < count(run) * kBlockPacks; ++pack)
         values_[slot][pack] = Floats{};
@@ -144,6 +162,8 @@ class Blocks {
   }
 
   uint32_t bases_[Stage::kSlots][kRun / kBlock];
+  // With short blocks, these take the place of `bases_`, and have a lane for each element.
+  Words short_bases_[Stage::kSlots][kEightBit ? kRun / kWidth : 1];
   // For each block, the largest of the `Codec::sizes` in each lane.
   Floats peaks_[Stage::kSlots][kEightBit ? kRun / kBlock : 1];
   Floats values_[Stage::kSlots][kEightBit ? kRun / kWidth : 1];

@@ -108,37 +108,44 @@ template <class Stage, class Formats, bool kEightBit>
 FUSEDOPT_INLINE void walk_chunk(const KernelArgs& args, int64_t row, int64_t number) {
   const Tensor<Stage, kEightBit> tensor(args, row);
   Blocks<Stage, kEightBit> blocks;
+  const bool is_short = kEightBit && args.has_short_blocks;
   const Chunk chunk(args.row(row), number);
   Totals<Stage, kLanes> totals(chunk.size);
 
-  // Runs the stage on one pack, and leaves the new values in `x`.
-  const auto evaluate = [&](Format format, Span span, Place place,
-                            Floats* x) FUSEDOPT_INLINE_LAMBDA {
-    Packs<Stage::kTerms> terms;
-    const auto fetched = tensor.fetch_inputs(format, span);
-    tensor.evaluate(format, span, fetched, nullptr, terms, blocks.at(place), x);
-    const int pack = uint64_t(span.first) % kLanes / kWidth;
-    FUSEDOPT_UNROLL
-    for (int i = 0; i < Stage::kSums; ++i) totals.take(i, pack, terms[i]);
+  // Returns a function that runs the stage on one pack, and leaves the new values in `x`.
+  const auto evaluate = [&](bool in_short_blocks) FUSEDOPT_INLINE_LAMBDA {
+    return [&, in_short_blocks](Format format, Span span, Place place,
+                                Floats* x) FUSEDOPT_INLINE_LAMBDA {
+      Packs<Stage::kTerms> terms;
+      const auto fetched = tensor.fetch_inputs(format, span);
+      tensor.evaluate(format, span, fetched, nullptr, terms, blocks.at(place, in_short_blocks), x);
+      const int pack = uint64_t(span.first) % kLanes / kWidth;
+      FUSEDOPT_UNROLL
+      for (int i = 0; i < Stage::kSums; ++i) totals.take(i, pack, terms[i]);
+    };
   };
 
-  // Nearly every run of a large model is regular, and so needs no test of an edge or of a gap.
+  // Nearly every run of a large model is regular, and so needs no test of an edge or of a gap. A
+  // test for short blocks would cost a tenth of the time, so those have a loop of their own.
   int start = 0;
-  if (has_fixed_format<Stage>(Formats{}, args) && !tensor.has_gaps()) {
+  const auto walk_regular_runs = [&](bool in_short_blocks) FUSEDOPT_INLINE_LAMBDA {
     for (; start + kRun <= chunk.size; start += kRun) {
       const Span run{chunk.first + start, kRun, true};
-      blocks.begin(tensor, run);
+      blocks.begin(tensor, run, in_short_blocks);
       in_fixed_format(Formats{}, args, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
-        update_regular_run(tensor, format, run, evaluate);
+        update_regular_run(tensor, format, run, evaluate(in_short_blocks));
       });
-      blocks.finish(tensor, run);
+      blocks.finish(tensor, run, in_short_blocks);
     }
+  };
+  if (has_fixed_format<Stage>(Formats{}, args) && !tensor.has_gaps()) {
+    is_short ? walk_regular_runs(true) : walk_regular_runs(false);
   }
   for (; start < chunk.size; start += kRun) {
     const Span run{chunk.first + start, at_most(kRun, chunk.size - start)};
-    blocks.begin(tensor, run);
-    update_run(tensor, format_of<Stage, Last<Formats>>(args), run, evaluate);
-    blocks.finish(tensor, run);
+    blocks.begin(tensor, run, is_short);
+    update_run(tensor, format_of<Stage, Last<Formats>>(args), run, evaluate(is_short));
+    blocks.finish(tensor, run, is_short);
   }
 
   for (int term = 0; term < Stage::kSums; ++term)
@@ -154,6 +161,7 @@ FUSEDOPT_INLINE void walk_strip(const KernelArgs& args, int64_t row, int64_t num
   if (!strip.starts_strip()) return;
   const Tensor<Stage, kEightBit> tensor(args, row);
   Blocks<Stage, kEightBit> blocks;
+  const bool is_short = kEightBit && args.has_short_blocks;
   const int width = strip.width();
   Totals<Stage, kStripColumns> totals(width);
 
@@ -179,7 +187,7 @@ FUSEDOPT_INLINE void walk_strip(const KernelArgs& args, int64_t row, int64_t num
         }
         prefetch(tensor, format, {ahead + x, 1});
         tensor.update(format, span, tensor.fetch_inputs(format, span), lines, terms,
-                      blocks.at(Place::at(x - left)));
+                      blocks.at(Place::at(x - left), is_short));
         FUSEDOPT_UNROLL
         for (int i = 0; i < Stage::kTerms; ++i) {
           if (!strip.is_row_term(i)) {
@@ -193,13 +201,14 @@ FUSEDOPT_INLINE void walk_strip(const KernelArgs& args, int64_t row, int64_t num
       };
       int x = left;
       const Span run{start + left, end - left};
-      blocks.begin(tensor, run);
+      blocks.begin(tensor, run, is_short);
       specialised<Stage>(Formats{}, args, [&](Format format) FUSEDOPT_INLINE_LAMBDA {
         for (; x + kWidth <= end; x += kWidth) visit(format, x, kWidth);
       });
-      // With 8-bit state, a row has whole blocks, and so whole packs.
-      if (!kEightBit && x < end) visit(Last<Formats>::of(args), x, end - x);
-      blocks.finish(tensor, run);
+      // With 8-bit state, a row has whole blocks, so only a pack wider than a block can be cut.
+      if ((!kEightBit || kWidth > kShortBlock) && x < end)
+        visit(Last<Formats>::of(args), x, end - x);
+      blocks.finish(tensor, run, is_short);
 
       FUSEDOPT_UNROLL
       for (int i = 0; i < Stage::kTerms; ++i) {

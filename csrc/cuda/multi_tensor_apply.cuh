@@ -23,7 +23,7 @@ FUSEDOPT_INLINE void for_each_tensor(const KernelArgs& args) {
 // kIsRegular, the caller promises what `Span::is_regular` means for every pack.
 template <bool kIsRegular, int kPacks, class Stage, bool kEightBit>
 FUSEDOPT_INLINE void walk_packs(const Tensor<Stage, kEightBit>& tensor, Format format, Chunk chunk,
-                                Floats* totals) {
+                                bool has_short_blocks, Floats* totals) {
   Packs<Stage::kSums> terms;
   // Storing 8-bit state shuffles across the whole warp, so a thread must stay in the loop for as
   // long as the first thread of its warp has elements.
@@ -39,7 +39,7 @@ FUSEDOPT_INLINE void walk_packs(const Tensor<Stage, kEightBit>& tensor, Format f
     FUSEDOPT_UNROLL
     for (int pack = 0; pack < kPacks; ++pack) {
       fetched[pack] = tensor.fetch_inputs(format, span(pack));
-      blocks[pack].fetch(tensor, span(pack));
+      blocks[pack].fetch(tensor, span(pack), has_short_blocks);
     }
     FUSEDOPT_UNROLL
     for (int pack = 0; pack < kPacks && (kIsRegular || first + pack * kLanes < end); ++pack) {
@@ -63,14 +63,17 @@ FUSEDOPT_INLINE void walk_slice(const KernelArgs& args, Slices slices) {
   const Format format = format_of<Stage, Storage>(args);
 
   // Nearly every slice of a large model is regular. A second loop for those would double the time
-  // to compile the kernel for any format, so only a fixed format has one.
+  // to compile the kernel for any format, so only a fixed format has one. It leaves out short
+  // blocks, so that it need not test for them.
   constexpr bool kHasRegularLoop = Storage::kIsFixed && Stage::kWalk == Walk::kElements;
   constexpr int kPacks = kRegularPacksInFlight<Stage, Storage>;
   Packs<Stage::kSums> totals = {};
-  if (kHasRegularLoop && chunk.size % (kPacks * kLanes) == 0 && tensor.is_regular(format)) {
-    walk_packs<kHasRegularLoop, kPacks>(tensor, format, chunk, totals);
+  const bool is_short = kEightBit && args.has_short_blocks;
+  if (kHasRegularLoop && !is_short && chunk.size % (kPacks * kLanes) == 0 &&
+      tensor.is_regular(format)) {
+    walk_packs<kHasRegularLoop, kPacks>(tensor, format, chunk, false, totals);
   } else {
-    walk_packs<false, kPacksInFlight<Stage>>(tensor, format, chunk, totals);
+    walk_packs<false, kPacksInFlight<Stage>>(tensor, format, chunk, is_short, totals);
   }
 
   FUSEDOPT_UNROLL
@@ -105,7 +108,7 @@ FUSEDOPT_INLINE void walk_tile(const KernelArgs& args) {
     FUSEDOPT_UNROLL
     for (int pack = 0; pack < kPacks; ++pack) {
       fetched[pack] = tensor.fetch_inputs(format, tile.span(y + pack, x));
-      blocks[pack].fetch(tensor, tile.span(y + pack, x));
+      blocks[pack].fetch(tensor, tile.span(y + pack, x), args.has_short_blocks);
     }
     FUSEDOPT_UNROLL
     for (int pack = 0; pack < kPacks && y + pack < tile.height(); ++pack) {

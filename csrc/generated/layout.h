@@ -5,7 +5,7 @@
 
 namespace fusedopt {
 
-constexpr const char* kLayoutDigest = "c01df9618f20";
+constexpr const char* kLayoutDigest = "a30c200477e1";
 
 constexpr int kChunk = 8192;
 constexpr int kLanes = 1024;
@@ -23,6 +23,7 @@ constexpr int kBlockStride = 1094691241;
 constexpr int kUpwardShift = 6;
 constexpr int kStepStride = 1640531527;
 constexpr int kBlock = 32;
+constexpr int kShortBlock = 8;
 constexpr int kSignedDropped = 18;
 constexpr int kSquaresDropped = 19;
 constexpr int kMagnitudesDropped = 18;
@@ -107,6 +108,7 @@ struct KernelOffsets {
   int64_t grad;
   int64_t state;
   int64_t master;
+  int64_t block;
   int64_t options;
   int64_t coefficients;
   int64_t partials;

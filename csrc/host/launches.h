@@ -33,6 +33,7 @@ struct StepMemory {
             f.chunks,
             f.longest_chunk,
             {Encoding(f.param), Encoding(f.grad), Encoding(f.state), Master(f.master)},
+            f.block == kShortBlock,
             at<void>(f.coefficients),
             at<float>(f.partials),
             at<double>(f.sums),

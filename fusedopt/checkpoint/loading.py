@@ -28,7 +28,7 @@ from fusedopt.checkpoint.labels import (
     VERSION_KEY,
     split_label,
 )
-from fusedopt.checkpoint.sharded import without_absent
+from fusedopt.checkpoint.sharded import state_as_saved, without_absent
 from fusedopt.checkpoint.transfer import SavedState
 from fusedopt.lang import Rule
 from fusedopt.lang.tracer import trace
@@ -204,7 +204,7 @@ class _GroupReader:
                 raise ValueError(f"the saved state of {name} is no dict, but {state!r}")
         states = [
             {key: v for key, v in state.items() if v is not None or key not in foreign.STATE_KEYS}
-            for state in map(without_absent, saved_states)
+            for state in map(state_as_saved, saved_states)
         ]
         for key in ("params", *HISTORY_KEYS, *_SETTINGS):
             self._group.pop(key, None)

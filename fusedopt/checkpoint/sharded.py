@@ -1,8 +1,9 @@
 """Lets `torch.distributed.checkpoint` read what a plain `load_state_dict` accepts.
 
 A sharded load starts from the new optimizer's `state_dict()`, and fails if the file lacks any of
-its keys. torch's AdamW saves none of fusedopt's, and an option may be new in the resumed run. So
-this extends torch's load planner. State dicts of other optimizers pass through it unchanged.
+its keys. torch's AdamW saves none of fusedopt's, an option may be new in the resumed run, and a
+moment that now takes 8 bits may have been saved wider. So this extends torch's load planner. State
+dicts of other optimizers pass through it unchanged.
 """
 
 from __future__ import annotations
@@ -11,18 +12,27 @@ import enum
 import functools
 import itertools
 from array import array
-from collections.abc import Container, Mapping, MutableMapping
+from collections.abc import Container, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedopt._torch import before_gathering_state, before_planning_load, before_spreading_state
+from fusedopt._torch import (
+    before_gathering_state,
+    before_planning_load,
+    before_spreading_state,
+    local,
+)
 from fusedopt.checkpoint.labels import ALWAYS_SAVED, ONLY_IF_USED, RULE_KEY
+from fusedopt.distributed import dtensors
+from fusedopt.lang.extents import ELEMENTS
+from fusedopt.state.blocks import keys_of
 from fusedopt.state.formats import MASTER_KEYS
 from fusedopt.step.history import HISTORY_KEYS, WINDOW_KEY
 
 _GROUPS = "param_groups."
+_CODES = keys_of("")[0]
 
 
 class Absent(enum.Enum):
@@ -36,6 +46,20 @@ class Absent(enum.Enum):
 
 def without_absent(items: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in items.items() if value is not Absent.ABSENT}
+
+
+def state_as_saved(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A parameter's state under the keys that the file has. See `_ask_for_wide_state`."""
+    state = dict(state)
+    for name in _eight_bit_names(state):
+        codes, exponents = keys_of(name)
+        if state.get(exponents) is Absent.ABSENT:
+            state[name] = state.pop(codes)
+    return without_absent(state)
+
+
+def _eight_bit_names(keys: Iterable[Any]) -> list[str]:
+    return [key.removesuffix(_CODES) for key in map(str, keys) if key.endswith(_CODES)]
 
 
 @functools.cache
@@ -58,6 +82,9 @@ def _match_keys(planner: Any) -> None:
         if (name := f"{group}{key}") in stored and name not in wanted:
             *outer, last = planner.mappings[f"{group}{RULE_KEY}"]
             wanted[name], planner.mappings[name] = None, (*outer, last.replace(RULE_KEY, key))
+    for name in _eight_bit_names(wanted):
+        if name.startswith(states) and name in stored and name not in wanted:
+            _ask_for_wide_state(planner, name, stored[name].properties.dtype)
     for name in [name for name in wanted if name not in stored]:
         owner, _, key = name.rpartition(".")
         if f"{owner}." in own_groups:
@@ -66,7 +93,21 @@ def _match_keys(planner: Any) -> None:
             is_optional = name.startswith(states) and _is_optional_state(owner, key, stored)
         if is_optional:
             del wanted[name]
-            _mark_absent(planner.original_state_dict, planner.mappings[name])
+            _put(planner.original_state_dict, planner.mappings[name], Absent.ABSENT)
+
+
+def _ask_for_wide_state(planner: Any, name: str, dtype: torch.dtype) -> None:
+    """Have torch read the state `name` in place of its codes and exponents.
+
+    The values come back under the key of the codes, because torch would drop a new key from a
+    flattened state dict. They wait on the host, since the device may only have room for the codes.
+    """
+    wanted, (codes, exponents) = planner.state_dict, keys_of(name)
+    like, _ = wanted.pop(codes), wanted.pop(exponents)
+    shard = torch.empty(local(like).shape, dtype=dtype, device="cpu")
+    wanted[name] = dtensors.as_state(shard, like, ELEMENTS)
+    _put(planner.original_state_dict, planner.mappings[codes], wanted[name])
+    _put(planner.original_state_dict, planner.mappings[exponents], Absent.ABSENT)
 
 
 def _is_optional_state(owner: str, key: str, stored: Container[str]) -> bool:
@@ -81,16 +122,16 @@ def _is_optional_state(owner: str, key: str, stored: Container[str]) -> bool:
     return True
 
 
-def _mark_absent(root: MutableMapping[Any, Any], path: tuple[Any, ...]) -> None:
+def _put(root: MutableMapping[Any, Any], path: tuple[Any, ...], value: Any) -> None:
     *outer, key = path
     if not outer:
-        root[key] = Absent.ABSENT
+        root[key] = value
         return
     parent: Any = functools.reduce(lambda holder, step: holder[step], outer[:-1], root)
     if outer[-2:-1] == ["state"]:
         # This dict is the optimizer's own, which must stay as it is until it loads.
         parent[outer[-1]] = dict(parent[outer[-1]])
-    parent[outer[-1]][key] = Absent.ABSENT
+    parent[outer[-1]][key] = value
 
 
 def _with_wide_low_bits(saved: Any, name: str = "") -> Any:
@@ -105,7 +146,8 @@ def _with_wide_low_bits(saved: Any, name: str = "") -> Any:
 def _with_same_keys(saved: Any) -> Any:
     """torch gives a rank only the keys and list positions that its own state dict already has.
 
-    So every group gets all the optional keys, and the recent norms become a single item.
+    So every group gets all the optional keys, and the recent norms become a single item. Each
+    8-bit state gets the key of its wider form, which takes precedence if the checkpoint fills it.
     """
 
     def completed(group: Any) -> Any:
@@ -115,6 +157,12 @@ def _with_same_keys(saved: Any) -> Any:
         window = {WINDOW_KEY: array("d", group[WINDOW_KEY])} if WINDOW_KEY in group else {}
         return optional | group | window
 
-    if "param_groups" not in saved:
+    if not saved.keys() >= {"state", "param_groups"}:
         return saved
-    return {**saved, "param_groups": list(map(completed, saved["param_groups"]))}
+    groups, states = saved["param_groups"], saved["state"]
+    if any(RULE_KEY in group for group in groups):
+        states = {
+            key: dict.fromkeys(_eight_bit_names(state), Absent.ABSENT) | state
+            for key, state in states.items()
+        }
+    return {**saved, "state": states, "param_groups": list(map(completed, groups))}

@@ -118,7 +118,7 @@ class Adam8bit(_EightBit):
         optim_bits: 32 or 8. It has no effect, as in bitsandbytes.
         args: must be None.
         min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does
-            a matrix with under 4,096 elements or with rows whose length is no multiple of 32, and a
+            a matrix with under 4,096 elements or with rows whose length is no multiple of 8, and a
             vector with under 2 ** 19 elements.
         is_paged: must be False, because fusedopt has no paged state.
         percentile_clipping: must be 100, which means no clipping. Use `max_grad_norm` to clip.
@@ -173,7 +173,7 @@ class AdamW8bit(Adam8bit):
         optim_bits: 32 or 8. It has no effect, as in bitsandbytes.
         args: must be None.
         min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does
-            a matrix with under 4,096 elements or with rows whose length is no multiple of 32, and a
+            a matrix with under 4,096 elements or with rows whose length is no multiple of 8, and a
             vector with under 2 ** 19 elements.
         is_paged: must be False, because fusedopt has no paged state.
         percentile_clipping: must be 100, which means no clipping. Use `max_grad_norm` to clip.
@@ -218,7 +218,7 @@ class Lion8bit(_EightBit, Lion):
         weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
         args: must be None.
         min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does
-            a matrix with under 4,096 elements or with rows whose length is no multiple of 32, and a
+            a matrix with under 4,096 elements or with rows whose length is no multiple of 8, and a
             vector with under 2 ** 19 elements.
         is_paged: must be False, because fusedopt has no paged state.
         state_dtype: "8bit" by default.
@@ -279,7 +279,7 @@ class RMSprop8bit(_EightBit, RMSprop):
             that this needs stay in fp32. bitsandbytes refuses this argument.
         args: must be None.
         min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does
-            a matrix with under 4,096 elements or with rows whose length is no multiple of 32, and a
+            a matrix with under 4,096 elements or with rows whose length is no multiple of 8, and a
             vector with under 2 ** 19 elements.
         state_dtype: "8bit" by default.
         master_weights: off by default. Pass True to keep fp32 master weights for 16-bit parameters.
@@ -338,7 +338,7 @@ class AdEMAMix8bit(_EightBit, AdEMAMix):
         eps: is added to the root of the second moment, so that the divisor is never zero.
         weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
         min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does
-            a matrix with under 4,096 elements or with rows whose length is no multiple of 32, and a
+            a matrix with under 4,096 elements or with rows whose length is no multiple of 8, and a
             vector with under 2 ** 19 elements.
         is_paged: must be False, because fusedopt has no paged state.
         state_dtype: "8bit" by default.

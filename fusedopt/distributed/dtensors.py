@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedopt._torch import local, split_factor, with_shard
-from fusedopt.lang.extents import BLOCK, ELEMENTS, TENSOR, Blocks, Extent
+from fusedopt.lang.extents import ELEMENTS, TENSOR, Blocks, Extent
 from fusedopt.lang.program import Program, Term
 
 
@@ -133,11 +133,12 @@ def check_whole_blocks(param: Any, blocks: Blocks, name: str) -> None:
     for axis in {axis for axis in axes if axis is not None and axis >= blocks.axis}:
         ranks = math.prod(param.device_mesh.size(d) for d, cut in enumerate(axes) if cut == axis)
         is_even = axis == blocks.axis and param.shape[axis] % ranks == 0
-        if ranks > 1 and not (is_even and math.prod(param.shape[axis:]) % (BLOCK * ranks) == 0):
+        is_whole = math.prod(param.shape[axis:]) % (blocks.size * ranks) == 0
+        if ranks > 1 and not (is_even and is_whole):
             raise RuntimeError(
                 f"{name} of shape {list(param.shape)} is {describe(param)}, which cuts through the "
-                f"blocks of {BLOCK} elements that 8-bit state needs; put it in a group with "
-                "state_dtype=torch.float32"
+                f"blocks of {blocks.size} elements that 8-bit state needs; put it in a group "
+                "with state_dtype=torch.float32"
             )
 
 
@@ -216,7 +217,7 @@ def own_part(state: Tensor, param: Tensor, extent: Extent) -> Tensor:
     starts, sizes = list(_offset(param)), extent.broadcast_shape(local(param).shape)
     if isinstance(extent, Blocks):
         starts[extent.axis] = (
-            starts[extent.axis] * math.prod(param.shape[extent.axis + 1 :]) // BLOCK
+            starts[extent.axis] * math.prod(param.shape[extent.axis + 1 :]) // extent.size
         )
     for axis in extent.kept_axes(len(sizes)):
         state = state.narrow(axis, starts[axis], sizes[axis])

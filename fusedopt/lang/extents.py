@@ -62,8 +62,9 @@ class Extent(NamedTuple):
         return tuple(shape[axis] for axis in self.kept_axes(len(shape)))
 
 
-#: How many consecutive elements of 8-bit state share one exponent.
-BLOCK = 32
+#: How many consecutive elements of 8-bit state share one exponent. The short block is for tensors
+#: whose rows hold no whole number of long ones.
+BLOCK, SHORT_BLOCK = 32, 8
 
 
 class Blocks(Extent):
@@ -74,12 +75,17 @@ class Blocks(Extent):
     """
 
     axis: int
+    size = BLOCK
 
     def kept_axes(self, rank: int) -> Sequence[int]:
         return range(rank)
 
     def broadcast_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return (*shape[: self.axis], -(-math.prod(shape[self.axis :]) // BLOCK))
+        return (*shape[: self.axis], -(-math.prod(shape[self.axis :]) // self.size))
+
+
+class ShortBlocks(Blocks):
+    size = SHORT_BLOCK
 
 
 TENSOR = Extent("tensor")

@@ -1,8 +1,8 @@
 """The 8-bit format in plain PyTorch, which defines the right bits. docs/numerics.md specifies it.
 
 A state called `name` is stored as two uint8 tensors. `name_codes` has a byte for each element, and
-`name_exponents` has a byte for each block of 32 consecutive elements. The key `name` itself is
-absent, so that no reader can mistake the codes for values.
+`name_exponents` has a byte for each block of 32 or 8 consecutive elements. The key `name` itself
+is absent, so that no reader can mistake the codes for values.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.lang.contents import MAGNITUDES, SIGNED, SQUARES, Contents
-from fusedopt.lang.extents import BLOCK, Blocks
+from fusedopt.lang.extents import BLOCK, Blocks, ShortBlocks
 from fusedopt.lang.program import Program
 
 #: The state of a smaller tensor stays in fp32, because eight bits would save little memory.
@@ -53,18 +53,21 @@ def blocks_of(shape: Sequence[int]) -> Blocks | None:
     fp32.
     """
     if len(shape) == 1:
-        return Blocks("blocks", 0) if shape[0] >= LEAST_VECTOR else None
-    axes = (axis for axis in range(1, len(shape)) if math.prod(shape[axis:]) % BLOCK == 0)
-    axis = max(axes, default=None)
-    return None if axis is None or math.prod(shape) < LEAST_NUMEL else Blocks("blocks", axis)
+        return Blocks(f"blocks of {BLOCK}", 0) if shape[0] >= LEAST_VECTOR else None
+    # No block crosses the first axis, so a shard of any number of rows holds whole blocks.
+    for kind in (Blocks, ShortBlocks) if math.prod(shape) >= LEAST_NUMEL else ():
+        for axis in reversed(range(1, len(shape))):
+            if math.prod(shape[axis:]) % kind.size == 0:
+                return kind(f"blocks of {kind.size}", axis)
+    return None
 
 
-def fits_tiles(program: Program, shape: Sequence[int]) -> bool:
+def fits_tiles(program: Program, shape: Sequence[int], blocks: Blocks) -> bool:
     """Whether no block crosses a row of the matrices that `program` walks in tiles."""
     if not program.lines:
         return True
     row = math.prod(shape[-1 if program.lines[0].axis is None else 1 :])
-    return row % BLOCK == 0
+    return row % blocks.size == 0
 
 
 def keys_of(name: str) -> tuple[str, str]:
@@ -78,14 +81,16 @@ def names_in(keys: Iterable[Any], declared: Iterable[str]) -> set[Any]:
     return {names.get(key, key) for key in keys}
 
 
-def encode(values: Tensor, contents: Contents, noise: Tensor | int) -> tuple[Tensor, Tensor]:
+def encode(
+    values: Tensor, contents: Contents, noise: Tensor | int, block: int
+) -> tuple[Tensor, Tensor]:
     """Encode a flat fp32 tensor as codes and exponents. `noise` has 32 random bits per element."""
     dropped, count = DROPPED_BITS[contents], len(values)
     # An infinity or a NaN must not ruin the rest of its block.
     values = values.nan_to_num(0.0, 0.0, 0.0)
     # Adding zero turns -0 into +0. In an unsigned encoding, any other negative value makes its
     # block NaN.
-    magnitudes = _in_blocks(values.abs() if contents is SIGNED else values + 0.0)
+    magnitudes = _in_blocks(values.abs() if contents is SIGNED else values + 0.0, block)
     peaks = _patterns(magnitudes).amax(1, keepdim=True)
     tops = (peaks.clamp(max=_INFINITY) + HEADROOM[contents]) >> 23
     exponents = torch.where(tops < 255, (tops - OCTAVES_BELOW[contents]).clamp(min=0), NOT_FINITE)
@@ -97,13 +102,13 @@ def encode(values: Tensor, contents: Contents, noise: Tensor | int) -> tuple[Ten
     codes = (distances + (noise >> (32 - dropped))) >> dropped
     if contents is SIGNED:
         codes |= values.signbit() * 0x80
-    codes = torch.where(exponents == NOT_FINITE, 0, _in_blocks(codes)).flatten()[:count]
+    codes = torch.where(exponents == NOT_FINITE, 0, _in_blocks(codes, block)).flatten()[:count]
     return codes.to(torch.uint8), exponents.flatten().to(torch.uint8)
 
 
-def decode(codes: Tensor, exponents: Tensor, contents: Contents) -> Tensor:
+def decode(codes: Tensor, exponents: Tensor, contents: Contents, block: int) -> Tensor:
     """The fp32 values of flat codes."""
-    count, codes, exponents = len(codes), _in_blocks(codes).int(), exponents[:, None].int()
+    count, codes, exponents = len(codes), _in_blocks(codes, block).int(), exponents[:, None].int()
     base = torch.where(exponents == NOT_FINITE, _NAN, exponents << 23)
     if contents is SIGNED:
         magnitudes = _floats(base + ((codes & 0x7F) << DROPPED_BITS[contents])) - _floats(base)
@@ -113,31 +118,35 @@ def decode(codes: Tensor, exponents: Tensor, contents: Contents) -> Tensor:
     return values.flatten()[:count]
 
 
-def narrow(values: Tensor, contents: Contents, codes: Tensor, exponents: Tensor) -> None:
+def narrow(
+    values: Tensor, contents: Contents, block: int, codes: Tensor, exponents: Tensor
+) -> None:
     """Round `values`, of any float dtype and on any device, to the nearest codes."""
-    for piece, own_codes, own_exponents in _pieces(values.reshape(-1), codes, exponents):
+    for piece, own_codes, own_exponents in _pieces(values.reshape(-1), codes, exponents, block):
         # Noise that is halfway through its range rounds to nearest.
-        encoded = encode(piece.to(codes.device, torch.float32), contents, 2**31)
+        encoded = encode(piece.to(codes.device, torch.float32), contents, 2**31, block)
         own_codes.copy_(encoded[0])
         own_exponents.copy_(encoded[1])
 
 
-def widen(codes: Tensor, exponents: Tensor, contents: Contents) -> Tensor:
+def widen(codes: Tensor, exponents: Tensor, contents: Contents, block: int) -> Tensor:
     values = torch.empty(codes.shape, dtype=torch.float32, device=codes.device)
     stored = codes.contiguous(), exponents.to(codes.device).contiguous()
-    for piece, own_codes, own_exponents in _pieces(values.view(-1), *stored):
-        piece.copy_(decode(own_codes, own_exponents, contents))
+    for piece, own_codes, own_exponents in _pieces(values.view(-1), *stored, block):
+        piece.copy_(decode(own_codes, own_exponents, contents, block))
     return values
 
 
-def _pieces(values: Tensor, codes: Tensor, exponents: Tensor) -> Iterable[tuple[Tensor, ...]]:
+def _pieces(
+    values: Tensor, codes: Tensor, exponents: Tensor, block: int
+) -> Iterable[tuple[Tensor, ...]]:
     parts = values.split(_PIECE), codes.view(-1).split(_PIECE)
-    return zip(*parts, exponents.view(-1).split(_PIECE // BLOCK), strict=True)
+    return zip(*parts, exponents.view(-1).split(_PIECE // block), strict=True)
 
 
-def _in_blocks(flat: Tensor) -> Tensor:
+def _in_blocks(flat: Tensor, block: int) -> Tensor:
     """A row for each block. Zeros fill the last block of a vector."""
-    return torch.nn.functional.pad(flat, (0, -len(flat) % BLOCK)).view(-1, BLOCK)
+    return torch.nn.functional.pad(flat, (0, -len(flat) % block)).view(-1, block)
 
 
 def _patterns(values: Tensor) -> Tensor:

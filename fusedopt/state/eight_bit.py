@@ -49,7 +49,7 @@ class Encoded(NamedTuple):
         dtensors.check_whole_blocks(self.param, self.extent, "a parameter")
         codes = dtensors.own_part(self.codes, self.param, ELEMENTS)
         exponents = dtensors.own_part(self.exponents, self.param, self.extent)
-        values = blocks.widen(codes, exponents, self.contents)
+        values = blocks.widen(codes, exponents, self.contents, self.extent.size)
         return dtensors.as_state(values, self.param, ELEMENTS)
 
 

@@ -50,6 +50,8 @@ class ParamFormat:
     #: The rule's names for the state that is stored in eight bits. Each such state has two slots,
     #: for codes and exponents, which `keys_of` names.
     eight_bit: tuple[str, ...]
+    #: How many elements of that state share an exponent, or 0 if there is no such state.
+    block: int
 
     def key_of(self, name: str) -> str:
         """The slot that has a value for each element of the rule's state `name`."""
@@ -109,4 +111,5 @@ def format_for(
     by_name = {tensor[0]: TensorFormat(*tensor, device) for tensor in tensors}
     eight_bit = tuple(rule.narrowable) if blocks else ()
     stochastic = narrow or weight.stochastic or bool(blocks)
-    return ParamFormat(by_name, master, master_key, stochastic, eight_bit)
+    block = blocks.size if blocks and eight_bit else 0
+    return ParamFormat(by_name, master, master_key, stochastic, eight_bit, block)

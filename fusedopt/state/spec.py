@@ -115,9 +115,8 @@ def _blocks_for(param: Tensor, rule: Rule, settings: Settings) -> Blocks | None:
     """The blocks of the parameter's 8-bit state, or None if it is to have none."""
     is_asked = settings.state_dtype == "8bit" and param.numel() >= settings.least_8bit_numel
     computes_in_fp32 = param.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    if is_asked and computes_in_fp32 and blocks.fits_tiles(trace(rule), param.shape):
-        return blocks.blocks_of(param.shape)
-    return None
+    found = blocks.blocks_of(param.shape) if is_asked and computes_in_fp32 else None
+    return found if found and blocks.fits_tiles(trace(rule), param.shape, found) else None
 
 
 class StateSpec(NamedTuple):
@@ -250,7 +249,8 @@ class StateSpec(NamedTuple):
             elif name in state:
                 values = dtensors.own_part(state.pop(name), self.param, ELEMENTS).detach()
                 state.update({key: self._create(0, self.format.tensors[key]) for key in keys})
-                blocks.narrow(values, self.rule.narrowable[name], *(local(state[k]) for k in keys))
+                stored = (local(state[key]) for key in keys)
+                blocks.narrow(values, self.rule.narrowable[name], self.format.block, *stored)
 
     def set_weight(self, weight: Tensor | None) -> None:
         if weight is not None:

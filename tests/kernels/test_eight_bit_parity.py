@@ -44,6 +44,8 @@ def test_every_rule(engine, name, exhaustive):
     storages = list(EIGHT_BIT_STORAGE)
     for storage in storages if every else [storages[EIGHT_BIT.index(name) % len(storages)]]:
         shapes = [(2, TILE_COLUMNS + 32) if name in TILED else (11, 96)]
+        # The rows of these hold short blocks, and the last pack of the widest CPU is half full.
+        shapes += [(3, 40)] * (not engine.slow or name in ("AdamW", "Lamb", "Adamax"))
         check(engine, name, shapes, 2 if engine.slow else 5, storage=storage, max_grad_norm=20)
 
 
@@ -55,6 +57,14 @@ def test_vectors_with_a_short_last_block(engine, name, offset):
     sizes = [1, *(edge + d for edge in edges for d in (-1, 0, 1)), 9 * CHUNK + 77]
     shapes = [(size,) for size in ([31, 2 * LANES + 33] if engine.slow else sizes)]
     check(engine, name, [(0,), *shapes], 2, storage="bf16-stochastic-8bit", offset=offset)
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "misaligned"])
+def test_rows_of_short_blocks(engine, offset):
+    shapes = [(1, 8), (LANES // 8 + 3, 8)]
+    shapes += [] if engine.slow else [(CHUNK // 4, 16), (9, 1000), (CHUNK // 8 + 1, 8, 3, 3)]
+    check(engine, "AdamW", shapes, 2, storage="bf16-stochastic-8bit", offset=offset)
 
 
 class LargeAtZero(Rule):
@@ -86,7 +96,7 @@ def test_nans_in_those_lanes_leave_the_block_alone(engine):
 @pytest.mark.everywhere
 @pytest.mark.parametrize("name", TILED)
 def test_tiles(engine, name):
-    shapes = [(2, 2 * TILE_COLUMNS + 32), (3, 2, 32)]
+    shapes = [(2, 2 * TILE_COLUMNS + 32), (3, 2, 32), (2, TILE_COLUMNS + 8)]
     shapes += [] if engine.slow else [(TILE_ROWS + 1, 5 * TILE_COLUMNS), (1, LANES + 64)]
     check(engine, name, shapes, 2, storage="bf16-master-8bit")
 
@@ -97,12 +107,13 @@ def test_many_steps(engine):
 
 @pytest.mark.everywhere
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adamax"])
-def test_blocks_of_special_values(engine, name):
+@pytest.mark.parametrize("block", [32, 8])
+def test_blocks_of_special_values(engine, name, block):
     """Each special gradient fills a block, and stands alone among zeros and among ones."""
     largest_signed = 14.75 * 2.0**124
     special = [0.0, -0.0, 1e-45, -1e-40, 1.2e-38, 1e-22, 1.5, -14.75, 14.76, 1.8e19, 2e19]
     special += [largest_signed, -largest_signed * 1.001, 3.4e38, math.inf, -math.inf, math.nan]
-    grad = torch.tensor(special)[:, None, None].repeat(1, 3, 32)
+    grad = torch.tensor(special)[:, None, None].repeat(1, 3, block)
     grad[:, 1, 1:], grad[:, 2, :-1] = 0, 1
     gradients = [[grad], [grad.flip(2)], [torch.zeros_like(grad)]]
     options = dict(TYPICAL[name], storage="fp32-8bit", weight_decay=0)

@@ -50,7 +50,7 @@ def test_exact_on_slabs(target, case):
 
 
 @each_compiler
-@pytest.mark.parametrize("case", checks.EIGHT_BIT_CASES, ids="-".join)
+@pytest.mark.parametrize("case", checks.EIGHT_BIT_CASES, ids=lambda c: "-".join(map(str, c)))
 def test_exact_in_eight_bits(target, case):
     checks.assert_exact_in_eight_bits(target, *case)
 

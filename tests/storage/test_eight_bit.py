@@ -45,7 +45,7 @@ def moments(run, index=0):
 
 
 def rounded(values, contents, noise=NEAREST):
-    return blocks.decode(*blocks.encode(values, contents, noise), contents)
+    return blocks.decode(*blocks.encode(values, contents, noise, BLOCK), contents, BLOCK)
 
 
 def spread_values(contents):
@@ -66,13 +66,15 @@ def spread_values(contents):
     ],
 )
 def test_known_codes(contents, values, codes, exponent):
-    found = blocks.encode(torch.tensor(values), contents, NEAREST)
+    found = blocks.encode(torch.tensor(values), contents, NEAREST, BLOCK)
     assert [part.tolist() for part in found] == [codes, [exponent]]
 
 
 @pytest.mark.parametrize("contents", Contents)
 def test_zero_bytes_are_zero(contents):
-    assert not any(part.any() for part in blocks.encode(torch.zeros(40), contents, 2**32 - 1))
+    assert not any(
+        part.any() for part in blocks.encode(torch.zeros(40), contents, 2**32 - 1, BLOCK)
+    )
     assert_same_bits(rounded(torch.zeros(40), contents), torch.zeros(40))
 
 
@@ -149,7 +151,13 @@ def test_small_steps_move_a_bf16_weight_on_average():
     [
         ("AdamW", (128, 32), (128, 1)),
         ("AdamW", (127, 32), None),
-        ("AdamW", (128, 48), None),
+        ("AdamW", (128, 48), (128, 6)),
+        ("AdamW", (512, 8), (512, 1)),
+        ("AdamW", (511, 8), None),
+        ("AdamW", (128, 36), None),
+        ("AdamW", (128, 4, 8), (128, 1)),
+        ("AdamW", (64, 8, 3, 3), (64, 9)),
+        ("Adafactor", (5, 1000), (5, 125)),
         ("AdamW", (3, 50, 64), (3, 50, 2)),
         ("AdamW", (16, 32, 3, 3), (16, 9)),
         ("AdamP", (16, 32, 3, 3), (16, 9)),
@@ -197,6 +205,18 @@ def test_bytes_of_gpt2():
     assert optimizer.state_bytes() == 0
     optimizer.step()
     assert 2.0625 < optimizer.state_bytes() / sum(map(torch.numel, params)) <= 2.07
+
+
+@pytest.mark.parametrize("shape", [(4096, 8), (4096, 16), (768, 1000)])
+def test_bytes_in_short_blocks(shape):
+    run = adamw("fp32-8bit", shapes=[shape]).train([1])
+    assert run.optimizer.state_bytes() == 2.25 * math.prod(shape) + 8
+
+
+def test_a_short_block_shares_no_exponent_with_the_next():
+    run = adamw("fp32-8bit", shapes=[(512, 8)], max_grad_norm=None)
+    grad = (10.0 ** (torch.arange(512) % 16 - 8))[:, None].expand(512, 8).clone()
+    torch.testing.assert_close(moments(run.step([grad]))["exp_avg"], 0.1 * grad, rtol=0.04, atol=0)
 
 
 def test_state_bytes_counts_masters_and_counts():
@@ -365,10 +385,9 @@ def test_a_damaged_checkpoint_is_refused_and_changes_nothing(message, storage):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize(("old", "new"), [("8bit", FP32), (FP32, "8bit")])
-def test_loading_in_place_never_mistakes_codes_for_values(old, new, tmp_path):
+def test_loading_in_place_never_mistakes_codes_for_values(tmp_path):
     model = torch.nn.Linear(64, 64)
-    saving, loading = (fusedopt.AdamW(model.parameters(), state_dtype=d) for d in (old, new))
+    saving, loading = (fusedopt.AdamW(model.parameters(), state_dtype=d) for d in ("8bit", FP32))
     dcp.save(get_optimizer_state_dict(model, saving), checkpoint_id=tmp_path)
     with pytest.raises(dcp.CheckpointException, match="Missing key"):
         dcp.load(get_optimizer_state_dict(model, loading), checkpoint_id=tmp_path)

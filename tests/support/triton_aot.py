@@ -110,7 +110,7 @@ def main(target_name, directory, contract=False):
         shapes = [(2, 3)]
         if name in TILED:
             shapes += [(2, 3, 3), (LANES, 1), (1, LANES)] if target_name == "sm_90" else [(2, 3, 3)]
-        shapes = [(64, 64)] if "8bit" in storage else shapes
+        shapes = [(64, 64), (512, 8)] if "8bit" in storage else shapes
         run = Run(target, name, normal(shapes, 0), storage, **options)
         run.optimizer.found_inf = torch.zeros(()) if name == "Adan" else None
         run.train([1])

@@ -6,7 +6,7 @@ import hashlib
 
 from fusedopt.backends.native.codegen import constant_name, generated_file
 from fusedopt.backends.tables import layout
-from fusedopt.lang.extents import BLOCK
+from fusedopt.lang.extents import BLOCK, SHORT_BLOCK
 from fusedopt.plan import status, tiles
 from fusedopt.state import blocks
 from fusedopt.state.formats import Master
@@ -21,6 +21,7 @@ _SHARED = {
 _CONSTANTS = {
     **{name: vars(module)[name] for module, names in _SHARED.items() for name in names.split()},
     "BLOCK": BLOCK,
+    "SHORT_BLOCK": SHORT_BLOCK,
     **{f"{contents.name}_DROPPED": bits for contents, bits in blocks.DROPPED_BITS.items()},
     **{f"{contents.name}_OCTAVES": count for contents, count in blocks.OCTAVES_BELOW.items()},
     **{f"{contents.name}_HEADROOM": bits for contents, bits in blocks.HEADROOM.items()},

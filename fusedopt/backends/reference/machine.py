@@ -60,7 +60,8 @@ class EagerMachine:
             return number_formats.master_value(self._slots[name], self._master)
         if name in self._format.eight_bit:
             codes, exponents = (self._slots[key] for key in blocks.keys_of(name))
-            return blocks.widen(codes, exponents, self._program.rule.narrowable[name])
+            contents = self._program.rule.narrowable[name]
+            return blocks.widen(codes, exponents, contents, self._format.block)
         return self._slots[name].to(self._dtype, copy=True)
 
     def apply(self, op: str, value_type: ValueType, payloads: Sequence[Any]) -> Any:
@@ -109,7 +110,8 @@ class EagerMachine:
             self._master.copy_(master)
         numbers = self._format.tensors[self._format.key_of(name)].numbers
         if numbers.contents:
-            encoded = blocks.encode(value.flatten(), numbers.contents, self._noise(name))
+            bits, block = self._noise(name), self._format.block
+            encoded = blocks.encode(value.flatten(), numbers.contents, bits, block)
             for key, stored in zip(blocks.keys_of(name), encoded, strict=True):
                 self._slots[key].view(-1).copy_(stored)
             return

@@ -31,7 +31,7 @@ def for_elements(info: ParamInfo, step: int, slot: int) -> Tensor:
 
 
 def for_blocks(info: ParamInfo, step: int, slot: int) -> Tensor:
-    """The random bits for `SQUARES` and `MAGNITUDES` codes. A block's elements share theirs."""
+    """The random bits for `SQUARES` and `MAGNITUDES` codes. Each 32 elements share theirs."""
     phase = (_mix(_seed_key(info) + slot) + step * STEP_STRIDE) & _WORD
     even = (_indices(info) // BLOCK * BLOCK_STRIDE + phase) & _WORD
     return even + (torch.minimum(even, _WORD - even) >> UPWARD_SHIFT)

@@ -65,6 +65,8 @@ class KernelOffsets(NamedTuple):
     grad: int
     state: int
     master: int
+    #: How many elements of 8-bit state share an exponent, or 0 if the table has no such state.
+    block: int
     options: int
     coefficients: int
     partials: int

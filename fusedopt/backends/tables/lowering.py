@@ -52,11 +52,12 @@ class Kernels:
         partials = max((s.sums * tables.by_label[_walked(s)].chunks for s in swept), default=0)
         rest = 8 * tables.options, reserve(size), reserve(4 * partials), sums.offset
         # The values of lines have `Encoding.FP32` and `Master.NONE`, which are both 0.
-        formats = dict.fromkeys((ELEMENTS, TILES, SLABS), kernel_format(key.format))
+        of_elements = *kernel_format(key.format), key.format.block
+        formats = dict.fromkeys((ELEMENTS, TILES, SLABS), of_elements)
         last = sums.shape[1], statistics.offset if statistics else 0, when.value
         self._all_args = {
             label: KernelOffsets._make(
-                (8 * start, *shape, *formats.get(label, [0] * 4), *rest, *last)
+                (8 * start, *shape, *formats.get(label, [0] * 5), *rest, *last)
             )
             for label, (start, *shape) in tables.by_label.items()
         }

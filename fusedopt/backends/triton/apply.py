@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fusedopt.backends.tables.layout import Column
-from fusedopt.backends.triton.codes import BLOCK, SIGNED, decode_codes, dither, encode_codes
+from fusedopt.backends.triton.codes import SIGNED, decode_codes, dither, encode_codes
 from fusedopt.backends.triton.storage import (
     BF16_STOCHASTIC,
     FP16_STOCHASTIC,
@@ -116,9 +116,9 @@ def has_codes(encodings):
 
 
 @triton.jit
-def consecutive(COUNT: tl.constexpr, ENCODINGS: tl.constexpr):
-    """The offsets 0 to `COUNT` - 1. With 8-bit state, `visit` needs a row for each 32 of them."""
-    if has_codes(ENCODINGS):
+def consecutive(COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    """The offsets 0 to `COUNT` - 1. With 8-bit state, `visit` needs a row for each block."""
+    if BLOCK:
         offsets = tl.arange(0, COUNT // BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     else:
         offsets = tl.arange(0, COUNT)
@@ -147,7 +147,7 @@ def visit(
     addresses, exponents, master_address, k, noise = tensor
     index = start + offsets
     if has_codes(ENCODINGS):
-        blocks = start // BLOCK + tl.arange(0, offsets.shape[0])[:, None]
+        blocks = start // offsets.shape[1] + tl.arange(0, offsets.shape[0])[:, None]
         live = None if WHOLE else tl.max(inside.to(tl.int32), 1, keep_dims=True) != 0
     master = pointers(
         master_address, index, FP32 if MASTER_KIND == MASTER_COPY else ENCODINGS[0], WHOLE

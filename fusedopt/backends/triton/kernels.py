@@ -19,7 +19,6 @@ from fusedopt.backends.triton.apply import (
     STATE,
     STEP,
     consecutive,
-    has_codes,
     open_tensor,
     pointer,
     row_of_chunk,
@@ -80,12 +79,13 @@ def elementwise(
     SUMS: tl.constexpr,
     PEAKS: tl.constexpr,
     ENCODINGS: tl.constexpr,
+    BLOCK: tl.constexpr,
     MASTER_KIND: tl.constexpr,
 ):
     """Walk over elements, or over the values of lines.
 
     Each chunk is divided among `slices` programs, which take `SLICE` elements each. `ENCODINGS` has
-    the encoding of each slot.
+    the encoding of each slot, and `BLOCK` is `KernelOffsets.block`.
     """
     if tl.load(skip_flag(status)) != 0:
         return
@@ -108,10 +108,10 @@ def elementwise(
     start = (chunk - tl.load(row + FIRST_CHUNK)) * CHUNK + tl.program_id(0) % slices * SLICE
     end = tl.minimum(start + SLICE, tl.load(row + NUMEL))
     # With a single input, one block at a time would keep too few bytes in flight.
-    BLOCKS: tl.constexpr = 2 if READS & (READS - 1) == 0 else 1
-    while (start + BLOCKS * LANES <= end) & aligned:
-        for _ in tl.static_range(BLOCKS):
-            first, offsets = tl.multiple_of(start, LANES), consecutive(LANES, ENCODINGS)
+    AT_ONCE: tl.constexpr = 2 if READS & (READS - 1) == 0 else 1
+    while (start + AT_ONCE * LANES <= end) & aligned:
+        for _ in tl.static_range(AT_ONCE):
+            first, offsets = tl.multiple_of(start, LANES), consecutive(LANES, BLOCK)
             terms = visit(
                 tensor, first, offsets, None, (), ELEMENTWISE, READS, WRITES, ENCODINGS, MASTER_KIND
             )
@@ -121,8 +121,8 @@ def elementwise(
         # The edge is indexed as a 4-row grid. If it had the shape of a whole block, Triton would
         # give both the same layout, and move every store through shared memory.
         grid = tl.arange(0, 4)[:, None] * (LANES // 4) + tl.arange(0, LANES // 4)[None, :]
-        if has_codes(ENCODINGS):
-            grid = consecutive(LANES, ENCODINGS)
+        if BLOCK:
+            grid = consecutive(LANES, BLOCK)
         inside = start + grid < end
         edge = visit(
             tensor, start, grid, inside, (), ELEMENTWISE, READS, WRITES, ENCODINGS, MASTER_KIND

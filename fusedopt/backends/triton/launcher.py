@@ -163,7 +163,7 @@ def _bind_stage(op: StageKernel, known: dict[str, Any]) -> Callable[..., None]:
             _ELEMENTWISE_THREADS,
         )
     known["PER_TENSOR"], known["ELEMENTWISE"] = _stage_functions(program, op.stage)
-    known.update(ENCODINGS=_encodings(program, stage.extent, args))
+    known.update(ENCODINGS=_encodings(program, stage.extent, args), BLOCK=args.block)
     known.update(MASTER_KIND=args.master, READS=stage.reads, WRITES=stage.writes)
     known.update(SUMS=stage.sums, TERMS=len(stage.terms), PEAKS=stage.peaks)
     known.update(first_sum=stage.first_sum, EARLIER_SUMS=stage.first_sum)

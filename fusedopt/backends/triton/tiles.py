@@ -45,13 +45,14 @@ def walk_down(
     INPUTS: tl.constexpr,
     ROW_OPERANDS: tl.constexpr,
     ENCODINGS: tl.constexpr,
+    BLOCK: tl.constexpr,
     MASTER_KIND: tl.constexpr,
     WHOLE: tl.constexpr,
 ):
     rows, columns, matrix, top, left, band, stripe = place
     column = left + tl.arange(0, TILE_COLUMNS)
     inside = None if WHOLE else column < columns
-    offsets = consecutive(TILE_COLUMNS, ENCODINGS)
+    offsets = consecutive(TILE_COLUMNS, BLOCK)
     mask = None if WHOLE else left + offsets < columns
     ROW_TERMS: tl.constexpr = ROW_OPERANDS >> INPUTS << SUMS
 
@@ -114,6 +115,7 @@ def elementwise_in_tiles(
     SUMS: tl.constexpr,
     PEAKS: tl.constexpr,
     ENCODINGS: tl.constexpr,
+    BLOCK: tl.constexpr,
     MASTER_KIND: tl.constexpr,
     TERMS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -168,6 +170,7 @@ def elementwise_in_tiles(
                 INPUTS,
                 ROW_OPERANDS,
                 ENCODINGS,
+                BLOCK,
                 MASTER_KIND,
                 WHOLE,
             )

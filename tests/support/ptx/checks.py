@@ -21,6 +21,8 @@ CASES = [(name, "bf16-master") for name in ("Adam", "Lamb", "Adan", "LARS")]
 CASES += [("AdamW", storage) for storage in MAIN_STORAGE]
 CASES += [("AdamP", "fp32"), ("Adafactor", "fp32"), ("MADGRAD", "fp32"), ("SM3", "bf16-stochastic")]
 EIGHT_BIT_CASES = [("AdamW", "bf16-stochastic-8bit"), ("Adamax", "fp32-8bit")]
+# Their rows hold short blocks.
+EIGHT_BIT_CASES += [("AdamW", "bf16-stochastic-8bit", 24), ("AdamP", "fp32-8bit", 24)]
 EIGHT_BIT_CASES += [("Lamb", "bf16-master-8bit"), ("AdamP", "fp32-8bit")]
 SLAB_CASES = [("Adafactor", "fp32"), ("SM3", "bf16-stochastic"), ("AdamP", "bf16-master")]
 
@@ -71,9 +73,9 @@ def assert_exact_on_slabs(target, name, storage):
     assert_moved(assert_parity(target, name, values, [normal(shapes, 1)], **options), values)
 
 
-def assert_exact_in_eight_bits(target, name, storage):
+def assert_exact_in_eight_bits(target, name, storage, extra=32):
     # The last block of a sweep has part of a warp, and so has the last tile of a row.
-    shapes = [(15, TILE_COLUMNS + 32)]
+    shapes = [(15, TILE_COLUMNS + extra)]
     values, options = normal(shapes, 0), dict(TYPICAL[name], storage=storage)
     gradients = [[g * (3 * s).exp()] for g, s in (normal(2 * shapes, seed) for seed in (1, 2, 3))]
     if name not in SUMMING:

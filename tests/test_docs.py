@@ -10,7 +10,7 @@ import torch
 import fusedopt
 from fusedopt.base.shared_help import KEYWORDS
 from fusedopt.catalogue import CLASSES
-from fusedopt.compat import bitsandbytes, deepspeed, transformer_engine
+from fusedopt.compat import bitsandbytes, deepspeed, torchao, transformer_engine
 from tests.support.environment import ROOT, imported, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -20,7 +20,7 @@ EXAMPLES = [
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]
 PUBLIC = [*CLASSES.values(), transformer_engine.FusedAdam, deepspeed.FusedAdam]
-PUBLIC += [kind for name, kind in vars(bitsandbytes).items() if name.endswith("8bit")]
+PUBLIC += [*bitsandbytes.takeover.CLASSES.values(), torchao.AdamW8bit]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:(torch|transformers|peft)")

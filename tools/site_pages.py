@@ -17,7 +17,7 @@ from fusedopt.catalogue import CLASSES
 
 ROOT = Path(__file__).resolve().parents[1]
 _LINK_TO_SOURCE = re.compile(r"\]\(\.\./([^)#]+)\)")
-_COMPAT = "transformers bitsandbytes transformer_engine deepspeed apex megatron neox lmflow"
+_COMPAT = "transformers bitsandbytes torchao transformer_engine deepspeed apex megatron neox lmflow"
 
 
 def _entry(item: object, *options: str) -> str:

@@ -297,7 +297,7 @@ class _GroupReader:
     def _entry(self, name: str, param: Tensor, state: State, rule: Rule) -> SavedState:
         variants, rule = _variants(rule, param.ndim), rule.for_rank(param.ndim)
         widest = max(variants, key=lambda variant: len(variant.stored))
-        settings = self._settings
+        settings = self._settings.of_param(param)
         checked = StateSpec.of(param, param.dtype, widest, settings)
         # Variants may differ in which state is narrow. The present variant's formats then count,
         # because a needless conversion would round the values or take more memory.

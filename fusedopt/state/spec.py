@@ -130,6 +130,7 @@ class StateSpec(NamedTuple):
 
     @staticmethod
     def of(param: Tensor, grad_dtype: torch.dtype, rule: Rule, settings: Settings) -> StateSpec:
+        settings = settings.of_param(param)
         device, in_blocks = local(param).device, _blocks_for(param, rule, settings)
         param_format = format_for(rule, param.dtype, grad_dtype, device, settings, in_blocks)
         # Stochastic rounding, row statistics and transforms use an element's logical index. Kernels

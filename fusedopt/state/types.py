@@ -39,11 +39,21 @@ class Settings(NamedTuple):
     remainders: bool = False
     #: A smaller parameter keeps fp32 state, even where the 8-bit format would take it.
     least_8bit_numel: int = 0
+    #: Pairs of a parameter's id and a `state_dtype`, which overrules that of its group.
+    own_state_dtypes: frozenset[tuple[int, StateDtype]] = frozenset()
 
     def of_group(self, group: Group) -> Settings:
         """These settings, with those that the group chooses for itself."""
         own = {name: group[name] for name in STORAGE_SETTINGS if name in group}
         return self._replace(**own) if own else self
+
+    def of_param(self, param: Tensor) -> Settings:
+        """These settings, with the parameter's own `state_dtype` and no other parameter's."""
+        if not self.own_state_dtypes:
+            return self
+        choices: list[StateDtype] = [torch.float32, "8bit"]
+        own = (dtype for dtype in choices if (id(param), dtype) in self.own_state_dtypes)
+        return self._replace(state_dtype=next(own, self.state_dtype), own_state_dtypes=frozenset())
 
 
 #: The settings that are attributes of the optimizer. Only a class can choose the others.

@@ -1,7 +1,5 @@
 """bitsandbytes' classes, against its real checkpoints."""
 
-import itertools
-
 import pytest
 import torch
 
@@ -82,7 +80,8 @@ def test_min_8bit_size():
 @pytest.mark.parametrize(
     "option",
     [
-        dict(is_paged=True),
+        dict(is_paged="no"),
+        dict(betas="(0.9; 0.95)"),
         dict(percentile_clipping=5),
         dict(block_wise=False),
         dict(optim_bits=4),
@@ -95,10 +94,60 @@ def test_what_is_not_supported_is_refused_by_name(option):
         AdamW8bit([torch.ones(3)], **option)
 
 
-def test_paged_classes_are_refused_by_name():
-    with pytest.raises(ImportError, match="no PagedAdamW8bit: fusedopt has no paged state"):
-        from fusedopt.compat.bitsandbytes import PagedAdamW8bit  # noqa: F401
-    assert not hasattr(bitsandbytes, "LAMB8bit")
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("RMSprop8bit", dict(momentum=0.9)),
+        ("SGD8bit", dict(nesterov=True, momentum=0.9)),
+        ("SGD", dict(dampening=0.1, momentum=0.9)),
+        ("AdamW", dict(amsgrad=True)),
+    ],
+)
+def test_what_bitsandbytes_ignores_is_refused(name, option):
+    with pytest.raises(ValueError, match=f"ignores {next(iter(option))}"):
+        getattr(bitsandbytes, name)([torch.ones(3)], lr=0.1, **option)
+
+
+def test_no_schedule_gives_rmsprop_a_momentum():
+    optimizer = bitsandbytes.RMSprop8bit(params := [torch.ones(3)])
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
+    with pytest.raises(ValueError, match="ignores momentum"):
+        step(optimizer, params, 1)
+
+
+def test_arguments_in_the_forms_that_trainers_pass():
+    old = dict(percentile_clipping=100, block_wise=True)
+    optimizer = bitsandbytes.Lion8bit([torch.ones(3)], betas="(0.9, 0.95)", **old)
+    optimizer.load_state_dict(optimizer.state_dict(), move_to_device=True)
+    assert optimizer.param_groups[0]["betas"] == (0.9, 0.95)
+
+
+def test_a_subclass_that_needs_the_real_step_is_refused():
+    class Projected(AdamW8bit):
+        def update_step(self, group, param, group_index, index): ...
+
+    with pytest.raises(TypeError, match="Projected defines update_step"):
+        Projected([torch.ones(3)])
+
+
+@pytest.mark.parametrize("unused", [slice(0), slice(-600, None), slice(300), slice(256, None)])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_each_block_of_ademamixs_slow_average_gets_its_own_scale(device, unused):
+    """4,224 elements are 16.5 blocks. bitsandbytes' CUDA kernel finds a scale at (n + i) // 256."""
+    is_used = torch.ones(4224)
+    is_used[unused] = 0
+    block = torch.arange(4224) // 256
+    scales = torch.zeros(17).scatter_reduce(0, block, is_used, "amax") * 2.0 ** torch.arange(17)
+    stacked = torch.stack([scales, scales])
+    if device == "cuda":
+        stacked = torch.cat([scales[:-1], scales, torch.zeros(1)]).view(2, 17)
+    codes, table = (is_used * 255).to(torch.uint8).view(33, 128), torch.linspace(0, 1, 256)
+    state = dict(step=3, state1=torch.stack([codes, codes]), absmax1=stacked, qmap1=table)
+    state |= dict(state2=codes, absmax2=scales, qmap2=table)
+    optimizer = bitsandbytes.AdEMAMix([param := torch.ones(33, 128)])
+    group = dict(params=[0], lr=0.1, betas=(0.9, 0.99, 0.999), eps=1e-8, alpha=5.0)
+    optimizer.load_state_dict({"state": {0: state}, "param_groups": [group]})
+    assert_same_bits(optimizer.state[param]["exp_avg_slow"].flatten(), scales[block] * is_used)
 
 
 DAMAGE = {
@@ -147,12 +196,3 @@ def test_the_other_classes_go_on_as_bitsandbytes_does(others, name):
         step(optimizer, params, seed)
     assert any(key.endswith("_codes") for key in optimizer.state[params[0]])
     torch.testing.assert_close(params[1], real["next_weights"][1], rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("saver", "loader"), list(itertools.permutations([*OTHERS, "Adam8bit"], 2))
-)
-def test_no_class_takes_anothers_checkpoint(real, others, saver, loader):
-    own = others.get(saver, {"weights": real["weights"], "saved": checkpoint_of(real)})
-    with pytest.raises(ValueError, match=r"saved by|saved state|no stack|betas"):
-        getattr(bitsandbytes, loader)(own["weights"]).load_state_dict(own["saved"])

@@ -10,6 +10,7 @@ import functools
 import inspect
 import operator
 import pickle
+import re
 from typing import NamedTuple
 
 import pytest
@@ -17,7 +18,7 @@ import torch
 
 import fusedopt
 from fusedopt.catalogue import OPTIMIZERS
-from fusedopt.compat import bitsandbytes, deepspeed, neox, transformer_engine
+from fusedopt.compat import bitsandbytes, deepspeed, neox, torchao, transformer_engine
 from tests.support.bits import assert_same_bits, parameters_of
 from tests.support.cases import BF16, FP32
 from tests.support.environment import imported
@@ -54,7 +55,7 @@ APEX_SGD = Reads(
     others=".most_recent_scale",
 )
 SUMS = dict(refused="weight_sum lr_max", idle="foreach", others="k train_mode")
-BNB = ".args .is_paged .mng .optimizer_name"
+BNB = ".args .mng .optimizer_name"
 TE, DS, BITS = (f"compat.{name}." for name in ("transformer_engine", "deepspeed", "bitsandbytes"))
 
 TABLE = {
@@ -143,6 +144,9 @@ TABLE = {
     f"{BITS}Lion8bit": Reads("lr betas weight_decay", refused=BNB, idle="eps"),
     f"{BITS}RMSprop8bit": Reads(ADAM, refused=BNB),
     f"{BITS}AdEMAMix8bit": Reads(f"{ADAM} alpha t_alpha t_beta3", refused=BNB),
+    f"{BITS}Adagrad8bit": Reads("lr eps weight_decay", refused=BNB),
+    f"{BITS}SGD8bit": Reads("lr betas weight_decay", HEAVY, refused=f"{BNB} nesterov", idle="eps"),
+    "compat.torchao.AdamW8bit": Reads(f"{ADAM} amsgrad"),
     "compat.neox.madgrad_wd": Reads("lr momentum weight_decay eps"),
     "optim.dummy.Dummy": Reads("lr weight_decay"),
 }
@@ -165,6 +169,7 @@ ALIASES = {
     ("StableAdamW", "beta1"): dict(betas=(0.5, 0.8)),
     ("StableAdamW", "beta2"): dict(betas=(0.8, 0.5)),
     (f"{BITS}RMSprop8bit", "betas"): dict(alpha=0.6),
+    (f"{BITS}SGD8bit", "betas"): dict(momentum=0.6),
     ("Adafactor", "relative_step"): dict(relative_step=True, lr=None),
 }
 #: Further arguments, without which one option has no effect.
@@ -272,7 +277,10 @@ def assert_differ(changed, unchanged):
 
 def test_the_table_has_every_class():
     assert TABLE.keys() >= OPTIMIZERS.keys() - {"Muon"}
-    for module in (bitsandbytes, deepspeed, neox, transformer_engine):
+    assert TABLE.keys() >= {
+        BITS + name for name in bitsandbytes.__all__ if re.fullmatch(r"[^P].*8bit", name)
+    }
+    for module in (deepspeed, neox, torchao, transformer_engine):
         for name, kind in vars(module).items():
             if getattr(kind, "__module__", "") == module.__name__ and hasattr(kind, "step"):
                 assert name[0] == "_" or f"{module.__name__[len('fusedopt.') :]}.{name}" in TABLE

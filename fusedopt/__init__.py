@@ -22,7 +22,7 @@ from fusedopt.lang import Rule as Rule
 __version__ = "0.1.0"
 
 # This cannot wait for a constructor, because a spawned process may only unpickle its optimizer.
-_accelerate.report_skipped_steps()
+_accelerate.extend()
 
 # A type checker cannot evaluate this list, and would hide the optimizers if it saw it.
 if not typing.TYPE_CHECKING:

@@ -204,6 +204,11 @@ def cpu_multiplies_bf16() -> bool:
     return bool(has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile(module)` made this, or `module.compile()` has run. 2.6 to 2.14."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From a hook, have `callback` run when the backward pass ends. 2.6 to 2.13."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,8 +1,8 @@
-"""Tells accelerate about the steps that one of fusedopt's optimizers has skipped.
+"""Lets accelerate's wrapper of an optimizer show what one of fusedopt's has beyond torch's.
 
 accelerate takes a step for skipped only if its GradScaler never called the optimizer. So it would
 miss `skip_nonfinite`, `skip_spikes` and an overflow under GradScaler's fused protocol, and its
-scheduler would move on.
+scheduler would move on. The wrapper also hides attributes such as `grad_norm`.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.compat.redirects import redirect
 
 
-def report_skipped_steps() -> None:
-    """Extend accelerate's `step_was_skipped` as soon as the script has imported accelerate.
+def extend() -> None:
+    """Extend the wrapper as soon as the script has imported accelerate.
 
-    The property's answer stays the same for the optimizers of other libraries.
+    It stays the same around the optimizers of other libraries.
     """
     if redirect.has_submodule("accelerate", "optimizer"):
         redirect.on_import("accelerate.optimizer", _extend_wrapper)
@@ -29,9 +29,35 @@ def _extend_wrapper() -> None:
 
     # The flag is read when someone asks for it, so that the step itself never waits for the GPU.
     def step_was_skipped(wrapper: Any) -> bool:
-        inner = wrapper.optimizer
-        return bool(
-            original.fget(wrapper) or (isinstance(inner, FusedOptimizer) and inner.step_skipped)
-        )
+        inner = _ours_in(wrapper)
+        return bool(original.fget(wrapper) or (inner and inner.step_skipped))
+
+    def get(wrapper: Any, name: str) -> Any:
+        if inner := _owner_of(name, wrapper):
+            return getattr(inner, name)
+        raise AttributeError(f"{type(wrapper).__name__!r} object has no attribute {name!r}")
+
+    def assign(wrapper: Any, name: str, value: Any) -> None:
+        is_wrappers = name in vars(wrapper) or hasattr(type(wrapper), name)
+        if not is_wrappers and (inner := _owner_of(name, wrapper)):
+            setattr(inner, name, value)
+        else:
+            object.__setattr__(wrapper, name, value)
 
     kind.step_was_skipped = property(step_was_skipped, doc=original.__doc__)
+    kind.__getattr__, kind.__setattr__ = get, assign
+
+
+def _ours_in(wrapper: Any) -> FusedOptimizer | None:
+    """A Trainer that trains a second time wraps the wrapper."""
+    inner = vars(wrapper).get("optimizer")
+    if isinstance(inner, type(wrapper)):
+        return _ours_in(inner)
+    return inner if isinstance(inner, FusedOptimizer) else None
+
+
+def _owner_of(name: str, wrapper: Any) -> FusedOptimizer | None:
+    """The wrapped optimizer, if it is fusedopt's and has this public attribute."""
+    inner = _ours_in(wrapper)
+    is_there = inner and (name in vars(inner) or hasattr(type(inner), name))
+    return inner if is_there and not name.startswith("_") else None

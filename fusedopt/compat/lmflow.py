@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.compat import option_text
 from fusedopt.factory import optimizer_class
 from fusedopt.optim.dummy import Dummy
 from fusedopt.state.types import Group
@@ -50,12 +50,13 @@ def create_customized_optimizer(base_trainer_class: type, model_args: Any = None
         >>> from fusedopt.compat.lmflow import create_customized_optimizer
         >>> CustomTrainer = create_customized_optimizer(Trainer)
     """
-    from fusedopt.compat.transformers import EvaluationWeights, as_class
+    from fusedopt.compat.transformers import as_class
+    from fusedopt.compat.transformers.callbacks import EvaluationWeights
 
     class CustomizedOptimTrainer(base_trainer_class):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
-            self.add_callback(EvaluationWeights())
+            self.add_callback(EvaluationWeights(self))
 
         @staticmethod
         def get_optimizer_cls_and_kwargs(
@@ -108,30 +109,15 @@ def parse_options(text: str) -> dict[str, Any]:
 
     Args:
         text: `name=value` pairs, separated by commas. A value is a Python literal or a bare word.
-            The words true, false and none may be in any case, and any other word becomes a string.
-            `weight_decay` is refused, because the Trainer's groups would override it.
+            The words true, yes, false, no and none may be in any case, and any other word becomes a
+            string. `weight_decay` is refused, because the Trainer's groups would override it.
 
     Examples:
         >>> from fusedopt.compat.lmflow import parse_options
         >>> parse_options("betas=(0.9, 0.99), amsgrad=true, master_weights=split")
         {'betas': (0.9, 0.99), 'amsgrad': True, 'master_weights': 'split'}
     """
-    words = {"true": True, "false": False, "none": None}
-    try:
-        call = ast.parse(f"dict({text}\n)", mode="eval").body
-        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
-            raise ValueError("expected name=value")
-        options = {}
-        for name, value in ((keyword.arg, keyword.value) for keyword in call.keywords):
-            if name is None or name in options:
-                raise ValueError("expected each name once")
-            is_word = isinstance(value, ast.Name)
-            word = ast.unparse(value)
-            options[name] = words.get(word.lower(), word) if is_word else ast.literal_eval(value)
-    except (SyntaxError, ValueError) as error:
-        raise ValueError(
-            f'customized_optim_args must look like "eps=1e-6, amsgrad=true", not {text!r}'
-        ) from error
+    options = option_text.parse(text, "customized_optim_args")
     if "weight_decay" in options:
         raise ValueError("customized_optim_args cannot set weight_decay: the Trainer's groups do")
     return options

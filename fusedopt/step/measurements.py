@@ -29,6 +29,7 @@ class TensorNorms(NamedTuple):
 
 class Reading(NamedTuple):
     is_finite: bool
+    grad_norm: float
     #: None without `track_norms`.
     norms: TensorNorms | None
 
@@ -72,6 +73,8 @@ class Measurements:
                 for info, column in zip(batch.infos, batch.sum_columns, strict=True):
                     norms = [math.sqrt(row[column]) for row in squares]
                     readings[info.param_index] = Reading(
-                        nonfinite[column] == 0, TensorNorms(*norms) if norms else None
+                        nonfinite[column] == 0,
+                        math.sqrt(grads[column]),
+                        TensorNorms(*norms) if norms else None,
                     )
         return dict(sorted(readings.items()))

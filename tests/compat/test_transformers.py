@@ -1,5 +1,9 @@
 """transformers' real Trainer, directly and through LMFlow's factory."""
 
+import functools
+import logging
+import os
+
 import pytest
 import torch
 
@@ -13,44 +17,14 @@ from tests.support.environment import imported
 from tests.support.models import weights
 from tests.support.runs import Run, normal, resume, saved
 from tests.support.targets import CPU
+from tests.support.trainers import DATA, build_trainer, trained, use_optimizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(torch|transformers|accelerate)")
-
-TEXT = torch.tensor(list(b"the quick brown fox jumps over the lazy dog, " * 9))
-DATA = [dict(input_ids=window, labels=window) for window in TEXT.unfold(0, 12, 5)]
 
 
 @pytest.fixture
 def new_trainer(tmp_path):
-    transformers = imported("transformers")
-
-    def build(kind=transformers.Trainer, dtype=torch.float32, **arguments):
-        torch.manual_seed(0)
-        config = transformers.GPT2Config(
-            vocab_size=128,
-            n_positions=12,
-            n_embd=16,
-            n_layer=1,
-            n_head=2,
-            bos_token_id=0,
-            eos_token_id=0,
-        )
-        settings = dict(max_steps=8, learning_rate=0.01, weight_decay=0.1, save_strategy="no")
-        quiet = dict(use_cpu=True, report_to=[], disable_tqdm=True, logging_steps=1)
-        args = transformers.TrainingArguments(tmp_path, **{**settings, **quiet, **arguments})
-        return kind(transformers.GPT2LMHeadModel(config).to(dtype), args, train_dataset=DATA)
-
-    return build
-
-
-def use_optimizer(trainer, *args, **options):
-    imported("fusedopt.compat.transformers").use_optimizer(trainer, *args, **options)
-    return trainer
-
-
-def trained(trainer, **how):
-    trainer.train(**how)
-    return weights(trainer.model)
+    return functools.partial(build_trainer, tmp_path)
 
 
 def test_adamw_follows_the_trainers_own(new_trainer):
@@ -308,6 +282,7 @@ def test_8_bit_state_resumes_from_the_trainers_checkpoint(new_trainer, tmp_path,
     assert_same_bits(weights(resumed.model), weights(whole.model))
 
 
+@pytest.mark.filterwarnings("ignore:step_in_backward saves no memory")
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_a_step_inside_backward_trains_alike_and_logs_the_norm(new_trainer, micro_batches):
     def run(inside):
@@ -330,3 +305,113 @@ def test_a_step_inside_backward_trains_alike_and_logs_the_norm(new_trainer, micr
 def test_a_step_inside_backward_refuses_the_trainers_clipping(new_trainer):
     with pytest.raises(RuntimeError, match=r"Trainer's max_grad_norm.*max_tensor_grad_norm"):
         use_optimizer(new_trainer(), "AdamW", step_in_backward=True)
+
+
+def test_a_step_inside_backward_refuses_a_search_for_the_batch_size(new_trainer):
+    trainer = new_trainer(max_grad_norm=0, auto_find_batch_size=True)
+    with pytest.raises(RuntimeError, match=r"auto_find_batch_size.*Set a batch size"):
+        use_optimizer(trainer, "AdamW", step_in_backward=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        (dict(gradient_accumulation_steps=2), "Set gradient_accumulation_steps to 1"),
+        (dict(torch_compile_backend="eager"), "Compile each block"),
+    ],
+)
+def test_a_step_inside_backward_that_saves_nothing_says_so(
+    new_trainer, arguments, remedy, monkeypatch
+):
+    # The Trainer passes its choice of compiler on through the environment.
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    trainer = new_trainer(max_grad_norm=0, max_steps=2, **arguments)
+    use_optimizer(trainer, "AdamW", step_in_backward=True)
+    with (
+        pytest.warns(UserWarning, match="saves no memory") as caught,
+        torch.compiler.set_stance("force_eager"),
+    ):
+        trainer.train()
+    assert [remedy in str(each.message) for each in caught if "saves no" in str(each.message)] == [
+        True
+    ]
+
+
+def test_sophia_is_refused(new_trainer):
+    with pytest.raises(ValueError, match="never calls SophiaG's update_hessian"):
+        use_optimizer(new_trainer(), "SophiaG")
+
+
+def test_muon_leaves_out_the_decay_that_a_subclass_exempts(new_trainer):
+    exempt = {"transformer.wte.weight", "transformer.h.0.mlp.c_fc.weight"}
+
+    class Exempting(imported("transformers").Trainer):
+        def get_decay_parameter_names(self, model):
+            return [name for name in super().get_decay_parameter_names(model) if name not in exempt]
+
+    def options(kind):
+        groups = use_optimizer(new_trainer(kind), "Muon").create_optimizer().param_groups
+        return {n: (g["use_muon"], g["weight_decay"]) for g in groups for n in g["param_names"]}
+
+    usual = options(None)
+    assert {usual[name] for name in exempt} == {(False, 0.1), (True, 0.1)}
+    assert options(Exempting) == usual | {name: (usual[name][0], 0) for name in exempt}
+
+
+def test_a_checkpoint_that_a_later_callback_asks_for_holds_the_average(new_trainer, tmp_path):
+    class SavesLate(imported("transformers").TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_save = state.global_step == 4
+
+    def build(steps):
+        trainer = new_trainer(max_steps=steps, lr_scheduler_type="constant")
+        return use_optimizer(trainer, "AdamWScheduleFree")
+
+    (trainer := build(6)).add_callback(SavesLate())
+    trainer.train()
+    saved_model = type(trainer.model).from_pretrained(tmp_path / "checkpoint-4")
+    assert_same_bits(weights(saved_model), trained(build(4)))
+
+
+@pytest.mark.parametrize("inside_backward", [False, True])
+def test_the_log_names_the_gradient_behind_a_skipped_step(
+    new_trainer, inside_backward, caplog, monkeypatch
+):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    trainer = new_trainer(max_steps=4, max_grad_norm=0, optim_args="skip_nonfinite=true")
+    use_optimizer(trainer, step_in_backward=inside_backward)
+    for name in ("transformer.wpe.weight", "transformer.h.0.ln_2.weight"):
+        spoil = lambda grad: grad / 0 if trainer.state.global_step == 2 else grad  # noqa: E731
+        trainer.model.get_parameter(name).register_hook(spoil)
+    assert trained(trainer).isfinite().all()
+    cause = "the gradient of transformer.h.0.ln_2.weight was infinite or NaN, and so was 1 more"
+    entries = [entry for entry in trainer.state.log_history if "skipped_because" in entry]
+    assert entries == [{"step": 3, "skipped_because": cause}]
+    assert f"step 3, because {cause}" in caplog.text
+
+
+def test_the_log_names_the_largest_gradient_of_a_spike(new_trainer):
+    trainer = use_optimizer(new_trainer(max_steps=2), skip_spikes=6.0)
+    trainer.create_optimizer()._history.restore(0, [1.0 + n for n in range(64)])
+    weight = trainer.model.get_parameter("transformer.wpe.weight")
+    weight.register_hook(lambda grad: grad * 1e6 if trainer.state.global_step else grad)
+    trainer.train()
+    (cause,) = logged(trainer, "skipped_because")
+    assert "spiked. The largest was that of transformer.wpe.weight" in cause
+
+
+def test_accelerates_wrapper_hides_nothing(new_trainer):
+    trained(trainer := use_optimizer(new_trainer(max_steps=1), "AdamW"))
+    wrapper, inner = trainer.optimizer, trainer.optimizer.optimizer
+    assert wrapper.grad_norm == inner.grad_norm > 0
+    assert wrapper.state_bytes() == inner.state_bytes()
+    wrapper.skip_nonfinite, wrapper.max_grad_norm, wrapper.note = True, None, "the script's own"
+    assert (inner.skip_nonfinite, inner.param_groups[0]["max_grad_norm"]) == (True, None)
+    assert not hasattr(inner, "note")
+    before, wrapper.param_groups[0]["lr"] = weights(trainer.model), 0.1
+    with wrapper.step_in_backward():
+        trainer.model(**{key: row[None] for key, row in DATA[0].items()}).loss.backward()
+    assert trainer.model.lm_head.weight.grad is None
+    assert not torch.equal(weights(trainer.model), before)
+    other = trainer.accelerator.prepare(torch.optim.SGD(trainer.model.parameters()))
+    assert not hasattr(other, "grad_norm")

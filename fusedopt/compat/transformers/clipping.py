@@ -23,22 +23,17 @@ _METHODS_THAT_SEE_THE_NORM = (
 )
 
 
-class TrainerLink(TrainerCallback):  # type: ignore[misc]
+class ClipInStep(TrainerCallback):  # type: ignore[misc]
     """Before each step, the Trainer asks accelerate to clip, and later logs the norm that it got.
 
     This class answers in accelerate's place, with a tensor that the step then fills in.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._optimizer: FusedOptimizer | None = None
-        self._clips = False
+    def __init__(self, trainer: Any, optimizer: FusedOptimizer, may_clip: bool) -> None:
+        """The Trainer keeps clipping wherever the result would differ."""
+        self._trainer, self._optimizer, groups = trainer, optimizer, optimizer.param_groups
         #: The norm that the Trainer is waiting for.
         self._norm: Tensor | None = None
-
-    def attach(self, optimizer: FusedOptimizer, may_clip: bool) -> None:
-        """Take over for a new optimizer. The Trainer keeps clipping wherever the result differs."""
-        self._optimizer, groups = optimizer, optimizer.param_groups
         optimizer.register_step_post_hook(self._after_step)
         self._clips = (
             may_clip
@@ -62,7 +57,7 @@ class TrainerLink(TrainerCallback):  # type: ignore[misc]
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         # The step clips only if `_promise_norm` answers the Trainer's request.
-        if self._clips and self._optimizer:
+        if self._clips:
             self._set_limit(None, self._optimizer.param_groups)
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
@@ -72,7 +67,6 @@ class TrainerLink(TrainerCallback):  # type: ignore[misc]
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
         accelerator, parameters = self._trainer.accelerator, list(parameters)
-        assert self._optimizer
         # With clipping off, the Trainer still asks for the norm, by an infinite limit.
         limit = self._trainer.args.max_grad_norm
         is_trainers_request = (max_norm, norm_type) == (limit if limit > 0 else math.inf, 2)
@@ -87,7 +81,6 @@ class TrainerLink(TrainerCallback):  # type: ignore[misc]
 
     def _step_clips_alike(self, parameters: Iterable[Tensor]) -> bool:
         """Whether clipping these parameters now equals clipping inside the next step."""
-        assert self._optimizer
         # Such a callback reads or edits the gradients between the clipping and the step.
         hook, callbacks = ["on_pre_optimizer_step"], self._trainer.callback_handler.callbacks
         if any(overrides(callback, TrainerCallback, hook) for callback in callbacks):

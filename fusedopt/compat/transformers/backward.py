@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from typing import Any
 
 from torch import Tensor
 from transformers import TrainerCallback
 
+from fusedopt._torch import is_compiled
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.compat.trainer_link import overrides
+from fusedopt.compat.transformers.clipping import overrides
 from fusedopt.step.backward_refusals import needs_all_gradients
 
 
@@ -27,6 +29,11 @@ class StepInBackward(TrainerCallback):  # type: ignore[misc]
             raise needs_all_gradients("the Trainer's max_grad_norm", "Set it to 0")
         if accelerator.scaler is not None:
             raise needs_all_gradients("the GradScaler of fp16=True", "Train in bf16")
+        if args.auto_find_batch_size:
+            raise RuntimeError(
+                "step_in_backward cannot go with auto_find_batch_size, which would retry with "
+                "weights that a failed backward pass has partly stepped. Set a batch size that fits"
+            )
         kind = accelerator.distributed_type.value
         if kind != "NO" and not getattr(accelerator, "is_fsdp2", False):
             raise RuntimeError(f"step_in_backward needs one process or FSDP2, and not {kind}")
@@ -36,8 +43,23 @@ class StepInBackward(TrainerCallback):  # type: ignore[misc]
                     f"{type(callback).__name__}.on_pre_optimizer_step", "Remove that callback"
                 )
 
+    def _warn_if_nothing_is_saved(self) -> None:
+        args, model = self._trainer.args, self._trainer.model_wrapped
+        if args.gradient_accumulation_steps > 1:
+            cause = "each micro-batch but the last leaves all the gradients in place"
+            remedy = "Set gradient_accumulation_steps to 1"
+        elif is_compiled(model):
+            cause = "the backward pass of a compiled model returns all the gradients at once"
+            remedy = "Compile each block on its own, and not the whole model"
+        else:
+            return
+        warnings.warn(
+            f"step_in_backward saves no memory here, because {cause}. {remedy}", stacklevel=1
+        )
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._check()
+        self._warn_if_nothing_is_saved()
         self._trainer.accelerator.backward = self._backward
         self._trainer.accelerator.clip_grad_norm_ = self._norm_to_log
 

@@ -12,6 +12,7 @@ from fusedopt.compat.apex import (
     multi_tensor_l2norm as multi_tensor_l2norm,
     multi_tensor_scale as multi_tensor_scale,
 )
+from fusedopt.compat.redirects.takeover import patch as patch
 from fusedopt.factory import (
     create as create,
     muon_groups as muon_groups,
@@ -28,5 +29,5 @@ _accelerate.extend()
 if not typing.TYPE_CHECKING:
     __all__ = ["FusedOptimizer", "Rule", "create", "reference", "weight_decay_groups"]
     __all__ += ["clip_grad_norm_", "multi_tensor_applier", "multi_tensor_l2norm"]
-    __all__ += ["multi_tensor_scale", "muon_groups"]
+    __all__ += ["multi_tensor_scale", "muon_groups", "patch"]
     __all__.extend(catalogue.CLASSES)

@@ -2,9 +2,10 @@
 
 import argparse
 import sys
+from typing import Any
 
 from fusedopt.cli import build, check, info
-from fusedopt.compat.redirects import launch
+from fusedopt.compat.redirects import command, launch, takeover
 
 
 def main() -> None:
@@ -31,21 +32,40 @@ def main() -> None:
     builder.set_defaults(run=build.run)
     launcher = commands.add_parser(
         "run",
-        help="run a script with fusedopt's optimizers in place of other libraries'",
-        description="Run a script or a module. Its imports of the optimizers of apex, DeepSpeed "
-        "and TransformerEngine give fusedopt's.",
+        help="run a script or a command with fusedopt's optimizers in place of other libraries'",
+        usage="%(prog)s [--torch] [--keep LIBRARY] (SCRIPT | -m MODULE | -- COMMAND) ...",
+        description="Run a script, a module or any command, such as `accelerate launch`. It and "
+        "its children get fusedopt's optimizers in place of those of bitsandbytes, apex, DeepSpeed "
+        "and TransformerEngine, and for the `optim` of transformers' Trainer.",
         allow_abbrev=False,
     )
     launcher.add_argument(
         "--torch", dest="with_torch", action="store_true", help="also replace torch.optim's classes"
     )
     launcher.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        choices=takeover.KEEPABLE,
+        metavar="LIBRARY",
+        help=f"leave one of these alone: {', '.join(takeover.KEEPABLE)}. It may be repeated",
+    )
+    launcher.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
     )
     # One list keeps a "--" that belongs to the script, which argparse would otherwise remove.
     launcher.add_argument(
-        "command", nargs=argparse.PARSER, metavar="SCRIPT_OR_MODULE", help="and its arguments"
+        "words", nargs=argparse.PARSER, metavar="...", help="what to run, and its arguments"
     )
-    launcher.set_defaults(run=lambda command, **how: launch.run(command[0], command[1:], **how))
+    launcher.set_defaults(run=_run)
     options = vars(parser.parse_args())
     options.pop("run")(**options)
+
+
+def _run(words: list[str], is_module: bool, **how: Any) -> None:
+    # Whether argparse keeps a "--" in front of the words depends on Python's version.
+    is_command = "--" in sys.argv[-len(words) - 1 :][:2]
+    words = words[words[0] == "--" :]
+    if is_command and not is_module:
+        sys.exit(command.run(words, **how))
+    launch.run(words[0], words[1:], is_module=is_module, **how)

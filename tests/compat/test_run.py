@@ -3,13 +3,15 @@
 apex and TransformerEngine need a GPU to install, so small packages with their layout stand in.
 """
 
+import functools
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.environment import ROOT
+from tests.support.environment import ROOT, imported
 
 NONE = "fusedopt: the script built none of the optimizers that run replaces"
 REPLACED = "fusedopt: replaced apex.optimizers.FusedAdam with fusedopt's FusedAdam"
@@ -184,3 +186,64 @@ def test_of_the_real_libraries_only_the_optimizers_are_replaced(run):
     output, (message,) = run(files)
     assert output == "fusedopt.optim.apex fusedopt.compat.transformer_engine"
     assert "replaced transformer_engine.pytorch.optimizers.FusedAdam" in message
+
+
+WITH_BITSANDBYTES = """
+import os, sys
+assert "torch" not in sys.modules, "it was imported before the script could set its variables"
+from bitsandbytes.optim.adamw import PagedAdamW8bit
+import bitsandbytes as bnb, torch
+
+for kind in (PagedAdamW8bit, bnb.optim.PagedAdamW8bit, bnb.optim.LAMB8bit):
+    print(type(kind([torch.ones(1)])).__module__.partition(".")[0], end=" ")
+print(bnb.nn.Linear4bit.__module__, flush=True)
+"""
+
+
+def test_a_command_and_its_children_are_reached(run):
+    imported("bitsandbytes")
+    shell = f"{sys.executable} train.py && {sys.executable} -m train; exit 5"
+    output, said = run({"train.py": WITH_BITSANDBYTES}, "--", "sh", "-c", shell, status=5)
+    assert output.splitlines() == ["fusedopt fusedopt bitsandbytes bitsandbytes.nn.modules"] * 2
+    assert said == [
+        "fusedopt: replaced bitsandbytes.optim.PagedAdamW8bit with fusedopt's PagedAdamW8bit",
+        "fusedopt: left bitsandbytes.optim.lamb.LAMB8bit as it is, because fusedopt does not have "
+        "its algorithm",
+    ]
+
+
+def test_a_library_can_be_kept(run):
+    imported("bitsandbytes")
+    command = "--keep", "bitsandbytes", "--", sys.executable, "train.py"
+    output, (message,) = run({"train.py": WITH_BITSANDBYTES}, *command)
+    assert output.split()[:3] == ["bitsandbytes"] * 3
+    assert message.startswith(NONE)
+
+
+def test_the_ranks_of_a_launcher_are_reached_and_speak_once(run):
+    script = "from apex.optimizers import FusedAdam\nimport torch\n"
+    script += "print(type(FusedAdam([torch.ones(1)])).__module__)"
+    launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    output, said = run({"train.py": script}, "--", *launcher, "train.py")
+    assert output.count("fusedopt.optim.apex") == 2
+    assert said == [REPLACED]
+
+
+def test_a_child_that_cannot_be_reached_says_so(run):
+    command = "env", "-u", "FUSEDOPT_JOB", sys.executable, "-c", "import amp_C"
+    _, (message,) = run({}, "--", *command, status=1)
+    assert "keeps its optimizers, as it was not given the variable FUSEDOPT_JOB" in message
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda each: each.name)
+def test_a_signal_reaches_the_command(number):
+    script = "import time; print(flush=True); time.sleep(60)"
+    command = [sys.executable, "-m", "fusedopt", "run", "--", sys.executable, "-c", script]
+    # A shell starts a background job, which these tests may be, with SIGINT ignored.
+    usual = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, start_new_session=True, preexec_fn=usual
+    ) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert process.wait() == 128 + number

@@ -1,7 +1,8 @@
 """How far 8-bit state moves each optimizer's updates: python -m benchmarks.accuracy
 
-Two optimizers, one with fp32 state and one with 8-bit state, get the same gradients. A training
-run could not tell good formats from bad ones as sharply, since its loss depends so little on them.
+Two optimizers, one with fp32 state and one with 8-bit state, get the same synthetic gradients.
+Those are made to expose a format's weak points, and the tests bound the results. A training run
+could not tell good formats from bad ones as sharply, since its loss depends so little on them.
 """
 
 from __future__ import annotations

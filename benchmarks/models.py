@@ -61,6 +61,7 @@ MODELS: dict[str, Shapes] = {
     "bert-large": _bert_large(),
     "llama-2-layers": _llama_7b_layers(2),
     "lora": [(8, 768)] * 512,
+    "lora-pairs": [(8, 768), (768, 8)] * 256,
     "small-matrices": _SMALL_MATRICES * 40,
     "gpt2-matrices": _GPT2_HIDDEN,
     "gpt2-layer": _GPT2_HIDDEN[:4],

@@ -97,13 +97,13 @@ def clipping(run: Run) -> str:
 
 def eight_bit(run: Run) -> str:
     lines = [
-        {"Weights": "fp32" if case.condition.endswith("fp32") else "bf16"}
+        {"Model": case.model, "Weights": "fp32" if case.condition.endswith("fp32") else "bf16"}
         | _ours(rows)
         | {library: _times(_ratio(row)) for library, row in _fastest_of(rows).items()}
         for case, rows in _cases(run)
         if case.condition in EIGHT_BIT
     ]
-    return _table(lines, "For AdamW on GPT-2. A library's column has its time over ours.")
+    return _table(lines, "For AdamW. A library's column has its time over ours.")
 
 
 def formats(run: Run) -> str:

@@ -12,6 +12,7 @@ from benchmarks import (
     footprint,
     growth,
     models,
+    real_gradients,
     results,
     training,
     tuning,
@@ -24,7 +25,7 @@ from benchmarks.results import Row
 from benchmarks.timing import Timing, has_lost
 from fusedopt.backends import selection
 from fusedopt.state.blocks import blocks_of
-from tests.support.environment import ROOT
+from tests.support.environment import ROOT, imported
 
 CPU = torch.device("cpu")
 REAL_MODELS = dict(models.MODELS)
@@ -260,3 +261,22 @@ def test_growth_is_measured_at_two_sizes(capsys):
     assert [title.strip() for title in cells] == list(growth.WORK)
     # The result of `master_param` alone has four bytes for each element.
     assert float(next(own for title, own in cells.items() if "`master_param`" in title)[4]) >= 0.8
+
+
+def test_the_error_on_recorded_gradients_weighs_each_matrix():
+    def sgd(rate):
+        return lambda params: torch.optim.SGD(
+            [{"params": params[:1], "lr": rate}, {"params": params[1:]}], lr=1
+        )
+
+    grads = [torch.ones(5, 2, 2)] * 2
+    assert real_gradients.errors(sgd(1), [sgd(1), sgd(2)], grads, [1, 3]) == [0, 0.5]
+
+
+def test_every_8_bit_class_is_compared_on_recorded_gradients():
+    imported("bitsandbytes")
+    grads = torch.randn(3, 64, 64, generator=torch.Generator().manual_seed(0))
+    _, _, *rows = real_gradients.table(real_gradients.Recording([grads] * 2, [1, 1], grads))
+    shares = [float(cell.strip(" %")) for row in rows for cell in row.split("|") if "%" in cell]
+    assert len(shares) == 6 * 4 + 1
+    assert all(0 < share < 30 for share in shares)

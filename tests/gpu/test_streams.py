@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusedopt.compat.bitsandbytes import GlobalOptimManager
 from tests.gpu.features import GUARDED, SHAPES, assert_same_training, each_feature, run_with
 from tests.support import graphs
 from tests.support.bits import assert_same_contents
-from tests.support.runs import assert_same_outcome, normal, pair, typical
+from tests.support.runs import Run, assert_same_outcome, normal, pair, typical
 from tests.support.targets import CPU, GPU_CUDA, REFERENCE
 
 
@@ -49,6 +50,22 @@ def test_many_queued_steps_equal_steps_that_were_waited_for(gpu, feature):
 
 
 @pytest.mark.simulate_triton
+def test_bitsandbytes_class_steps_lora_with_no_wait(gpu):
+    """One of the parameters has an override, and half of them have short blocks."""
+    shapes, name = (
+        [(8, 512), (512, 8)] * (2 if gpu.backend == "triton" else 256),
+        "compat.bitsandbytes.AdamW8bit",
+    )
+    runs = [Run(target, name, normal(shapes, 0)) for target in (gpu, CPU)]
+    for run in runs:
+        GlobalOptimManager.get_instance().override_config(run.params[0], "optim_bits", 32)
+        run.train([1])
+        with graphs.no_waiting():
+            run.optimizer.step()
+    assert_same_outcome(*(run.optimizer for run in runs))
+    assert len(runs[0].optimizer.step_plan.batches) == 3
+
+
 def test_queued_steps_keep_their_own_options(gpu):
     runs = [typical(target, "AdamW").train([1]) for target in (gpu, CPU)]
     for run in runs:

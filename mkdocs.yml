@@ -47,6 +47,7 @@ nav:
   - Home: index.md
   - Installation: installation.md
   - Tasks:
+      - bitsandbytes.md
       - switching.md
       - storage.md
       - larger-models.md

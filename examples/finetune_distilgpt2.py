@@ -75,8 +75,7 @@ def compare_storage(steps: int, folder: str) -> None:
         trainer = new_trainer(torch.bfloat16, steps, folder, held_out=64)
         use_optimizer(trainer, "AdamW", **options)
         before, training = trainer.evaluate()["eval_loss"], trainer.train().training_loss
-        # accelerate has wrapped the optimizer.
-        megabytes = trainer.optimizer.optimizer.state_bytes() / 1e6
+        megabytes = trainer.optimizer.state_bytes() / 1e6
         held_out = f"{before:.3f}, {trainer.evaluate()['eval_loss']:.3f}"
         lines.append(f"| {title} | {megabytes:.0f} | {training:.3f} | {held_out} |")
     print(*lines, sep="\n")

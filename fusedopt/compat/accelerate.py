@@ -29,7 +29,7 @@ def _extend_wrapper() -> None:
 
     # The flag is read when someone asks for it, so that the step itself never waits for the GPU.
     def step_was_skipped(wrapper: Any) -> bool:
-        inner = _ours_in(wrapper)
+        inner = unwrapped(wrapper)
         return bool(original.fget(wrapper) or (inner and inner.step_skipped))
 
     def get(wrapper: Any, name: str) -> Any:
@@ -48,16 +48,19 @@ def _extend_wrapper() -> None:
     kind.__getattr__, kind.__setattr__ = get, assign
 
 
-def _ours_in(wrapper: Any) -> FusedOptimizer | None:
-    """A Trainer that trains a second time wraps the wrapper."""
-    inner = vars(wrapper).get("optimizer")
-    if isinstance(inner, type(wrapper)):
-        return _ours_in(inner)
-    return inner if isinstance(inner, FusedOptimizer) else None
+def unwrapped(optimizer: Any) -> FusedOptimizer | None:
+    """`optimizer` without accelerate's wrappers, or None if it is another library's.
+
+    There may be several wrappers, since a Trainer adds one each time that it trains.
+    """
+    module = sys.modules.get("accelerate.optimizer")
+    while module and isinstance(optimizer, module.AcceleratedOptimizer):
+        optimizer = vars(optimizer).get("optimizer")
+    return optimizer if isinstance(optimizer, FusedOptimizer) else None
 
 
 def _owner_of(name: str, wrapper: Any) -> FusedOptimizer | None:
     """The wrapped optimizer, if it is fusedopt's and has this public attribute."""
-    inner = _ours_in(wrapper)
+    inner = unwrapped(wrapper)
     is_there = inner and (name in vars(inner) or hasattr(type(inner), name))
     return inner if is_there and not name.startswith("_") else None

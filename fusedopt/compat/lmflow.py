@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.compat import option_text
 from fusedopt.factory import optimizer_class
@@ -50,7 +52,6 @@ def create_customized_optimizer(base_trainer_class: type, model_args: Any = None
         >>> from fusedopt.compat.lmflow import create_customized_optimizer
         >>> CustomTrainer = create_customized_optimizer(Trainer)
     """
-    from fusedopt.compat.transformers import as_class
     from fusedopt.compat.transformers.callbacks import EvaluationWeights
 
     class CustomizedOptimTrainer(base_trainer_class):  # type: ignore[misc]
@@ -66,13 +67,22 @@ def create_customized_optimizer(base_trainer_class: type, model_args: Any = None
             if name not in NAMES:
                 raise ValueError(f"customized_optim is {name!r}, not one of {', '.join(NAMES)}")
             extra = parse_options(getattr(args, "customized_optim_args", None) or "")
-            return as_class(_builder(name)), {
+            return _as_class(_builder(name)), {
                 **_DEFAULTS.get(name, {}),
                 **_options(name, args),
                 **extra,
             }
 
     return CustomizedOptimTrainer
+
+
+def _as_class(build: Callable[..., FusedOptimizer]) -> type:
+    """The Trainer hands its groups only to a subclass of Optimizer."""
+    return type(
+        "Builder",
+        (torch.optim.Optimizer,),
+        {"__new__": lambda _, *args, **kwargs: build(*args, **kwargs)},
+    )
 
 
 def _builder(name: str) -> Callable[..., FusedOptimizer]:
@@ -109,8 +119,9 @@ def parse_options(text: str) -> dict[str, Any]:
 
     Args:
         text: `name=value` pairs, separated by commas. A value is a Python literal or a bare word.
-            The words true, yes, false, no and none may be in any case, and any other word becomes a
-            string. `weight_decay` is refused, because the Trainer's groups would override it.
+            The words true, yes, on, false, no, off and none may be in any case, and any other word
+            becomes a string. `weight_decay` is refused, because the Trainer's groups would override
+            it.
 
     Examples:
         >>> from fusedopt.compat.lmflow import parse_options

@@ -6,7 +6,15 @@ import ast
 import re
 from typing import Any
 
-_WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None}
+_WORDS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "none": None,
+}
 
 
 def parse(text: str, argument: str) -> dict[str, Any]:
@@ -16,7 +24,7 @@ def parse(text: str, argument: str) -> dict[str, Any]:
     such as `split` or `torch.bfloat16`.
     """
     options: dict[str, Any] = {}
-    # This is the one such string that is no name in Python.
+    # Python would not parse the word 8bit, because it starts with a digit.
     source = re.sub(r"=\s*8bit\b", "='8bit'", text)
     try:
         call = ast.parse(f"dict({source}\n)", mode="eval").body

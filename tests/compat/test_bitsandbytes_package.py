@@ -204,7 +204,9 @@ def test_an_override_holds_inside_backward_and_in_mid_run(manager):
         assert has_codes(optimizer) == [False, index == 0, True]
 
 
-@pytest.mark.parametrize("config", [{"lr": 0.5}, {"optim_bits": 16}])
+@pytest.mark.parametrize(
+    "config", [{"lr": 0.5}, {"optim_bits": 16}, {"optim_bit": 32}, {"block_wise": False}]
+)
 def test_any_other_override_is_refused_by_its_optimizer_alone(manager, config):
     model = layers()
     concerned, unconcerned = (ours.AdamW8bit(layer.named_parameters()) for layer in model[:2])

@@ -66,7 +66,7 @@ def test_every_name_trains_as_under_use_optimizer_without_its_package(run):
 
 
 AFTER_THE_IMPORTS = """
-import json, pickle, sys, torch
+import gc, json, pickle, sys, torch, weakref
 import bitsandbytes as bnb
 from bitsandbytes.optim import Lion8bit
 from tests.support.trainers import *
@@ -87,11 +87,17 @@ pickled = pickle.dumps(theirs.optimizer.optimizer)
 import fusedopt
 fusedopt.patch()
 fusedopt.patch()
+try:
+    fusedopt.patch(keep="bitsandbytes")
+except RuntimeError:
+    gc.disable()
 switched, ours = resumed("switched", "real/checkpoint-2")
-again, _ = resumed("again", "switched/checkpoint-4")
+again, last = resumed("again", "switched/checkpoint-4")
+last = weakref.ref(last)
 Lion8bit([torch.ones(1)])
 print(json.dumps(dict(
     error=float((switched - real).norm() / (real - start).norm()),
+    is_freed=not gc.isenabled() and last() is None,
     resumes_exactly=torch.equal(again, switched),
     same_bits=in_eight_bits(ours) == in_eight_bits(theirs) != [],
     logged_norms=sum("grad_norm" in entry for entry in ours.state.log_history),
@@ -103,7 +109,9 @@ print(json.dumps(dict(
 def test_a_run_of_bitsandbytes_goes_on_and_then_resumes_exactly(run):
     found, said = run(AFTER_THE_IMPORTS)
     assert 0 < found.pop("error") < 0.05
-    assert found == dict(resumes_exactly=True, same_bits=True, logged_norms=6, unpickled=6)
+    assert found == dict(
+        is_freed=True, resumes_exactly=True, same_bits=True, logged_norms=6, unpickled=6
+    )
     assert said == [
         "replaced the Trainer's optim='paged_adamw_8bit' with fusedopt's AdamW, with 8-bit state",
         "left bitsandbytes.optim.lion.Lion8bit as it is, because its class was imported by name "

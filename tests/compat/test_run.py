@@ -214,7 +214,7 @@ def test_a_command_and_its_children_are_reached(run):
 
 def test_a_library_can_be_kept(run):
     imported("bitsandbytes")
-    command = "--keep", "bitsandbytes", "--", sys.executable, "train.py"
+    command = "--keep", "bitsandbytes", "--", "SOME_VARIABLE=1", sys.executable, "train.py"
     output, (message,) = run({"train.py": WITH_BITSANDBYTES}, *command)
     assert output.split()[:3] == ["bitsandbytes"] * 3
     assert message.startswith(NONE)

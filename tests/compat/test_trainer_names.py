@@ -117,6 +117,7 @@ def test_an_8_bit_class_by_any_name_keeps_embeddings_in_fp32(new_trainer, optimi
         ("Lion", {}, dict(betas=(0.8, 0.9))),
         ("StableAdamW", {}, dict(betas=(0.8, 0.9), eps=1e-4)),
         ("AdamWScheduleFree", {}, dict(betas=(0.8, 0.9), eps=1e-4, warmup_steps=0)),
+        ("schedule_free_adamw", {}, dict(warmup_steps=2)),
         ("AdEMAMix", {}, dict(betas=(0.8, 0.9, 0.9999), eps=1e-4, alpha=2)),
         ("AdEMAMix", dict(optim="ademamix", optim_args="t_alpha=7"), dict(alpha=5, alpha_warmup=7)),
         (None, dict(optim="rmsprop_bnb_8bit", optim_args="alpha=0.5"), dict(alpha=0.5)),
@@ -133,7 +134,11 @@ def test_the_args_reach_the_class(new_trainer, optimizer, arguments, expected):
     [
         ("adamw_torch", "state_dtype=8bit,master_weights=split", ("8bit", "split")),
         ("adamw_8bit", "master_weights=true", ("8bit", True)),
-        ("adamw_anyprecision", "variance_dtype=bfloat16", (torch.float32, False)),
+        (
+            "adamw_anyprecision",
+            "use_kahan_summation=off,variance_dtype=bfloat16",
+            (torch.float32, False),
+        ),
         (
             "adamw_anyprecision",
             "use_kahan_summation=True,momentum_dtype=bfloat16,variance_dtype=bfloat16",

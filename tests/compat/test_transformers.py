@@ -1,5 +1,6 @@
 """transformers' real Trainer, directly and through LMFlow's factory."""
 
+import copy
 import functools
 import logging
 import os
@@ -71,7 +72,7 @@ def test_a_schedule_free_checkpoint_holds_the_evaluation_weights(new_trainer, tm
         trainer = new_trainer(max_steps=steps, lr_scheduler_type="constant", **settings)
         return use_optimizer(trainer, "AdamWScheduleFree")
 
-    build(8, save_strategy="steps", save_steps=4).train()
+    trained(build(8, save_strategy="steps", save_steps=4))
     shorter = build(4)
     final = trained(shorter)
     assert_same_bits(weights(type(shorter.model).from_pretrained(tmp_path / "checkpoint-4")), final)
@@ -184,6 +185,7 @@ def test_the_step_clips_and_the_norm_is_still_logged(new_trainer, monkeypatch, l
 
 
 CASES = ["own limit", "opted out", "some parameters", "FusedLAMB", "thawed", "subclass", "callback"]
+CASES += ["later callback", "assigned limit"]
 
 
 @pytest.mark.parametrize("case", [*CASES, "none of these"])
@@ -200,6 +202,10 @@ def test_the_trainer_keeps_clipping_where_the_result_would_differ(new_trainer, c
         def on_pre_optimizer_step(self, *args, **kwargs):
             pass
 
+    class ReadsThemLater(transformers.TrainerCallback):
+        def on_optimizer_step(self, *args, **kwargs):
+            pass
+
     kind = ReadsTheNorm if case == "subclass" else transformers.Trainer
     trainer, norms = new_trainer(kind, max_grad_norm=0.1, max_steps=1), []
     params = list(trainer.model.parameters())
@@ -214,17 +220,18 @@ def test_the_trainer_keeps_clipping_where_the_result_would_differ(new_trainer, c
         lambda *_: norms.append(torch.nn.utils.get_total_norm([p.grad for p in params]))
     )
     params[0].requires_grad_()
-    if case == "callback":
-        trainer.add_callback(ReadsTheGradients())
+    if case.endswith("callback"):
+        trainer.add_callback(ReadsTheGradients() if case == "callback" else ReadsThemLater())
+    if case == "assigned limit":
+        trainer.optimizer.max_grad_norm = 5.0
     trainer.train()
     assert (norms == [pytest.approx(0.1, rel=1e-4)]) == (case in CASES)
-    assert (trainer.optimizer.param_groups[0]["max_grad_norm"] != 0.1) == (case in CASES)
 
 
 def test_the_trainers_limit_is_not_saved_as_the_optimizers(new_trainer):
     trained(trainer := use_optimizer(new_trainer(max_grad_norm=0.1, max_steps=1), "AdamW"))
     assert {g["max_grad_norm"] for g in trainer.optimizer.state_dict()["param_groups"]} == {None}
-    assert {g["max_grad_norm"] for g in trainer.optimizer.param_groups} == {0.1}
+    assert {g["max_grad_norm"] for g in trainer.optimizer.param_groups} == {None}
 
 
 def test_wrong_arguments_are_named(new_trainer):
@@ -368,7 +375,7 @@ def test_a_checkpoint_that_a_later_callback_asks_for_holds_the_average(new_train
         return use_optimizer(trainer, "AdamWScheduleFree")
 
     (trainer := build(6)).add_callback(SavesLate())
-    trainer.train()
+    trained(trainer)
     saved_model = type(trainer.model).from_pretrained(tmp_path / "checkpoint-4")
     assert_same_bits(weights(saved_model), trained(build(4)))
 
@@ -384,7 +391,7 @@ def test_the_log_names_the_gradient_behind_a_skipped_step(
         spoil = lambda grad: grad / 0 if trainer.state.global_step == 2 else grad  # noqa: E731
         trainer.model.get_parameter(name).register_hook(spoil)
     assert trained(trainer).isfinite().all()
-    cause = "the gradient of transformer.h.0.ln_2.weight was infinite or NaN, and so was 1 more"
+    cause = "the gradient of transformer.h.0.ln_2.weight was infinite or NaN (2 gradients in all)"
     entries = [entry for entry in trainer.state.log_history if "skipped_because" in entry]
     assert entries == [{"step": 3, "skipped_because": cause}]
     assert f"step 3, because {cause}" in caplog.text
@@ -415,3 +422,45 @@ def test_accelerates_wrapper_hides_nothing(new_trainer):
     assert not torch.equal(weights(trainer.model), before)
     other = trainer.accelerator.prepare(torch.optim.SGD(trainer.model.parameters()))
     assert not hasattr(other, "grad_norm")
+
+
+@pytest.mark.parametrize("second", [torch.optim.SGD, fusedopt.SGD])
+def test_a_second_optimizer_is_clipped_for_too(new_trainer, second):
+    settings = dict(max_steps=1, max_grad_norm=0.01, lr_scheduler_type="constant")
+    before = trained(trainer := use_optimizer(new_trainer(**settings), "AdamW"))
+    trainer.optimizer = second(trainer.model.parameters(), lr=1.0)
+    assert (trained(trainer) - before).norm() == pytest.approx(0.01, rel=1e-3)
+    assert 0.01 < logged(trainer, "grad_norm")[-1] < 100
+
+
+def test_a_nan_that_the_trainers_clipping_has_spread_blames_no_gradient(new_trainer):
+    trainer = use_optimizer(new_trainer(max_steps=1), skip_nonfinite=True, max_grad_norm=None)
+    trainer.model.transformer.wpe.weight.register_hook(lambda grad: grad * torch.nan)
+    trainer.train()
+    assert "own clipping has spread it" in logged(trainer, "skipped_because")[0]
+
+
+def test_a_trainer_that_would_ignore_the_request_is_refused(new_trainer):
+    class BuildsItsOwn(imported("transformers").Trainer):
+        def create_optimizer(self, model=None):
+            self.optimizer = torch.optim.SGD(self.model.parameters())
+            return self.optimizer
+
+    with pytest.raises(RuntimeError, match="use_optimizer has had no effect"):
+        use_optimizer(new_trainer(BuildsItsOwn), "AdamW").train()
+    (trainer := new_trainer()).optimizer_cls_and_kwargs = torch.optim.SGD, {}
+    with pytest.raises(ValueError, match="follows optimizer_cls_and_kwargs"):
+        use_optimizer(trainer)
+
+
+def test_a_copy_of_the_trainer_trains_and_saves_by_itself(new_trainer, tmp_path):
+    trainer = use_optimizer(new_trainer(max_steps=2), "AdamWScheduleFree")
+    twin, untrained = copy.deepcopy(trainer), weights(trainer.model)
+    twin.args.learning_rate = 0.05
+    twin.train()
+    assert twin.optimizer.defaults["lr"] == 0.05
+    assert_same_bits(weights(trainer.model), untrained)
+    twin.save_model(tmp_path / "twin")
+    assert_same_bits(
+        weights(type(twin.model).from_pretrained(tmp_path / "twin")), weights(twin.model)
+    )

@@ -44,7 +44,7 @@ class Adagrad(BitsandbytesOptimizer, adagrad.Adagrad):
         min_8bit_size: int = 4096,
         **common: Unpack[Keywords],
     ) -> None:
-        shared = self._shared_keywords(common, optim_bits, args, min_8bit_size, False)
+        shared = self._take_arguments(common, optim_bits, args, min_8bit_size, False)
         super().__init__(
             params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, **shared
         )

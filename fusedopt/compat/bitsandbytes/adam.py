@@ -58,7 +58,7 @@ class Adam(BitsandbytesOptimizer):
     ) -> None:
         if self._bits != 8:
             refuse_ignored(self, "AdamW", amsgrad=amsgrad)
-        shared = self._shared_keywords(common, optim_bits, args, min_8bit_size, is_paged)
+        shared = self._take_arguments(common, optim_bits, args, min_8bit_size, is_paged)
         defaults = dict(lr=lr, betas=parsed_betas(betas), eps=eps, weight_decay=weight_decay)
         super().__init__(
             params, dict(defaults, amsgrad=amsgrad, decoupled_weight_decay=True), **shared

@@ -59,7 +59,7 @@ class AdEMAMix(BitsandbytesOptimizer, ademamix.AdEMAMix):
         is_paged: bool = False,
         **common: Unpack[Keywords],
     ) -> None:
-        shared = self._shared_keywords(common, optim_bits, None, min_8bit_size, is_paged)
+        shared = self._take_arguments(common, optim_bits, None, min_8bit_size, is_paged)
         options = parsed_betas(betas), alpha, t_beta3, t_alpha, eps, weight_decay
         super().__init__(params, lr, *options, **shared)
 

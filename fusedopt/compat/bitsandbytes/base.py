@@ -51,10 +51,11 @@ class Keywords(AllKeywords, total=False):
     block_wise: bool
 
 
-class _NamedForTheTrainer(type):
+class _ReprForTheTrainer(type):
     """transformers' Trainer imports bitsandbytes if it finds that word in the text of a class.
 
-    It then registers the embeddings for fp32 state, which is right where the package is installed.
+    It then registers the embeddings for fp32 state. So the word stays in a class's `repr` only if
+    that import would succeed.
     """
 
     def __repr__(cls) -> str:
@@ -63,7 +64,7 @@ class _NamedForTheTrainer(type):
         return text if is_installed else text.replace(".bitsandbytes", ".bnb")
 
 
-class BitsandbytesOptimizer(FusedOptimizer, metaclass=_NamedForTheTrainer):
+class BitsandbytesOptimizer(FusedOptimizer, metaclass=_ReprForTheTrainer):
     # What the name of a class says: its bits unless `optim_bits` chooses them, and "Paged".
     _bits: int | None = None
     is_paged = False
@@ -83,12 +84,12 @@ class BitsandbytesOptimizer(FusedOptimizer, metaclass=_NamedForTheTrainer):
             cls.__doc__ = f"{summary}\n\nArgs:\n{cls._help_on_options}\n{shared}"
         super().__init_subclass__(**keywords)
 
-    def _shared_keywords(
+    def _take_arguments(
         self, given: Keywords, optim_bits: int, args: None, min_8bit_size: int, is_paged: bool
     ) -> AllKeywords:
-        """Take bitsandbytes' own arguments, and return the keywords for `FusedOptimizer`."""
+        """Check and keep bitsandbytes' own arguments. Return those for `FusedOptimizer`."""
         kind, keywords = type(self), dict[str, Any](given, args=args)
-        for name in (name for name in _STEP_METHODS if hasattr(kind, name)):
+        if name := next((name for name in _STEP_METHODS if hasattr(kind, name)), None):
             raise TypeError(
                 f"{kind.__name__} defines {name}, which only bitsandbytes' own step calls. Derive "
                 "it from the real package's class, as under `run --keep bitsandbytes`"
@@ -158,7 +159,7 @@ def refuse_ignored(optimizer: torch.optim.Optimizer, twin: str, **options: Any) 
 
     `twin` names the class of fusedopt that applies it.
     """
-    for name in (name for name, value in options.items() if value):
+    if name := next((name for name, value in options.items() if value), None):
         raise ValueError(
             f"bitsandbytes' {type(optimizer).__name__} ignores {name}={options[name]!r}. Leave it "
             f"out to train as bitsandbytes does, or use fusedopt.{twin}, which applies it"

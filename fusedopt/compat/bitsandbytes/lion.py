@@ -44,7 +44,7 @@ class Lion(BitsandbytesOptimizer, lion.Lion):
         is_paged: bool = False,
         **common: Unpack[Keywords],
     ) -> None:
-        shared = self._shared_keywords(common, optim_bits, args, min_8bit_size, is_paged)
+        shared = self._take_arguments(common, optim_bits, args, min_8bit_size, is_paged)
         super().__init__(params, lr, parsed_betas(betas), weight_decay, **shared)
 
 

@@ -14,9 +14,15 @@ from fusedopt.state.types import Group, StateDtype, parameter_names, parameters_
 
 Config = Mapping[str, Any]
 
-#: bitsandbytes also reads these from an override. Here only a group can have its own.
-_OTHER_KEYS = ["lr", "betas", "eps", "weight_decay", "alpha", "t_alpha", "t_beta3"]
-_OTHER_KEYS += ["max_unorm", "skip_zeros"]
+#: The values that an override may give each key but "min_8bit_size". Only the bits have an effect.
+_ALLOWED: dict[str, tuple[object, ...]] = {
+    "optim_bits": (8, 32),
+    "percentile_clipping": (100,),
+    "block_wise": (True,),
+    "skip_zeros": (False,),
+    "max_unorm": (0,),
+    "is_sparse": (True, False),
+}
 
 
 def state_dtype_for(optim_bits: int) -> StateDtype:
@@ -75,6 +81,8 @@ class GlobalOptimManager:
         self, module: torch.nn.Module, param_name: str, config: Config
     ) -> None:
         """Override `config` for whichever parameter `module` holds under that name at a step."""
+        if not hasattr(module, param_name):
+            raise AttributeError(f"{type(module).__name__} has no parameter {param_name!r}")
         self._by_module.setdefault(module, {})[param_name] = config
 
 
@@ -100,20 +108,20 @@ class Overrides:
 
     def __init__(self, by_param: dict[Tensor, StateDtype] | None = None) -> None:
         self.by_param = by_param or {}
-        self._as_set = frozenset[tuple[int, StateDtype]]()
-        self._seen: object = None
+        self._by_id = frozenset[tuple[int, StateDtype]]()
+        self._last_inputs: object = None
         self._refusal: str | None = None
 
     def state_dtypes(self, groups: Sequence[Group]) -> frozenset[tuple[int, StateDtype]]:
         """The value for `Settings.own_state_dtypes`."""
         registered = [(identity, dict(config)) for identity, config in _registered()]
         # accelerate gives each group a new list when FSDP2 replaces the parameters.
-        lists = [(id(g["params"]), len(g["params"])) for g in groups] if registered else None
-        if self._seen != (registered, lists):
+        membership = [(id(g["params"]), len(g["params"])) for g in groups] if registered else None
+        if self._last_inputs != (registered, membership):
             self._find(registered, groups)
-            self._as_set = frozenset((id(p), dtype) for p, dtype in self.by_param.items())
-            self._seen = registered, lists
-        return self._as_set
+            self._by_id = frozenset((id(p), dtype) for p, dtype in self.by_param.items())
+            self._last_inputs = registered, membership
+        return self._by_id
 
     def check(self, groups: Sequence[Group]) -> None:
         """Raise for an override that no step could honour. Saving does not call this."""
@@ -132,8 +140,9 @@ class Overrides:
                 self.by_param[param] = torch.float32
             elif config.get("optim_bits") in (8, 32):
                 self.by_param[param] = state_dtype_for(config["optim_bits"])
-            wrong = ["optim_bits"] * (config.get("optim_bits", 32) not in (8, 32))
-            for key in [*wrong, *filter(config.__contains__, _OTHER_KEYS)]:
+            for key in config.keys() - {"min_8bit_size"}:
+                if config[key] in _ALLOWED.get(key, ()):
+                    continue
                 self._refusal = (
                     f"GlobalOptimManager sets {key}={config[key]!r} for "
                     f"{parameter_names(groups)[index]}, and fusedopt can only override optim_bits, "

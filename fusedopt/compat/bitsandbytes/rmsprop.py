@@ -64,7 +64,7 @@ class RMSprop(BitsandbytesOptimizer, rmsprop.RMSprop):
         **common: Unpack[Keywords],
     ) -> None:
         refuse_ignored(self, "RMSprop", momentum=momentum)
-        shared = self._shared_keywords(common, optim_bits, args, min_8bit_size, False)
+        shared = self._take_arguments(common, optim_bits, args, min_8bit_size, False)
         super().__init__(params, lr, alpha, eps, weight_decay, momentum, centered, **shared)
 
 

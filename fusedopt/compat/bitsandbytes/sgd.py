@@ -68,7 +68,7 @@ class SGD(BitsandbytesOptimizer, sgd.SGD):
         min_8bit_size: int = 4096,
         **common: Unpack[Keywords],
     ) -> None:
-        shared = self._shared_keywords(common, optim_bits, args, min_8bit_size, False)
+        shared = self._take_arguments(common, optim_bits, args, min_8bit_size, False)
         super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, **shared)
 
 

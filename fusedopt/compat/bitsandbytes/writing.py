@@ -44,6 +44,10 @@ def to_bitsandbytes(source: torch.optim.Optimizer | Mapping[str, Any]) -> dict[s
         >>> from fusedopt.compat.bitsandbytes import AdamW8bit, to_bitsandbytes
         >>> checkpoint = to_bitsandbytes(AdamW8bit(model.parameters()))
     """
+    if not (isinstance(source, Mapping) or hasattr(source, "state_dict")):
+        raise TypeError(
+            f"pass an optimizer, or the state dict that torch.load reads, not {source!r}"
+        )
     saved = source if isinstance(source, Mapping) else source.state_dict()
     check_containers(saved)
     groups, states = [], {}
@@ -62,15 +66,17 @@ def to_bitsandbytes(source: torch.optim.Optimizer | Mapping[str, Any]) -> dict[s
 def _their_group(group: Group, rule: str) -> Group:
     if rule not in STATE_NAMES:
         raise ValueError(f"bitsandbytes has no optimizer with fusedopt's rule {rule!r}")
-    needed = dict.fromkeys(_UNSUPPORTED, False) | {"bias_correction": True}
-    if rule == "rmsprop":
-        needed["momentum"] = False
-    if rule == "sgd":
-        needed["momentum"] = True
+    # For each option, whether it must be on or off. A number is on unless it is 0.
+    must_be_on = dict.fromkeys(_UNSUPPORTED, False) | {"bias_correction": True}
+    if rule in ("rmsprop", "sgd"):
+        must_be_on["momentum"] = rule == "sgd"
     if group["weight_decay"]:
-        needed["decoupled_weight_decay"] = rule == "adam"
-    for name in (name for name, on in needed.items() if bool(group.get(name, on)) != on):
-        raise ValueError(f"bitsandbytes cannot go on with {name}={group[name]!r}")
+        must_be_on["decoupled_weight_decay"] = rule == "adam"
+    for name, on in must_be_on.items():
+        if bool(group.get(name, on)) != on:
+            raise ValueError(
+                f"bitsandbytes has no optimizer that steps with {name}={group[name]!r}"
+            )
 
     own = {
         "adam": lambda: dict(alpha=0.0, t_alpha=None, t_beta3=None),

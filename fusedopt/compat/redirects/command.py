@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -20,6 +21,9 @@ _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 def run(command: Sequence[str], *, with_torch: bool = False, keep: Iterable[str] = ()) -> int:
     """Run `command`, wait for it, and return its exit status as a shell would give it."""
+    if re.match(r"\w+=", command[0]):
+        # Only a shell understands `CUDA_VISIBLE_DEVICES=0 python ...` by itself.
+        command = ["env", *command]
     if shutil.which(command[0]) is None:
         hint = "; to run a script, leave out the --" * os.path.isfile(command[0])
         sys.exit(f"python -m fusedopt run: there is no command {command[0]!r}{hint}")

@@ -17,7 +17,7 @@ class Job:
     def __init__(self, with_torch: bool, keep: Iterable[str]) -> None:
         names = libraries(with_torch, keep)
         folder = tempfile.mkdtemp(prefix="fusedopt-") if messages.is_first_rank() else None
-        self.takeover = Takeover(names, messages.Channel(folder is None, folder))
+        self.takeover = Takeover(names, messages.Channel(is_silent=folder is None, folder=folder))
         self.has_failed = False
 
     def reach_children(self) -> None:

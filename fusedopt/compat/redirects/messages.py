@@ -31,12 +31,12 @@ _topics: set[str] = set()
 
 def say(topic: str, message: str) -> None:
     """Print `message`, unless this job has already said something on `topic`."""
-    if is_new(topic):
+    if claim(topic):
         print(f"fusedopt: {message}", file=sys.stderr, flush=True)
 
 
-def is_new(topic: str) -> bool:
-    """Whether this process is the one to speak on `topic`. It is true at most once in a job."""
+def claim(topic: str) -> bool:
+    """Take the right to speak on `topic`. That succeeds at most once in a job."""
     if channel is None or channel.is_silent or topic in _topics:
         return False
     _topics.add(topic)

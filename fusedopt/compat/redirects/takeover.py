@@ -35,8 +35,8 @@ def patch(torch: bool = False, *, keep: str | Iterable[str] = ()) -> None:
     Trainer. Each replacement is reported on standard error, when the optimizer is first built.
 
     Call this before you build the optimizer, whether or not the libraries have been imported. Only
-    a class that you have already imported by its own name stays the original. A second call can add
-    libraries, and takes none back.
+    a class that you have already imported by its own name stays the original. A second call, or a
+    call under `run`, can only add `torch`.
 
     Args:
         torch: also replace the classes of `torch.optim`, and the Trainer's names for them.
@@ -47,14 +47,22 @@ def patch(torch: bool = False, *, keep: str | Iterable[str] = ()) -> None:
     """
     if not isinstance(torch, bool):
         raise TypeError(f"torch must be True or False, not {torch!r}")
-    channel = messages.channel or messages.Channel(is_silent=not messages.is_first_rank())
-    Takeover(libraries(torch, [keep] if isinstance(keep, str) else keep), channel).install()
+    kept = [keep] if isinstance(keep, str) else list(keep)
+    names = libraries(torch, kept)
+    if late := sorted(taken.intersection(kept)):
+        raise RuntimeError(
+            f"{late[0]} has been replaced already, so only a new process can keep it"
+        )
+    if messages.channel is None:
+        Takeover(names, messages.Channel(is_silent=not messages.is_first_rank())).install()
+    elif torch:
+        Takeover(["torch"], messages.channel).install()
 
 
 def libraries(with_torch: bool, keep: Iterable[str]) -> list[str]:
     kept = set(keep)
-    for name in sorted(kept.difference(KEEPABLE)):
-        raise ValueError(f"keep takes {', '.join(KEEPABLE)}, and not {name!r}")
+    if unknown := sorted(kept.difference(KEEPABLE)):
+        raise ValueError(f"keep takes {', '.join(KEEPABLE)}, and not {unknown[0]!r}")
     return [name for name in (*KEEPABLE, *["torch"] * with_torch) if name not in kept]
 
 

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import difflib
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-# After `fusedopt.patch()`, importing the Trainer imports this package's other modules. That must be
-# over before any of them has been begun.
+# After `fusedopt.patch()`, this line imports this package's other modules, through a hook. So it
+# must come before them: one that was already half imported would break that hook.
 from transformers import Trainer
 
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.catalogue import Muon, SophiaG
+from fusedopt.catalogue import OPTIMIZERS, Muon, SophiaG
 from fusedopt.compat.bitsandbytes.takeover import CLASSES
 from fusedopt.compat.transformers.arguments import arguments_for, choice_of_class
 from fusedopt.compat.transformers.backward import StepInBackward
-from fusedopt.compat.transformers.connection import connect
+from fusedopt.compat.transformers.callbacks import usual_hooks
 from fusedopt.compat.transformers.groups import add_names, for_muon, reusable
+from fusedopt.compat.transformers.hooks import Hook
 from fusedopt.compat.transformers.names import CHOICES, Choice, name_in, prepare_to_resume, why_left
-from fusedopt.factory import optimizer_class
+from fusedopt.compat.transformers.storage import adapt_storage
 from fusedopt.schema import checks
 from fusedopt.state.types import Group
 
@@ -38,9 +40,9 @@ def use_optimizer(
     The optimizer's step also takes over the Trainer's clipping, unless you pass `max_grad_norm`.
 
     Args:
-        optimizer: a class, or its name such as "Lamb" or "AdamW8bit", or a value of `optim` such as
-            "adamw_8bit". With None, it follows the `optim` in the args. If fusedopt does not have
-            that one, the Trainer keeps its own, with a warning.
+        optimizer: one of fusedopt's classes, or its name such as "Lamb" or "AdamW8bit", or else a
+            value of `optim` such as "adamw_8bit". With None, it follows the `optim` in the args. If
+            fusedopt does not have that one, the Trainer keeps its own, with a warning.
         groups: in place of the Trainer's two, for instance with learning rates of their own.
         step_in_backward: step during the backward pass, which frees the gradients' memory. It
             needs `max_grad_norm=0` in the args; clip with the option `max_tensor_grad_norm`.
@@ -48,6 +50,8 @@ def use_optimizer(
     """
     if trainer.optimizer is not None:
         raise RuntimeError("this Trainer has an optimizer already: call use_optimizer before train")
+    if optimizer is None and (trainer.optimizer_cls_and_kwargs or [_Builder])[0] is not _Builder:
+        raise ValueError("this Trainer follows optimizer_cls_and_kwargs: name the class to use")
     if optimizer is None and (name := name_in(trainer.args)) not in CHOICES:
         if groups is not None or step_in_backward or options:
             raise ValueError(f"optim={name!r} cannot take these options, because {why_left(name)}")
@@ -59,43 +63,74 @@ def use_optimizer(
     # This raises now for arguments that the class cannot honour, and not only in `train`.
     arguments_for(choice, trainer.args, options)
     checks.switch("step_in_backward", step_in_backward)
-    backward = StepInBackward(trainer) if step_in_backward else None
+    request = _Request(trainer, choice, own_groups, options)
+    hooks = [
+        request,
+        *usual_hooks(trainer, "max_grad_norm" not in options and not step_in_backward),
+    ]
+    hooks += [StepInBackward(trainer)] if step_in_backward else []
     prepare_to_resume(choice)
 
-    def build(trainers_groups: list[Group]) -> FusedOptimizer:
-        chosen = trainers_groups if own_groups is None else [dict(group) for group in own_groups]
-        if own_groups is None and issubclass(choice.kind, Muon) and "use_muon" not in options:
-            chosen = for_muon(trainer.model, trainer.args.weight_decay, trainers_groups)
+    trainer.optimizer_cls_and_kwargs = (_Builder, {"request": request})
+    for earlier in [each for each in trainer.callback_handler.callbacks if isinstance(each, Hook)]:
+        trainer.pop_callback(earlier)
+    for hook in hooks:
+        trainer.add_callback(hook)
+
+
+class _Request(Hook):
+    """What `use_optimizer` was asked for. A deep copy of the Trainer gets one of its own."""
+
+    def __init__(
+        self, trainer: Trainer, choice: Choice, groups: list[Group] | None, options: dict[str, Any]
+    ) -> None:
+        super().__init__(trainer)
+        self._choice, self._groups, self._options = choice, groups, options
+        self._is_built = False
+
+    def build(self, trainers_groups: list[Group]) -> FusedOptimizer:
+        trainer, choice, options = self.trainer, self._choice, self._options
+        groups = trainers_groups if self._groups is None else list(map(dict, self._groups))
+        if self._groups is None and issubclass(choice.kind, Muon) and "use_muon" not in options:
+            groups = for_muon(trainer.model, trainer.args.weight_decay, trainers_groups)
         else:
-            add_names(chosen, trainer.model)
-        built = choice.kind(chosen, **arguments_for(choice, trainer.args, options))
-        if optimizer is not None and "state_dtype" not in options:
+            add_names(groups, trainer.model)
+        arguments = arguments_for(choice, trainer.args, options)
+        built = choice.kind(groups, **arguments)
+        if "state_dtype" not in arguments:
             _warn_of_wider_state(built, name_in(trainer.args))
-        connect(trainer, built, may_clip="max_grad_norm" not in options and not backward)
-        if backward:
-            backward.optimizer = built
+        adapt_storage(trainer, built)
+        self._is_built = True
         return built
 
-    trainer.optimizer_cls_and_kwargs = (as_class(build), {})
-    trainer.pop_callback(StepInBackward)
-    if backward:
-        trainer.add_callback(backward)
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_built:
+            raise RuntimeError(
+                "use_optimizer has had no effect, because this Trainer or DeepSpeed's config "
+                "builds its own optimizer. Pass Trainer(optimizers=...), or call fusedopt.patch()"
+            )
+
+
+class _Builder(torch.optim.Optimizer):
+    """The Trainer hands its groups only to a subclass of Optimizer."""
+
+    def __new__(cls, groups: list[Group], request: _Request) -> Any:
+        return request.build(groups)
 
 
 def _choice_of(optimizer: Any) -> Choice:
     """A name that the Trainer has too, such as "ademamix", means fusedopt's class."""
     if isinstance(optimizer, str):
-        by_name = {name.lower(): kind for name, kind in CLASSES.items()}
-        try:
-            optimizer = optimizer_class(optimizer)
-        except ValueError as error:
-            if optimizer in CHOICES:
-                return CHOICES[optimizer]
-            if optimizer.lower() not in by_name:
-                raise ValueError(
-                    f"{error}, a class of bitsandbytes such as AdamW8bit, or {', '.join(CHOICES)}"
-                ) from None
-            optimizer = by_name[optimizer.lower()]
+        classes = {name.lower(): kind for name, kind in (CLASSES | OPTIMIZERS).items()}
+        kind = classes.get(optimizer.lower().replace("_", ""))
+        # "adamw_8bit" also spells a class of bitsandbytes, but is meant as the Trainer's name.
+        if optimizer in CHOICES and kind not in OPTIMIZERS.values():
+            return CHOICES[optimizer]
+        if kind is None:
+            near = difflib.get_close_matches(optimizer, [*OPTIMIZERS, *CLASSES, *CHOICES])
+            hint = f"; it has {', '.join(near)}" if near else ""
+            raise ValueError(f"fusedopt has no optimizer {optimizer!r}{hint}")
+        optimizer = kind
     if not (isinstance(optimizer, type) and issubclass(optimizer, FusedOptimizer)):
         raise TypeError(
             f"use_optimizer takes one of fusedopt's classes or its name, not {optimizer!r}"
@@ -124,12 +159,3 @@ def _warn_of_wider_state(optimizer: FusedOptimizer, name: str) -> None:
             "name, would keep the Trainer's choice",
             stacklevel=1,
         )
-
-
-def as_class(build: Callable[..., FusedOptimizer]) -> type:
-    """The Trainer hands its groups only to a subclass of Optimizer."""
-    return type(
-        "Builder",
-        (torch.optim.Optimizer,),
-        {"__new__": lambda _, *args, **kwargs: build(*args, **kwargs)},
-    )

@@ -17,10 +17,9 @@ from fusedopt.lang import Rule
 from fusedopt.lang.tracer import trace, up_to_date
 from fusedopt.optim import adam
 from fusedopt.optim.schedule_free import ScheduleFree
+from fusedopt.schema import checks
 from fusedopt.schema.lineage import own_arguments
 
-#: The `Choice.library` of a class that the user has named.
-_NAMED = "fusedopt"
 #: Subclasses of these, such as bitsandbytes' forms, run the same algorithm.
 _ALGORITHMS = (own.AdEMAMix, own.Lion, own.RMSprop, own.Adagrad, own.SGD, own.StableAdamW)
 
@@ -29,12 +28,12 @@ def arguments_for(choice: Choice, args: Any, options: Mapping[str, Any] = {}) ->
     """All arguments of `choice.kind` but the parameters. The caller's own `options` win."""
     kind = choice.kind
     taken = _from_fields(kind, args, options.get("rule")) | dict(choice.options)
-    if issubclass(kind, ScheduleFree) and _is_trainers_algorithm(kind, args):
+    if issubclass(kind, ScheduleFree) and _follows_trainer(choice, args):
         taken["warmup_steps"] = args.warmup_steps
     given = _from_optim_args(choice, args)
     if issubclass(kind, own.AdEMAMix):
         taken["betas"] = tuple(given.pop(f"beta{i}", b) for i, b in enumerate(taken["betas"], 1))
-        taken |= {"alpha": 5.0} if _is_trainers_algorithm(kind, args) else {}
+        taken |= {"alpha": 5.0} if _follows_trainer(choice, args) else {}
         if "t_alpha" not in inspect.signature(kind).parameters:
             given = {WARM_UPS.get(key, key): value for key, value in given.items()}
     if choice.library == "torchdistx":
@@ -46,19 +45,20 @@ def choice_of_class(kind: type[FusedOptimizer]) -> Choice:
     """A class that the user has named reads from `optim_args` what its algorithm does by name."""
     alike = (each for each in CHOICES.values() if _algorithm(each.kind) is _algorithm(kind))
     known = {*own_arguments(kind), "beta1", "beta2", "beta3", *WARM_UPS}
-    return Choice(_NAMED, kind, {}, tuple(key for c in alike for key in c.reads if key in known))
+    return Choice(None, kind, {}, tuple(key for c in alike for key in c.reads if key in known))
 
 
-def _algorithm(kind: type[FusedOptimizer]) -> object:
-    """Something that is the same for all the classes of one algorithm."""
+def _algorithm(kind: type[FusedOptimizer]) -> type[FusedOptimizer]:
+    """The one class that stands for all those with the algorithm of `kind`."""
     if getattr(kind._schema, "rule", None) is adam.SCHEMA.rule:
-        return adam
+        return own.Adam
     return next((base for base in _ALGORITHMS if issubclass(kind, base)), kind)
 
 
-def _is_trainers_algorithm(kind: type[FusedOptimizer], args: Any) -> bool:
+def _follows_trainer(choice: Choice, args: Any) -> bool:
+    """Whether `choice` is one of the Trainer's names, or has the algorithm that `optim` names."""
     named = CHOICES.get(name_in(args))
-    return named is not None and _algorithm(named.kind) is _algorithm(kind)
+    return bool(choice.library or (named and _algorithm(named.kind) is _algorithm(choice.kind)))
 
 
 def _from_fields(kind: type[FusedOptimizer], args: Any, rule: Rule | None) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def _from_fields(kind: type[FusedOptimizer], args: Any, rule: Rule | None) -> di
         raise ValueError(f"{kind.__name__} has no weight decay: set weight_decay to 0")
 
     betas, eps = (args.adam_beta1, args.adam_beta2), args.adam_epsilon
-    if _algorithm(kind) is adam or issubclass(kind, own.AdamWScheduleFree | own.StableAdamW):
+    if _algorithm(kind) is own.Adam or issubclass(kind, own.AdamWScheduleFree | own.StableAdamW):
         taken |= {"betas": betas, "eps": eps}
     elif issubclass(kind, own.AdEMAMix):
         taken |= {"betas": (*betas, 0.9999), "eps": eps}
@@ -88,10 +88,9 @@ def _from_optim_args(choice: Choice, args: Any) -> dict[str, Any]:
     """The items that the class's algorithm reads, and any of fusedopt's shared keywords."""
     given, name = option_text.parse(args.optim_args or "", "optim_args"), name_in(args)
     reads = set(choice.reads)
-    if choice.library == _NAMED and not _is_trainers_algorithm(choice.kind, args):
-        # These were written for the optimizer that `optim` names, where they may mean another
-        # thing.
-        reads -= set(CHOICES[name].reads) if name in CHOICES else reads
+    if not _follows_trainer(choice, args):
+        # A key that `optim`'s own algorithm may read was written for that one.
+        reads = reads.difference(CHOICES[name].reads) if name in CHOICES else set()
     # Each of the Trainer's groups has a decay of its own, which overrules the constructor's.
     used = (reads | KEYWORDS.keys()) - {"weight_decay"}
     if idle := [key for key in given if key not in used]:
@@ -108,5 +107,6 @@ def _storage_for_any_precision(given: dict[str, Any]) -> dict[str, Any]:
     dtypes = {given.pop(key, "float32") for key in ("momentum_dtype", "variance_dtype")}
     given.pop("compensation_buffer_dtype", None)
     has_masters = given.pop("use_kahan_summation", False)
+    checks.switch("use_kahan_summation", has_masters)
     state_dtype = "bfloat16" if dtypes == {"bfloat16"} else "float32"
     return {"state_dtype": state_dtype, "master_weights": "split" if has_masters else False}

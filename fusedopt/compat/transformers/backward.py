@@ -7,24 +7,21 @@ import warnings
 from typing import Any
 
 from torch import Tensor
-from transformers import TrainerCallback
 
 from fusedopt._torch import is_compiled
-from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.compat.transformers.clipping import overrides
+from fusedopt.compat.transformers.hooks import Hook
 from fusedopt.step.backward_refusals import needs_all_gradients
 
 
-class StepInBackward(TrainerCallback):  # type: ignore[misc]
+class StepInBackward(Hook):
     """While the Trainer trains, this answers two of its calls to accelerate."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self.optimizer: FusedOptimizer | None = None
+        super().__init__(trainer)
         self._check()
 
     def _check(self) -> None:
-        args, accelerator = self._trainer.args, self._trainer.accelerator
+        args, accelerator = self.trainer.args, self.trainer.accelerator
         if args.max_grad_norm and args.max_grad_norm > 0:
             raise needs_all_gradients("the Trainer's max_grad_norm", "Set it to 0")
         if accelerator.scaler is not None:
@@ -37,14 +34,12 @@ class StepInBackward(TrainerCallback):  # type: ignore[misc]
         kind = accelerator.distributed_type.value
         if kind != "NO" and not getattr(accelerator, "is_fsdp2", False):
             raise RuntimeError(f"step_in_backward needs one process or FSDP2, and not {kind}")
-        for callback in self._trainer.callback_handler.callbacks:
-            if overrides(callback, TrainerCallback, ["on_pre_optimizer_step"]):
-                raise needs_all_gradients(
-                    f"{type(callback).__name__}.on_pre_optimizer_step", "Remove that callback"
-                )
+        if callbacks := self.callbacks_with("on_pre_optimizer_step"):
+            name = type(callbacks[0]).__name__
+            raise needs_all_gradients(f"{name}.on_pre_optimizer_step", "Remove that callback")
 
     def _warn_if_nothing_is_saved(self) -> None:
-        args, model = self._trainer.args, self._trainer.model_wrapped
+        args, model = self.trainer.args, self.trainer.model_wrapped
         if args.gradient_accumulation_steps > 1:
             cause = "each micro-batch but the last leaves all the gradients in place"
             remedy = "Set gradient_accumulation_steps to 1"
@@ -59,17 +54,21 @@ class StepInBackward(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._check()
+        if self.optimizer is None:
+            raise RuntimeError(
+                "step_in_backward needs fusedopt's optimizer, and the Trainer has another"
+            )
         self._warn_if_nothing_is_saved()
-        self._trainer.accelerator.backward = self._backward
-        self._trainer.accelerator.clip_grad_norm_ = self._norm_to_log
+        self.trainer.accelerator.backward = self._backward
+        self.trainer.accelerator.clip_grad_norm_ = self._norm_to_log
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+    def undo(self) -> None:
         for name in ("backward", "clip_grad_norm_"):
-            vars(self._trainer.accelerator).pop(name, None)
+            vars(self.trainer.accelerator).pop(name, None)
 
     def _backward(self, loss: Tensor, **kwargs: Any) -> None:
         assert self.optimizer
-        accelerator = self._trainer.accelerator
+        accelerator = self.trainer.accelerator
         is_last = accelerator.sync_gradients
         with self.optimizer.step_in_backward() if is_last else contextlib.nullcontext():
             type(accelerator).backward(accelerator, loss, **kwargs)

@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-from transformers import TrainerCallback
 from transformers.utils import logging
 
 from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.compat.transformers.clipping import ClipInStep
+from fusedopt.compat.transformers.hooks import Hook
+from fusedopt.optim.schedule_free import ScheduleFree
 
 _logger = logging.get_logger("transformers.trainer")
 
 
-class EvaluationWeights(TrainerCallback):  # type: ignore[misc]
+def usual_hooks(trainer: Any, may_clip: bool) -> list[Hook]:
+    """`may_clip` says whether the optimizer's step may take over the Trainer's clipping."""
+    clipping = ClipInStep(trainer)
+    # `SkippedSteps` asks `clipping` about the step, so it must come first.
+    return [EvaluationWeights(trainer), SkippedSteps(trainer, clipping), *[clipping] * may_clip]
+
+
+class EvaluationWeights(Hook):
     """Puts a schedule-free optimizer in eval mode whenever the model is saved, and at the end.
 
     The Trainer itself does so only for evaluation. It goes back to train mode on every step.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    #: The Trainer's `save_model`, while this class stands in for it.
+    _save_model: Any = None
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         # No event will do, since a later callback or an evaluation may still ask for a checkpoint.
-        save = self._trainer.save_model
-        if hasattr(kwargs["optimizer"], "eval") and not hasattr(save, "is_averaging"):
-
-            @functools.wraps(save)
-            def save_model(*args: Any, **kwargs: Any) -> Any:
-                self._evaluate()
-                return save(*args, **kwargs)
-
-            vars(save_model)["is_averaging"] = True
-            self._trainer.save_model = save_model
+        if self._schedule_free() and self._save_model is None:
+            self._save_model, self.trainer.save_model = self.trainer.save_model, self._save_average
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # `on_train_end` is too late if the Trainer first loads its best model.
@@ -44,42 +44,66 @@ class EvaluationWeights(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self._evaluate()
+        if self._save_model is not None:
+            self.trainer.save_model, self._save_model = self._save_model, None
+
+    def _save_average(self, *args: Any, **kwargs: Any) -> Any:
+        self._evaluate()
+        return self._save_model(*args, **kwargs)
 
     def _evaluate(self) -> None:
-        if hasattr(self._trainer.optimizer, "eval"):
-            self._trainer.optimizer.eval()
+        if optimizer := self._schedule_free():
+            optimizer.eval()
+
+    def _schedule_free(self) -> ScheduleFree | None:
+        """This also looks inside DeepSpeed's wrapper."""
+        inner = self.trainer.optimizer
+        while not (inner is None or isinstance(inner, ScheduleFree)):
+            inner = getattr(inner, "optimizer", None)
+        return inner
 
 
-class SkippedSteps(TrainerCallback):  # type: ignore[misc]
+class SkippedSteps(Hook):
     """Names the gradient behind each skipped step, in the Trainer's logger and `log_history`."""
 
-    def __init__(self, optimizer: FusedOptimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, trainer: Any, clipping: ClipInStep) -> None:
+        super().__init__(trainer)
+        self._clipping = clipping
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        optimizer = self._optimizer
-        # The Trainer is about to wait for this flag anyway, to decide whether its schedule moves.
-        is_skipped = optimizer.step_skipped
-        # Inside backward, each tensor is skipped on its own.
-        if not (is_skipped or (is_skipped is not None and optimizer._backward.last_runners)):
+        optimizer = self.optimizer
+        if optimizer is None or optimizer.step_skipped is None:
             return
-        if cause := self._cause(kwargs["model"], bool(is_skipped)):
-            step, what = state.global_step + 1, "step" if is_skipped else "part of step"
-            state.log_history.append({"step": step, "skipped_because": cause})
-            if state.is_world_process_zero:
-                _logger.warning(f"The optimizer skipped {what} {step}, because {cause}.")
+        # The Trainer is about to wait for this flag anyway, to decide whether its schedule moves.
+        if optimizer.step_skipped:
+            what, cause = "step", self._cause(optimizer)
+        # Inside backward, each tensor is skipped on its own.
+        elif optimizer._backward.last_runners and optimizer.nonfinite_grads():
+            what, cause = "part of step", self._cause(optimizer)
+        else:
+            return
+        step = state.global_step + 1
+        state.log_history.append({"step": step, "skipped_because": cause})
+        if state.is_world_process_zero:
+            _logger.warning(f"The optimizer skipped {what} {step}, because {cause}.")
 
-    def _cause(self, model: Any, is_skipped: bool) -> str | None:
-        if self._optimizer.grad_norm is None and not self._optimizer.skip_nonfinite:
+    def _cause(self, optimizer: FusedOptimizer) -> str:
+        if optimizer.grad_norm is None:
             return "the gradient scaler found an overflow"
-        readings = self._optimizer._readings("the Trainer's log", "skip_nonfinite=True")
-        if bad := [name for name, reading in readings.items() if not reading.is_finite]:
-            # A NaN spreads backwards, so it has most likely begun at the last of these.
-            order = {name: index for index, (name, _) in enumerate(model.named_parameters())}
-            last = max(bad, key=lambda name: order.get(name, -1))
-            others = f", and so {'were' if bad[2:] else 'was'} {len(bad) - 1} more" * (len(bad) > 1)
-            return f"the gradient of {last} was infinite or NaN{others}"
-        if not (is_skipped and readings):
-            return None
-        norm, name = max((reading.grad_norm, name) for name, reading in readings.items())
-        return f"the gradients spiked. The largest was that of {name}, with a norm of {norm:.3g}"
+        readings = optimizer._readings("the Trainer's log", "skip_nonfinite=True")
+        bad = [name for name, reading in readings.items() if not reading.is_finite]
+        if not bad and not optimizer.skip_spikes:
+            return "a gradient was infinite or NaN on another rank, or too large to square"
+        if not bad:
+            norm, name = max((reading.grad_norm, name) for name, reading in readings.items())
+            return (
+                f"the gradients spiked. The largest was that of {name}, with a norm of {norm:.3g}"
+            )
+        was_clipped = self.trainer.args.max_grad_norm > 0 and not self._clipping.is_clipping
+        if was_clipped and len(bad) == len(readings) > 1:
+            return "a gradient was NaN. The Trainer's own clipping has spread it, and hides which"
+        # A NaN spreads backwards, so it has most likely begun at the last of these.
+        order = {name: i for i, (name, _) in enumerate(self.trainer.model.named_parameters())}
+        last = max(bad, key=lambda name: order.get(name, -1))
+        count = f" ({len(bad)} gradients in all)" if len(bad) > 1 else ""
+        return f"the gradient of {last} was infinite or NaN{count}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -37,12 +36,3 @@ def add_names(groups: list[Group], model: torch.nn.Module) -> None:
     if all(id(param) in names for params in listed for param in params):
         for group, params in zip(groups, listed, strict=True):
             group.setdefault("param_names", [names[id(param)] for param in params])
-
-
-def save_no_names(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """A hook for FSDP, whose checkpoints are keyed by name already.
-
-    Its loader looks in the file for every key of `state_dict()`, and older files lack this one.
-    """
-    for group in saved["param_groups"]:
-        group.pop("param_names", None)

@@ -14,8 +14,8 @@ from fusedopt.compat import bitsandbytes, torchao
 class Choice(NamedTuple):
     """What one value of `optim` stands for."""
 
-    #: The package whose class the Trainer builds by itself.
-    library: str
+    #: The package whose class the Trainer builds by itself, or None if the user has named a class.
+    library: str | None
     kind: type[FusedOptimizer]
     #: The arguments that the name implies.
     options: Mapping[str, Any] = {}

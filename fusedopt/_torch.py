@@ -45,6 +45,17 @@ def with_shard(like: Any, shard: Tensor) -> Tensor:
     return whole
 
 
+#: As a subclass's `__torch_function__`, this leaves every call to its `__torch_dispatch__`.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_memory(
+    kind: type[Tensor], shape: Any, strides: Any, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """An instance of a subclass that implements `__torch_dispatch__`. 2.13, 2.14."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
+
+
 def split_factor(placement: Any) -> int | None:
     """How many pieces a `_StridedShard` interleaves, or None for any other placement.
 

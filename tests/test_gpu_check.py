@@ -30,7 +30,11 @@ def test_the_first_round_has_the_check_the_headline_cases_and_tests():
 def test_the_two_rounds_time_each_case_once_and_alone():
     rounds = Rounds(ROOT, "9.0")
     phases = [*rounds.first(), *rounds.second()]
-    timing = [p.parts for p in phases if {"benchmark", "tuning"} & {each.name for each in p.parts}]
+    timing = [
+        p.parts
+        for p in phases
+        if {"benchmark", "offload", "tuning"} & {each.name for each in p.parts}
+    ]
     assert [len(parts) for parts in timing] == [1, 1, 1]
     cases = [word for (part,) in timing for word in part.command if chosen_by([word])]
     assert sorted(cases) == sorted(case.name for case in chosen_by(["*"]))

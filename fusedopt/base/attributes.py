@@ -6,6 +6,7 @@ from typing import Any
 
 from fusedopt.schema import checks
 from fusedopt.state import plain
+from fusedopt.state.offload import ring
 
 
 class GroupAttribute:
@@ -56,3 +57,24 @@ class SharedKeyword(GroupAttribute):
             optimizer._checkpoints.requests.assigned.add(self._name)
         else:
             vars(optimizer)[self._name] = value
+
+
+class ArrivedState:
+    """`optimizer.state`. Reading it waits until the last step's offloaded state is on the host.
+
+    The optimizer's own work, which holds the lock, does not wait.
+    """
+
+    def __get__(self, optimizer: Any, owner: type) -> Any:
+        if optimizer is None:
+            return self
+        own = optimizer.__dict__
+        if ring.unfinished and not ("_runner" in own and optimizer._runner.guard.is_held()):
+            ring.finish_copies()
+        try:
+            return own["state"]
+        except KeyError:
+            raise AttributeError("state") from None
+
+    def __set__(self, optimizer: Any, state: Any) -> None:
+        optimizer.__dict__["state"] = state

@@ -11,6 +11,7 @@ from fusedopt._torch import run_load_post_hooks, run_load_pre_hooks
 from fusedopt.base.groups import move_learning_rates
 from fusedopt.checkpoint import loading, saving, sharded, transfer
 from fusedopt.checkpoint.requests import Requests
+from fusedopt.state.offload import ring
 from fusedopt.state.types import Group, States
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Checkpoints:
 
         with runner.guard.lock:
             runner.guard.check()
+            ring.finish_copies()
             with optimizer.register_state_dict_post_hook(complete, prepend=True):
                 return torchs()
 
@@ -46,6 +48,7 @@ class Checkpoints:
         runner, captures = optimizer._runner, optimizer._runner.captures
         assert captures
         with runner.guard.lock:
+            ring.finish_copies()
             saved = run_load_pre_hooks(optimizer, dict(state_dict))
             loading.check_containers(saved)
             spare = transfer.spare_tensors(saved["state"])

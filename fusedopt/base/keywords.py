@@ -21,6 +21,7 @@ class CoreKeywords(TypedDict, total=False):
     skip_nonfinite: bool
     skip_spikes: float | None
     track_norms: bool
+    offload_state: bool
 
 
 class OwnKeywords(CoreKeywords, total=False):

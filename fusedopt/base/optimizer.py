@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Never
 
 from fusedopt._torch import ScalerAwareOptimizer, disable_dynamo, local, observed_only_if_needed
-from fusedopt.base.attributes import SharedKeyword
+from fusedopt.base.attributes import ArrivedState, SharedKeyword
 from fusedopt.base.checkpoints import Checkpoints
 from fusedopt.base.groups import NOT_DIFFERENTIABLE, Groups
 from fusedopt.base.reports import Reports
@@ -41,6 +41,7 @@ from fusedopt.step.counts import GroupCounts
 from fusedopt.step.guard import Guard
 from fusedopt.step.history import StepHistory
 from fusedopt.step.in_backward import InBackward
+from fusedopt.step.offload_grads import GradientOffload
 from fusedopt.step.runner import Runner
 
 _settings_of = operator.attrgetter(*ATTRIBUTE_SETTINGS)
@@ -64,6 +65,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
     max_tensor_grad_norm = SharedKeyword()
     maximize = SharedKeyword()
     rounding_seed = SharedKeyword()
+    state = ArrivedState()
 
     #: What `using_gradients` was given.
     _gradients: Gradients | None = None
@@ -89,6 +91,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         skip_nonfinite: bool = False,
         skip_spikes: float | None = None,
         track_norms: bool = False,
+        offload_state: bool = False,
         capturable: bool = False,
         maximize: bool = False,
         fused: bool | None = None,
@@ -109,6 +112,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         self.skip_nonfinite = skip_nonfinite
         self.skip_spikes = skip_spikes
         self.track_norms = track_norms
+        self.offload_state = offload_state
         self.capturable = False if capturable is None else capturable
         self.fused = fused
         checks.settings(self._settings())
@@ -132,7 +136,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         counts = GroupCounts(self._schema.count) if self._schema.count else None
         self._history, self._runner = history, Runner.of(self._schema, Guard(), history, counts)
         self._other_runners: dict[Rule, Runner] = {}
-        self._backward = InBackward(self._runner)
+        self._backward, self._gradient_offload = InBackward(self._runner), GradientOffload()
         self._groups, self._checkpoints = Groups(), Checkpoints(type(self))
 
     def __repr__(self) -> str:
@@ -272,9 +276,30 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         with self._backward.opened():
             with self._runner.guard.lock:
                 finish, options = self._begin_step(), self._read_options()
-            groups, states = self.param_groups, self.state
+                groups, states = self.param_groups, self.state
             with self._backward.stepping(groups, states, options, gradients_are_final, finish):
                 yield
+
+    def offload_grads(
+        self, *, gradients_are_final: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
+        """In a backward pass within this block, each gradient leaves the GPU once it is complete.
+
+        Gradients add up on the host over micro-batches. `step()` then clips, skips and steps with
+        the bits of an ordinary step, and `zero_grad()` discards the sums. Meanwhile `.grad` holds a
+        placeholder, which serves a GradScaler, and raises if other code reads it. So clip with
+        `max_grad_norm`. DDP is refused, and parameters on a CPU are left as they are.
+
+        Examples:
+            >>> with optimizer.offload_grads():
+            ...     loss.backward()
+
+        Args:
+            gradients_are_final: promises that no other rank has a part of these gradients. It lifts
+                the refusals that suspect that.
+        """
+        checks.switch("gradients_are_final", gradients_are_final)
+        return self._gradient_offload.hooked(self.param_groups, gradients_are_final)
 
     def _note_scalers_verdict(self, found_inf: Tensor) -> None:
         # The scaler is about to wait for this flag anyway.
@@ -299,8 +324,8 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         def read(group: Group) -> tuple[Rule, dict[str, Any]]:
             return rule, self._groups.read(self, group)[1] | NO_CLIPPING
 
-        groups, states, guard = self.param_groups, self.state, self._runner.guard
-        with guard.lock:
+        with (guard := self._runner.guard).lock:
+            groups, states = self.param_groups, self.state
             if (runner := self._other_runners.get(rule)) is None:
                 runner = self._other_runners[rule] = Runner.of(self._schema, guard)
             settings = self._settings()._replace(track_norms=False, skip_spikes=None)

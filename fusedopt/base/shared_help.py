@@ -23,6 +23,8 @@ KEYWORDS = {
     "skip_spikes": "also skip a step whose gradient norm is this many standard deviations, such as "
     "6.0, above the mean of the last 128.",
     "track_norms": "measure each tensor's gradient, weight and update, for `tensor_norms()`.",
+    "offload_state": "keep the state and the masters of GPU parameters in the host's memory, and "
+    "bring them to the GPU piece by piece in each step. That changes no bit.",
     "backend": '"auto", the default, takes the fastest that can run. "cuda", "triton", "cpu" and '
     '"reference" run or raise.',
     "capturable": "allow the step to be captured in a CUDA graph. Each group's lr then becomes a "
@@ -36,8 +38,8 @@ KEYWORDS = {
 _HEADING = "Keyword Args:"
 _PARAMS = (
     "`params` lists parameters, named parameters or groups, as for any torch optimizer. A group "
-    "may have its own value of any option, and its own master_weights, state_dtype and "
-    "stochastic_rounding."
+    "may have its own value of any option, and its own master_weights, state_dtype, "
+    "stochastic_rounding and offload_state."
 )
 
 

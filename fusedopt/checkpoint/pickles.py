@@ -24,7 +24,12 @@ def is_foreign(pickled: dict[str, Any]) -> bool:
 
 def upgraded(pickled: dict[str, Any], schema: Schema) -> dict[str, Any]:
     """A pickle of any release, as this release would have written it."""
-    pickled = {"skip_spikes": None, "track_norms": False, HISTORY: None} | pickled
+    pickled = {
+        "skip_spikes": None,
+        "track_norms": False,
+        "offload_state": False,
+        HISTORY: None,
+    } | pickled
     if history := pickled.pop("_step_history", None):
         pickled[HISTORY] = history.numbers
     # A group could once set an option that its class does not offer, and must keep its effect.

@@ -25,6 +25,7 @@ from fusedopt.optim.apex.amp_c import (
     multi_tensor_unscale_l2norm as multi_tensor_unscale_l2norm,
 )
 from fusedopt.schema import checks
+from fusedopt.state.offload.gradient import is_offloaded
 from fusedopt.step import in_backward, tensor_lists
 
 #: The modules of `apex.optimizers`, and the class that each defines.
@@ -112,6 +113,7 @@ def clip_grad_norm_(
     in_backward.refuse_late_clipping(params)
     grads = list({id(p): p.grad for p in params if p.grad is not None}.values())
     plain = len({grad.device for grad in grads}) == 1 and not any(map(dtensors.is_dtensor, grads))
+    plain = plain and not any(map(is_offloaded, grads))
     measures_only = not isinstance(max_norm, Tensor) and max_norm == math.inf
     if float(norm_type) != 2 or not plain or any(g.dtype.to_real() == torch.float64 for g in grads):
         if measures_only:

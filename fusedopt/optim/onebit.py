@@ -25,6 +25,7 @@ from fusedopt.lang import Options, Parameter, Rule, sqrt, where
 from fusedopt.optim.terms import add_decay, moving_average, moving_square
 from fusedopt.plan.options import OptionTable
 from fusedopt.schema import ForeignGroup, Schema, Upstream, checks
+from fusedopt.state.offload.gradient import is_offloaded
 from fusedopt.state.types import Change, Group, MasterWeights, parameter_name, parameters_in
 from fusedopt.step import rank_check, tensor_lists
 from fusedopt.step.validation import check_parameter
@@ -162,6 +163,14 @@ class OnebitAdam(FusedOptimizer):
     def _update(
         self, options: OptionTable, found_inf: Tensor | None, finish: Change | None
     ) -> None:
+        grads = (p.grad for p in parameters_in(self.param_groups) if p.grad is not None)
+        if any(group.settings.offload_state for group in options.groups) or any(
+            map(is_offloaded, grads)
+        ):
+            raise RuntimeError(
+                "OnebitAdam cannot go with offload_state or offload_grads, because its exchange "
+                "needs all the gradients and moments on the device"
+            )
         ranks = exchange.Ranks.of(self.process_group)
         warm, frozen = self._agreed_phases(options, ranks)
         device = self._exchange_device()

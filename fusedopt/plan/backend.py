@@ -81,14 +81,14 @@ class LoweredBatch(ABC):
         """
 
     @abstractmethod
-    def line_results(self, term: Term) -> WorkspaceView:
+    def line_results(self, term: Term) -> Sequence[WorkspaceView]:
         """Where the results of a term over lines are, for one parameter after another."""
 
-    def results(self, term: Term, sums: WorkspaceView) -> WorkspaceView:
+    def results(self, term: Term, sums: WorkspaceView) -> Sequence[WorkspaceView]:
         if term.per.is_lines:
             return self.line_results(term)
         offset = sums.offset + 8 * term.slot * sums.shape[1]
-        return WorkspaceView(sums.device, offset, sums.dtype, sums.shape[1:])
+        return [WorkspaceView(sums.device, offset, sums.dtype, sums.shape[1:])]
 
     def tensor_option_copies(self) -> Iterable[Operation]:
         """The operations that fetch options from GPU memory. They run after the upload."""

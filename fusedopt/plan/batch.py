@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from fusedopt.plan import operations as ops, stacks
 from fusedopt.plan.scratch import Members, Scratch
 from fusedopt.plan.status import When
 from fusedopt.plan.workspace import StepContext, WorkspaceLayout, WorkspaceView
+from fusedopt.state.offload import ring
 
 #: One input of an all-reduce: the local results, the processes to reduce them over, and whether
 #: they are peaks instead of sums.
@@ -54,6 +56,21 @@ class Batch:
         self.norms: WorkspaceView | None = None
         self.lowered = self.key.backend.lower(self)
 
+    def part(self, rows: range) -> Batch:
+        """Some of this batch's parameters, for a back end to lower by themselves."""
+        part, own = copy.copy(self), slice(rows.start, rows.stop)
+        part.infos, part.places, part.sum_columns = (
+            self.infos[own],
+            self.places[own],
+            self.sum_columns[own],
+        )
+        staged = self.scratch.staged.items()
+        part.scratch = self.scratch._replace(
+            transformed=self.scratch.transformed[own],
+            staged={(row - rows.start, name): view for (row, name), view in staged if row in rows},
+        )
+        return part
+
     def phases(
         self,
         program: Program,
@@ -71,9 +88,10 @@ class Batch:
         first, listed = 0, list[ops.Operation]()
         for end, sweep in enumerate(sweeps, 1):
             parts: list[Part] = [
-                (self.lowered.results(term, sums), holders, term.is_peak)
+                (results, holders, term.is_peak)
                 for term in sweep.terms
                 if sharding and (holders := sharding.holders(term))
+                for results in self.lowered.results(term, sums)
             ]
             travelling = own_stacks if sweep.transforms and stacks.cuts_of(self.key) else []
             ends_phase = bool(sharding and sweep.terms) or bool(travelling) or end == len(sweeps)
@@ -105,4 +123,7 @@ def _copy(copies: list[tuple[int, str, WorkspaceView]], back: bool, step: StepCo
             local((step.params if name == "param" else step.grads)[place]),
             view.view(step),
         )
+        if own.device != staged.device:
+            # torch rearranges an offloaded gradient on the host, so it must have arrived there.
+            ring.finish_copies()
         own.copy_(staged) if back else staged.copy_(own)

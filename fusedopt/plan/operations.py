@@ -68,6 +68,10 @@ class Copy(Call):
     """Copies tensors."""
 
 
+class Visit(Call):
+    """Uploads offloaded tensors into the ring, runs kernels on them, and downloads the results."""
+
+
 class AllReduce(Call):
     """Completes sums and peaks over the processes that hold the shards."""
 

@@ -31,6 +31,8 @@ class BatchKey:
     sharding: Sharding | None
     #: None unless the rule works with lines, and the matrices are too small or thin for tiles.
     slabbing: Slabbing | None
+    #: The names of the format's tensors that kernels need, and that are in the host's memory.
+    offloaded: tuple[str, ...] = ()
 
 
 class ParamInfo(NamedTuple):

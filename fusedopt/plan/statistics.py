@@ -14,6 +14,7 @@ from fusedopt.distributed import collectives
 from fusedopt.distributed.dtensors import Peers
 from fusedopt.distributed.meshes import Meshes
 from fusedopt.plan.workspace import StepContext, WorkspaceView
+from fusedopt.state.offload import ring
 
 #: A fingerprint covers at most this many elements of a gradient, evenly spread.
 _SAMPLE = 1024
@@ -107,6 +108,8 @@ class Combination:
         # After a failed rank check, a process repeats the collectives with no gradients.
         for column, place in self.members[sums] if step.grads else ():
             grad = local(step.grads[place]).detach()
+            if grad.device != sums.device:
+                ring.finish_copies()
             flat = (
                 torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
             ).flatten()

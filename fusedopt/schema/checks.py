@@ -221,7 +221,7 @@ def settings(given: Settings) -> None:
             f"not {given.state_dtype!r}"
         )
     or_none(switch)("stochastic_rounding", given.stochastic_rounding)
-    for name in ("skip_nonfinite", "capturable", "track_norms"):
+    for name in ("skip_nonfinite", "capturable", "track_norms", "offload_state"):
         switch(name, getattr(given, name))
     if given.skip_spikes is True:
         raise TypeError("skip_spikes is a number of standard deviations, such as 6.0, or None")

@@ -52,6 +52,8 @@ class ParamFormat:
     eight_bit: tuple[str, ...]
     #: How many elements of that state share an exponent, or 0 if there is no such state.
     block: int
+    #: Where the masters are, and the state that has a value for each element or block.
+    state_device: torch.device
 
     def key_of(self, name: str) -> str:
         """The slot that has a value for each element of the rule's state `name`."""
@@ -109,7 +111,12 @@ def format_for(
         numbers = wide if master is Master.COPY else NumberFormat(torch.int16)
         tensors.append((master_key, ELEMENTS, numbers))
     by_name = {tensor[0]: TensorFormat(*tensor, device) for tensor in tensors}
+    state_device = torch.device("cpu") if settings.offload_state else device
+    for name, own in by_name.items():
+        # Counts and the state of lines are small, and so are never offloaded.
+        if name not in ("param", "grad") and own.extent in (ELEMENTS, blocks):
+            by_name[name] = own._replace(device=state_device)
     eight_bit = tuple(rule.narrowable) if blocks else ()
     stochastic = narrow or weight.stochastic or bool(blocks)
     block = blocks.size if blocks and eight_bit else 0
-    return ParamFormat(by_name, master, master_key, stochastic, eight_bit, block)
+    return ParamFormat(by_name, master, master_key, stochastic, eight_bit, block, state_device)

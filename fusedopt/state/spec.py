@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import numbers
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +26,7 @@ from fusedopt.state.formats import (
     TensorFormat,
     format_for,
 )
+from fusedopt.state.offload import memory, ring
 from fusedopt.state.types import Settings, State
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -48,6 +50,8 @@ def _held_master(state: State, param: Tensor) -> Tensor | None:
         # torch's own loader casts the low bits to bf16, after which they mean nothing.
         if is_split or key == WHOLE_MASTER:
             part = dtensors.own_part(master, param, ELEMENTS)
+            if part.device != local(param).device:
+                ring.finish_copies()
             return part.to(local(param).device, torch.int16 if is_split else torch.float32)
     return None
 
@@ -272,9 +276,8 @@ class StateSpec(NamedTuple):
         device = local(self.param).device
         formats = {wanted.name: wanted for wanted in self.format.state_tensors}
         for key in saved.keys() & MASTER_KEYS.values():
-            formats[key] = TensorFormat(
-                key, ELEMENTS, number_formats.NumberFormat(saved[key].dtype), device
-            )
+            as_saved = number_formats.NumberFormat(saved[key].dtype)
+            formats[key] = TensorFormat(key, ELEMENTS, as_saved, self.format.state_device)
 
         def copied(key: str, value: Any) -> Any:
             if (found := reuse(key, value, formats.get(key))) is not None:
@@ -326,11 +329,23 @@ class StateSpec(NamedTuple):
             and (value.dtype, local(value).device) == (wanted.numbers.dtype, wanted.device)
             and local(value).shape == shape
             and layout.has_layout(local(value), strides)
+            and (not self.is_offloaded(wanted) or memory.is_ours(local(value)))
         )
+
+    def is_offloaded(self, wanted: TensorFormat) -> bool:
+        return wanted.device != self.format.tensors["param"].device
+
+    def nbytes(self, wanted: TensorFormat) -> int:
+        """The size of this process's part of one of the format's tensors."""
+        return math.prod(self._local_layout(wanted)[0]) * wanted.numbers.dtype.itemsize
 
     def _create(self, value: Tensor | float, wanted: TensorFormat) -> Tensor:
         shape, strides = self._local_layout(wanted)
-        made = torch.empty_strided(shape, strides, dtype=wanted.numbers.dtype, device=wanted.device)
+        dtype = wanted.numbers.dtype
+        if self.is_offloaded(wanted):
+            made = memory.empty(shape, strides, dtype, local(self.param).device)
+        else:
+            made = torch.empty_strided(shape, strides, dtype=dtype, device=wanted.device)
         if isinstance(value, Tensor):
             made.copy_(dtensors.own_part(value, self.param, wanted.extent).detach().reshape(shape))
         else:

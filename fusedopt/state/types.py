@@ -20,7 +20,7 @@ MasterWeights = bool | Literal["split"]
 StateDtype = torch.dtype | Literal["8bit"]
 
 #: The settings that a group may choose for itself.
-STORAGE_SETTINGS = ("master_weights", "state_dtype", "stochastic_rounding")
+STORAGE_SETTINGS = ("master_weights", "state_dtype", "stochastic_rounding", "offload_state")
 
 
 class Settings(NamedTuple):
@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     capturable: bool = False
     track_norms: bool = False
     skip_spikes: float | None = None
+    offload_state: bool = False
     #: Split the masters of bf16 weights, but keep the low bits under the key of a whole master.
     remainders: bool = False
     #: A smaller parameter keeps fp32 state, even where the 8-bit format would take it.

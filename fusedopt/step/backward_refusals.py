@@ -1,4 +1,4 @@
-"""Refuses a step inside backward if a gradient is not final when autograd delivers it."""
+"""Refuses to take gradients during the backward pass if they are not final by then."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from fusedopt.distributed.flattening import has_several_ranks
 from fusedopt.plan.options import OptionTable
 from fusedopt.state.types import Group, parameter_names
 
-_OVERRIDE = "call step_in_backward(gradients_are_final=True)"
+_OVERRIDE = "call {}(gradients_are_final=True)"
 
 
 def _callers_of(kind: type, *methods: str) -> weakref.WeakSet[Any]:
@@ -45,16 +45,20 @@ _DDP_WRAPPERS = _callers_of(torch.nn.parallel.DistributedDataParallel, "__init__
 
 def refuse_scalers_and_ddp(groups: Sequence[Group]) -> None:
     """Call this when the first gradient has arrived, since a loss may be scaled in the block."""
+    refuse_ddp(groups, "step_in_backward")
+    if _any_alive(has_scaled, _SCALERS):
+        remedy = f"If it serves another model, {_OVERRIDE.format('step_in_backward')}"
+        raise needs_all_gradients("a GradScaler", remedy)
 
+
+def refuse_ddp(groups: Sequence[Group], method: str) -> None:
     def wraps_own(wrapper: Any) -> bool:
         own = {id(param) for group in groups for param in group["params"]}
         return hasattr(wrapper, "reducer") and not own.isdisjoint(map(id, wrapper.parameters()))
 
     # Even on a single rank, DDP puts back the gradients that were freed.
     if _any_alive(wraps_own, _DDP_WRAPPERS):
-        raise RuntimeError("step_in_backward cannot go with DistributedDataParallel. Use FSDP2")
-    if _any_alive(has_scaled, _SCALERS):
-        raise needs_all_gradients("a GradScaler", f"If it serves another model, {_OVERRIDE}")
+        raise RuntimeError(f"{method} cannot go with DistributedDataParallel. Use FSDP2")
 
 
 def _any_alive(test: Callable[[Any], bool], objects: weakref.WeakSet[Any]) -> bool:
@@ -82,7 +86,7 @@ def needs_all_gradients(cause: str, remedy: str) -> RuntimeError:
     )
 
 
-def refuse_replicas(groups: Sequence[Group]) -> None:
+def refuse_replicas(groups: Sequence[Group], method: str) -> None:
     """Refuse plain tensors on several ranks, where DDP or ZeRO may yet average their gradients.
 
     Nothing on a parameter shows whether they will.
@@ -93,6 +97,7 @@ def refuse_replicas(groups: Sequence[Group]) -> None:
         if (param_index := next(plain, None)) is not None:
             raise RuntimeError(
                 f"{parameter_names(groups)[param_index]} is no DTensor, and under "
-                "DistributedDataParallel or ZeRO, step_in_backward would use its gradient before "
-                f"the ranks have averaged it. Use FSDP2. If it needs no averaging, {_OVERRIDE}"
+                f"DistributedDataParallel or ZeRO, {method} would take its gradient before the "
+                "ranks have averaged it. Use FSDP2. If it needs no averaging, "
+                + _OVERRIDE.format(method)
             )

@@ -54,6 +54,10 @@ class Captures:
         if not settings.capturable:
             raise RuntimeError("capturing a step in a CUDA graph needs capturable=True")
         for key in (batch.key for batch in plan.batches):
+            if key.offloaded:
+                raise RuntimeError(
+                    "a CUDA graph cannot capture a step with offload_state or offload_grads"
+                )
             if key.backend.waits_for_device or not devices.is_capturing(key.device):
                 raise RuntimeError(
                     f"the {key.backend.name!r} back end on {key.device} cannot be part of this "

@@ -20,6 +20,10 @@ class Guard:
         #: The work that has begun to write and has not ended, such as "a step".
         self.unfinished: str | None = None
 
+    def is_held(self) -> bool:
+        """Whether this thread holds the lock."""
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+
     def check(self) -> None:
         if self.unfinished:
             raise RuntimeError(

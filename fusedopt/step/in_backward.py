@@ -17,6 +17,7 @@ from fusedopt._torch import after_backward, came_from_backward, disable_dynamo, 
 from fusedopt.distributed.dtensors import is_dtensor
 from fusedopt.distributed.meshes import Meshes
 from fusedopt.plan.options import OptionTable
+from fusedopt.state.offload.gradient import in_memory
 from fusedopt.state.types import Change, Group, States, parameter_names
 from fusedopt.step import backward_refusals as refusals, signals
 from fusedopt.step.guard import Guard
@@ -78,7 +79,7 @@ class InBackward:
         """
         refusals.refuse_what_needs_all_gradients(options)
         if not is_final:
-            refusals.refuse_replicas(groups)
+            refusals.refuse_replicas(groups, "step_in_backward")
         whole, skips = self._whole, bool(options.settings.skip_nonfinite)
         go_on = functools.partial(whole.guard.leave_unfinished, WORK)
         versions = [options.versions[i] for i, group in enumerate(groups) for _ in group["params"]]
@@ -89,7 +90,7 @@ class InBackward:
             if number == len(self._runners):
                 self._runners.append(whole.for_part())
             rows = [
-                (index, versions[index], id(param), param, grad, states.get(param))
+                (index, versions[index], id(param), param, in_memory(grad), states.get(param))
                 for index, param in params.items()
                 if (grad := param.grad) is not None
             ]

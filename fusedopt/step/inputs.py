@@ -27,6 +27,7 @@ from fusedopt.backends.native.module import import_native
 from fusedopt.distributed.dtensors import placement_of
 from fusedopt.plan.backend import UnavailableError
 from fusedopt.state.formats import ParamFormat
+from fusedopt.state.offload.gradient import in_memory
 from fusedopt.state.types import Gradients, Group, States
 from fusedopt.step import overlap
 
@@ -51,7 +52,7 @@ class Listing(NamedTuple):
     ) -> Listing:
         everyone = [(p, versions[i]) for i, group in enumerate(groups) for p in group["params"]]
         rows = [
-            (index, version, id(param), param, grad, states.get(param))
+            (index, version, id(param), param, in_memory(grad), states.get(param))
             for index, (param, version) in enumerate(everyone)
             if (grad := gradients(param)) is not None
         ]

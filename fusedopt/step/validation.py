@@ -24,6 +24,7 @@ from fusedopt.plan.options import OptionTable
 from fusedopt.plan.params import BatchKey, ParamInfo
 from fusedopt.state import layout
 from fusedopt.state.number_formats import ENCODINGS
+from fusedopt.state.offload import memory, ring
 from fusedopt.state.spec import StateSpec, looks_recast
 from fusedopt.state.types import Change, Group, State, States, parameter_name
 from fusedopt.step import overlap
@@ -106,6 +107,9 @@ class Validator:
         """Create or convert state in `copies`, and return the changes that install it."""
         changes: list[Change] = []
         shared, ids_of_dicts = _shared_state(examined, copies), set()
+        memory.require(
+            sum(_host_bytes_lacking(one.spec, copies[one.spec.param]) for one in examined)
+        )
         for number, (name, spec, info) in enumerate(examined):
             param, state, live = spec.param, copies[spec.param], states.get(spec.param)
             if id(param) in self._dtypes or devices.is_capturing(info.key.device):
@@ -122,6 +126,8 @@ class Validator:
                     f"the state of {name} would be created inside a CUDA graph, and so be reset by "
                     "every replay; take one step before capturing"
                 )
+            if state:
+                ring.finish_copies()
             before, count = dict(state), self._first_count(spec, state, groups[info.group])
             weight = spec.fulfil(state, count, shared.get(number, ()), recast)
             changes += [
@@ -149,6 +155,11 @@ def locate(inputs: StepInputs, groups: Sequence[Group]) -> Iterator[tuple[int, i
     for param_index in array("q", inputs.param_indices):
         group = bisect.bisect_right(starts, param_index) - 1
         yield group, param_index, parameter_name(groups[group], group, param_index - starts[group])
+
+
+def _host_bytes_lacking(spec: StateSpec, state: State) -> int:
+    offloaded = filter(spec.is_offloaded, spec.format.state_tensors)
+    return sum(spec.nbytes(own) for own in offloaded if not spec.fits(state.get(own.name), own))
 
 
 def _shared_state(examined: list[Examined], states: States) -> dict[int, list[str]]:
@@ -213,17 +224,19 @@ def examine(
     # with a transform, because a pass over slabs cannot pause for it.
     in_tiles = bool(spec.format.eight_bit) or program.transforms
     slabbing = None if in_tiles else choose_slabbing(program, shard.whole_shape, sharding)
-    fields = (group.rule, program, spec.format, sharding, slabbing)
-    if (key := keys.get(fields)) is None:
-        device = local(param).device
-        backend = selection.select(options.settings.backend, device, (program, spec.format, numel))
-        key = keys[fields] = BatchKey(device, backend, *fields)
     staged = {
         role: spec.strides
         for role, tensor in (("param", local(param)), ("grad", local(grad)))
         if tensor.dtype != spec.format.tensors[role].numbers.dtype
         or not layout.has_layout(tensor, spec.strides)
     }
+    device = local(param).device
+    offloaded = [own.name for own in spec.format.state_tensors if spec.is_offloaded(own)]
+    offloaded += ["grad"] * (local(grad).device != device and "grad" not in staged)
+    fields = (group.rule, program, spec.format, sharding, slabbing, tuple(offloaded))
+    if (key := keys.get(fields)) is None:
+        backend = selection.select(options.settings.backend, device, (program, spec.format, numel))
+        key = keys[fields] = BatchKey(device, backend, *fields)
     seed = group.values["rounding_seed"]
     return Examined(name, spec, ParamInfo(key, shard, *indices, seed, staged))
 
@@ -236,7 +249,8 @@ def check_parameter(param: Tensor, grad: Tensor, name: str) -> None:
     dtensors.check_placements(param, grad, name)
     # torch compares these when `.grad` is assigned, but not when `.data` is replaced.
     shards = local(param), local(grad)
-    if len({(shard.shape, shard.device, shard.is_complex()) for shard in shards}) > 1:
+    is_beside = shards[0].device == shards[1].device or memory.is_ours(shards[1])
+    if len({(shard.shape, shard.is_complex()) for shard in shards}) > 1 or not is_beside:
         own, other = map(layout.describe, shards)
         raise RuntimeError(f"{name} is {own}, but its gradient is {other}")
 

@@ -19,6 +19,7 @@ from tests.support import graphs
 from tests.support.bits import assert_same_contents
 from tests.support.cases import BF16, TILED
 from tests.support.models import network
+from tests.support.offload import small_ring
 from tests.support.ranks import NCCL, on_ranks, shards_of
 from tests.support.runs import Run, normal
 from tests.support.targets import CPU
@@ -158,3 +159,48 @@ def offloaded_steps():
 
 def test_fsdp2_with_cpu_offload():
     on_ranks(2, offloaded_steps, world=NCCL)
+
+
+def with_offload(offloads, kind, options):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        *(torch.nn.Linear(*size) for size in ((64, 401), (401, 64), (64, 1)))
+    )
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh("cuda"))
+    optimizer = fusedopt.create(
+        kind, model.parameters(), lr=0.01, max_grad_norm=0.1, offload_state=offloads, **options
+    )
+    scaler, before = torch.amp.GradScaler(init_scale=4.0), shards_of(optimizer)
+    for step, seed in enumerate(own_seeds(1, 2, 3)):
+        for batch in normal([(4, 64)] * 2, seed):
+            loss = model(batch.cuda()).square().mean() * (math.inf if step == 1 else 1)
+            with optimizer.offload_grads() if offloads else contextlib.nullcontext():
+                scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    after = shards_of(optimizer)
+    assert scaler.get_scale() == 2
+    assert all(value.isfinite().all() for value in after.values())
+    assert not after["param 0"].equal(before["param 0"])
+    return after
+
+
+def runs_with_and_without_offload():
+    with small_ring():
+        for kind, options in [
+            ("AdamW", dict(state_dtype="8bit")),
+            ("Lamb", {}),
+            ("Adafactor", dict(relative_step=False, beta1=0.9)),
+            ("Muon", dict(use_muon=None)),
+        ]:
+            assert_same_contents(*(with_offload(on, kind, options) for on in (True, False)), kind)
+        model = torch.nn.Linear(4, 4).cuda()
+        optimizer = fusedopt.AdamW(model.parameters())
+        with pytest.raises(RuntimeError, match="offload_grads would take its gradient before"):
+            optimizer.offload_grads().__enter__()
+
+
+def test_fsdp2_with_both_kinds_of_offload_and_a_scaler():
+    on_ranks(2, runs_with_and_without_offload, world=NCCL)

@@ -51,7 +51,7 @@ class Rounds(NamedTuple):
         ]
 
     def second(self) -> list[Phase]:
-        """The tests in reverse, the sanitizers, the other cases, and the tuning sweep."""
+        """The tests in reverse, the sanitizers, offloading, the other cases, and the tuning sweep."""
         cases = self.cases or [case.name for case in chosen_by(["*"]) if case.name not in HEADLINE]
         tuning = _python("benchmarks.tuning")
         # `nice` keeps these builds from delaying the main one.
@@ -61,7 +61,8 @@ class Rounds(NamedTuple):
         return [
             Phase(0.3, [self._build(), Part("tuning-build", build_variants, progress="^Built ")]),
             Phase(0.4, [*self._tests("--backwards"), *sanitizers, self._warm_up(cases)]),
-            Phase(0.7, [self._benchmark(cases)]),
+            Phase(0.55, [self._offload()]),
+            Phase(0.75, [self._benchmark(cases)]),
             Phase(1, [Part("tuning", time_variants, progress=" ended$")]),
         ]
 
@@ -84,6 +85,12 @@ class Rounds(NamedTuple):
         command += ["--commit", self.commit] if self.commit else []
         failure = r"\| fusedopt[^|]* \(failed"
         return Part("benchmark", command, self._with_peers(), r" ended after \d+ s", failure)
+
+    def _offload(self) -> Part:
+        command = _python("benchmarks.offload", *["--model", "tiny"] * self.is_shrunk)
+        return Part(
+            "offload", command, self._with_peers(), r"^\| fusedopt", r"\| fusedopt[^|]* \(failed"
+        )
 
     def _tests(self, *options: str) -> list[Part]:
         """Separate processes, because a kernel's fault ruins every later test of its own."""

@@ -23,6 +23,7 @@ from fusedopt.plan.status import When, skip_flag_of
 from fusedopt.plan.workspace import StepContext, WorkspaceView
 from fusedopt.state.formats import ParamFormat
 from fusedopt.state.number_formats import Encoding
+from fusedopt.state.offload import ring
 
 
 class ReferenceBackend(Backend):
@@ -79,8 +80,8 @@ class EagerBatch(LoweredBatch):
         what = f"{self.name}: {program.name} in plain PyTorch"
         return lambda sweeps: [ops.Call(what, functools.partial(run.advance, sweeps))]
 
-    def line_results(self, term: Term) -> WorkspaceView:
-        return self._line_results[term]
+    def line_results(self, term: Term) -> Sequence[WorkspaceView]:
+        return [self._line_results[term]]
 
 
 @dataclass(eq=False)
@@ -104,6 +105,9 @@ class EagerRun:
         status = step.workspaces[self.batch.key.device].status
         if self.when is not When.ALWAYS and skip_flag_of(status, self.when):
             return
+        if self.batch.key.offloaded:
+            # The reference needs no ring. It copies each tensor as it reads or writes it.
+            ring.finish_copies()
         if sweeps.start == 0:
             norm = self._norm(fold(total.view(step)[0])) if (total := self.total_statistics) else 0
             terms = (term for sweep in self.program.sweeps for term in sweep.terms)
@@ -128,7 +132,7 @@ class EagerRun:
 
     def _places(self, term: Term, step: StepContext) -> Sequence[Tensor]:
         """For each parameter, the part of the workspace that holds its result of `term`."""
-        view = self.batch.results(term, self.sums).view(step)
+        view = self.batch.results(term, self.sums)[0].view(step)
         if term.per == TENSOR:
             return [view[column] for column in self.batch.sum_columns]
         return torch.split(view, [term.per.numel(info.shard.shape) for info in self.batch.infos])

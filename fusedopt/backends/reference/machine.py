@@ -57,12 +57,12 @@ class EagerMachine:
         if source != "slot":
             return float(self._numbers[source][name])
         if name == "param" and self._master is not None:
-            return number_formats.master_value(self._slots[name], self._master)
+            return number_formats.master_value(self._slots[name], self._master.to(self._device))
         if name in self._format.eight_bit:
-            codes, exponents = (self._slots[key] for key in blocks.keys_of(name))
+            codes, exponents = (self._slots[key].to(self._device) for key in blocks.keys_of(name))
             contents = self._program.rule.narrowable[name]
             return blocks.widen(codes, exponents, contents, self._format.block)
-        return self._slots[name].to(self._dtype, copy=True)
+        return self._slots[name].to(self._device, self._dtype, copy=True)
 
     def apply(self, op: str, value_type: ValueType, payloads: Sequence[Any]) -> Any:
         if value_type.varies:

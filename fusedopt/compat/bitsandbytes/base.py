@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import sys
-import warnings
 from typing import Any, cast
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from fusedopt.base.keywords import AllKeywords
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.base.upstream_names import RefusedAttribute
+from fusedopt.compat.bitsandbytes import paging
 from fusedopt.compat.bitsandbytes.overrides import Overrides, state_dtype_for
 from fusedopt.schema import checks
 from fusedopt.schema.lineage import is_ours
@@ -32,7 +32,8 @@ _SHARED_HELP = """\
     min_8bit_size: a parameter with fewer elements keeps fp32 state. Whatever you pass, so does a
         matrix with under 4,096 elements or with rows whose length is no multiple of 8, and a
         vector with under 2 ** 19 elements.
-    is_paged: is accepted, but the state stays on the parameter's device.
+    is_paged: switch on `offload_state` if the state would take over a tenth of the GPU's memory.
+        Passing `offload_state` overrules this.
     args: must be None.
     percentile_clipping: must be 100, which means no clipping. Use `max_grad_norm` to clip.
     block_wise: must be True.
@@ -70,6 +71,8 @@ class BitsandbytesOptimizer(FusedOptimizer, metaclass=_ReprForTheTrainer):
     is_paged = False
 
     _help_on_options = ""
+    #: Whether it has yet to be decided if this optimizer offloads its state.
+    _may_page = False
 
     args = RefusedAttribute("Set optimizer.min_8bit_size or optimizer.state_dtype.")
     mng = RefusedAttribute("Call GlobalOptimManager.get_instance().")
@@ -99,6 +102,7 @@ class BitsandbytesOptimizer(FusedOptimizer, metaclass=_ReprForTheTrainer):
                 raise ValueError(f"{name}={value!r} is not supported; leave it at {only!r}")
         checks.switch("is_paged", is_paged)
         self.is_paged = self.is_paged or bool(is_paged)
+        self._may_page = self.is_paged and "offload_state" not in keywords
         self.min_8bit_size = plain.of(min_8bit_size)
         checks.non_negative("min_8bit_size", self.min_8bit_size)
         self._overrides = Overrides()
@@ -106,6 +110,11 @@ class BitsandbytesOptimizer(FusedOptimizer, metaclass=_ReprForTheTrainer):
         keywords.setdefault("state_dtype", state_dtype_for(self._bits) if self._bits else asked)
         keywords.setdefault("master_weights", False)
         return cast(AllKeywords, keywords)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        if self._may_page:
+            paging.register(self)
 
     def _settings(self) -> Settings:
         # The constructor asks before there are any groups.
@@ -115,15 +124,15 @@ class BitsandbytesOptimizer(FusedOptimizer, metaclass=_ReprForTheTrainer):
 
     def _begin_step(self) -> Change | None:
         self._overrides.check(self.param_groups)
+        self._decide_on_paging()
+        self._may_page = False
         return None
 
-    def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
-        if self.is_paged and any(param.is_cuda for param in param_group["params"]):
-            warnings.warn(
-                "fusedopt does not page this optimizer's state, which stays on the GPU",
-                stacklevel=1,
-            )
+    def _decide_on_paging(self) -> None:
+        """A model may reach its GPU late, so this is called whenever state may first be created."""
+        # A CUDA graph cannot capture a step that offloads.
+        if self._may_page and not self.capturable and paging.should_offload(self):
+            self.offload_state, self._may_page = True, False
 
     def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
         """Load a checkpoint of this class or of bitsandbytes. A refusal changes nothing.
@@ -131,12 +140,16 @@ class BitsandbytesOptimizer(FusedOptimizer, metaclass=_ReprForTheTrainer):
         Args:
             move_to_device: has no effect. With False, bitsandbytes only moves the state later.
         """
+        self._decide_on_paging()
         super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has other parameters, of which no `GlobalOptimManager` knows.
         self._overrides.state_dtypes(self.param_groups)
-        return super().__getstate__() | {_OVERRIDES: self._overrides.by_param}
+        return super().__getstate__() | {
+            _OVERRIDES: self._overrides.by_param,
+            "_may_page": self._may_page,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)

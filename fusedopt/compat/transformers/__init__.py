@@ -17,7 +17,7 @@ from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.catalogue import OPTIMIZERS, Muon, SophiaG
 from fusedopt.compat.bitsandbytes.takeover import CLASSES
 from fusedopt.compat.transformers.arguments import arguments_for, choice_of_class
-from fusedopt.compat.transformers.backward import StepInBackward
+from fusedopt.compat.transformers.backward import OffloadGrads, StepInBackward
 from fusedopt.compat.transformers.callbacks import usual_hooks
 from fusedopt.compat.transformers.groups import add_names, for_muon, reusable
 from fusedopt.compat.transformers.hooks import Hook
@@ -33,6 +33,7 @@ def use_optimizer(
     groups: Iterable[Group] | None = None,
     *,
     step_in_backward: bool = False,
+    offload_grads: bool = False,
     **options: Any,
 ) -> None:
     """Have `trainer` build one of fusedopt's optimizers, with the options in its args.
@@ -46,6 +47,8 @@ def use_optimizer(
         groups: in place of the Trainer's two, for instance with learning rates of their own.
         step_in_backward: step during the backward pass, which frees the gradients' memory. It
             needs `max_grad_norm=0` in the args; clip with the option `max_tensor_grad_norm`.
+        offload_grads: move each gradient to the host during the backward pass, which frees as much
+            of the GPU's memory, and works with accumulation and clipping.
         options: further arguments of the class, which win over those that come from the args.
     """
     if trainer.optimizer is not None:
@@ -53,7 +56,7 @@ def use_optimizer(
     if optimizer is None and (trainer.optimizer_cls_and_kwargs or [_Builder])[0] is not _Builder:
         raise ValueError("this Trainer follows optimizer_cls_and_kwargs: name the class to use")
     if optimizer is None and (name := name_in(trainer.args)) not in CHOICES:
-        if groups is not None or step_in_backward or options:
+        if groups is not None or step_in_backward or offload_grads or options:
             raise ValueError(f"optim={name!r} cannot take these options, because {why_left(name)}")
         warnings.warn(f"the Trainer keeps optim={name!r}, because {why_left(name)}", stacklevel=2)
         return
@@ -63,12 +66,18 @@ def use_optimizer(
     # This raises now for arguments that the class cannot honour, and not only in `train`.
     arguments_for(choice, trainer.args, options)
     checks.switch("step_in_backward", step_in_backward)
+    checks.switch("offload_grads", offload_grads)
+    if step_in_backward and offload_grads:
+        raise ValueError(
+            "choose step_in_backward or offload_grads: each frees the gradients' memory"
+        )
     request = _Request(trainer, choice, own_groups, options)
     hooks = [
         request,
         *usual_hooks(trainer, "max_grad_norm" not in options and not step_in_backward),
     ]
     hooks += [StepInBackward(trainer)] if step_in_backward else []
+    hooks += [OffloadGrads(trainer)] if offload_grads else []
     prepare_to_resume(choice)
 
     trainer.optimizer_cls_and_kwargs = (_Builder, {"request": request})

@@ -1,4 +1,4 @@
-"""Has a Trainer's optimizer step inside the backward pass of each last micro-batch."""
+"""Has a Trainer's optimizer take the gradients during the backward pass: to step, or to offload."""
 
 from __future__ import annotations
 
@@ -31,9 +31,7 @@ class StepInBackward(Hook):
                 "step_in_backward cannot go with auto_find_batch_size, which would retry with "
                 "weights that a failed backward pass has partly stepped. Set a batch size that fits"
             )
-        kind = accelerator.distributed_type.value
-        if kind != "NO" and not getattr(accelerator, "is_fsdp2", False):
-            raise RuntimeError(f"step_in_backward needs one process or FSDP2, and not {kind}")
+        _check_one_owner(self, "step_in_backward")
         if callbacks := self.callbacks_with("on_pre_optimizer_step"):
             name = type(callbacks[0]).__name__
             raise needs_all_gradients(f"{name}.on_pre_optimizer_step", "Remove that callback")
@@ -42,7 +40,7 @@ class StepInBackward(Hook):
         args, model = self.trainer.args, self.trainer.model_wrapped
         if args.gradient_accumulation_steps > 1:
             cause = "each micro-batch but the last leaves all the gradients in place"
-            remedy = "Set gradient_accumulation_steps to 1"
+            remedy = "Set gradient_accumulation_steps to 1, or use offload_grads=True instead"
         elif is_compiled(model):
             cause = "the backward pass of a compiled model returns all the gradients at once"
             remedy = "Compile each block on its own, and not the whole model"
@@ -54,10 +52,6 @@ class StepInBackward(Hook):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._check()
-        if self.optimizer is None:
-            raise RuntimeError(
-                "step_in_backward needs fusedopt's optimizer, and the Trainer has another"
-            )
         self._warn_if_nothing_is_saved()
         self.trainer.accelerator.backward = self._backward
         self.trainer.accelerator.clip_grad_norm_ = self._norm_to_log
@@ -77,3 +71,29 @@ class StepInBackward(Hook):
         """The gradients are gone by now. Given None, the Trainer logs no norm."""
         assert self.optimizer
         return self.optimizer.grad_norm
+
+
+class OffloadGrads(Hook):
+    """While the Trainer trains, this puts each of its backward passes within `offload_grads`."""
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        _check_one_owner(self, "offload_grads")
+        self.trainer.accelerator.backward = self._backward
+
+    def undo(self) -> None:
+        vars(self.trainer.accelerator).pop("backward", None)
+
+    def _backward(self, loss: Tensor, **kwargs: Any) -> None:
+        assert self.optimizer
+        with self.optimizer.offload_grads():
+            type(self.trainer.accelerator).backward(self.trainer.accelerator, loss, **kwargs)
+
+
+def _check_one_owner(hook: Hook, option: str) -> None:
+    """Raise unless each gradient that autograd completes is final, and is fusedopt's to take."""
+    accelerator = hook.trainer.accelerator
+    kind = accelerator.distributed_type.value
+    if kind != "NO" and not getattr(accelerator, "is_fsdp2", False):
+        raise RuntimeError(f"{option} needs one process or FSDP2, and not {kind}")
+    if hook.trainer.optimizer is not None and hook.optimizer is None:
+        raise RuntimeError(f"{option} needs fusedopt's optimizer, and the Trainer has another")

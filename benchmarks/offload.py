@@ -71,8 +71,8 @@ def _normed(x: Tensor) -> Tensor:
 
 def _layer(x: Tensor, layer: Any) -> Tensor:
     *projections, out, gate, up, down = layer
-    heads = [each(_normed(x)).view(1, len(x), -1, 64).transpose(1, 2) for each in projections]
-    attended = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+    q, k, v = (each(_normed(x)).view(1, len(x), -1, 64).transpose(1, 2) for each in projections)
+    attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     x = x + out(attended.transpose(1, 2).reshape(x.shape))
     result: Tensor = x + down(nn.functional.silu(gate(_normed(x))) * up(_normed(x)))
     return result

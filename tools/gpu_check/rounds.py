@@ -51,7 +51,7 @@ class Rounds(NamedTuple):
         ]
 
     def second(self) -> list[Phase]:
-        """The tests in reverse, the sanitizers, offloading, the other cases, and the tuning sweep."""
+        """The tests in reverse, the sanitizers, offloading, the other cases, and tuning."""
         cases = self.cases or [case.name for case in chosen_by(["*"]) if case.name not in HEADLINE]
         tuning = _python("benchmarks.tuning")
         # `nice` keeps these builds from delaying the main one.

@@ -392,6 +392,22 @@ def test_too_little_host_memory_is_refused_before_anything_is_written(monkeypatc
     assert on_host(run.train([1]))
 
 
+@pytest.mark.parametrize(("limit", "expected"), [("max", 8192), ("5000", 1030), ("99000", 8192)])
+def test_the_limit_of_a_container_counts(limit, expected, tmp_path):
+    files = {
+        "proc/meminfo": "MemFree: 1 kB\nMemAvailable:  8 kB",
+        "proc/self/cgroup": "0::/job/task",
+        "sys/fs/cgroup/job/task/memory.max": "max",
+        "sys/fs/cgroup/job/memory.max": limit,
+        "sys/fs/cgroup/job/memory.current": "4000",
+        "sys/fs/cgroup/job/memory.stat": "inactive_anon 1\ninactive_file 10\nactive_file 20",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert memory._available(tmp_path) == expected
+
+
 def test_memory_that_cannot_be_pinned_is_pageable(monkeypatch):
     runtime = torch.cuda.cudart()
     monkeypatch.setattr(runtime, "cudaHostRegister", lambda *_: runtime.cudaError(2))

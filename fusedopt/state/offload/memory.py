@@ -78,9 +78,21 @@ def require(nbytes: int) -> None:
         )
 
 
-def _available() -> int:
-    (kilobytes,) = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
-    return 1024 * int(kilobytes)
+def _available(root: Path = Path("/")) -> int:
+    """What the machine has to spare, or less under the limit of a container or a Slurm job."""
+    spare = [1024 * _entry(root / "proc/meminfo", "MemAvailable:")]
+    for own in re.findall(r"^0::/(.*)", (root / "proc/self/cgroup").read_text(), re.MULTILINE):
+        for group in (root / "sys/fs/cgroup" / each for each in (own, *Path(own).parents)):
+            if (file := group / "memory.max").exists() and "max" not in (limit := file.read_text()):
+                # The kernel drops cached files before it kills a process.
+                cached = sum(_entry(group / "memory.stat", f"{a}active_file") for a in ("", "in"))
+                spare.append(int(limit) - int((group / "memory.current").read_text()) + cached)
+    return min(spare)
+
+
+def _entry(file: Path, name: str) -> int:
+    words = file.read_text().split()
+    return int(words[words.index(name) + 1])
 
 
 def _pin(address: int, nbytes: int, gpu: torch.device) -> bool:

@@ -176,6 +176,7 @@ def _first_momentum(group: Group) -> Any:
 def spelling(keys: Iterable[Any], options: Collection[str], optimizer: str) -> None:
     """Users keep their own keys in groups, so only a key that resembles an option is refused."""
     for key in keys:
+        _refuse_offloading_by(key)
         if isinstance(key, str) and key not in options and (meant := _meant(key, tuple(options))):
             raise ValueError(
                 f"a group of {optimizer} has the key {key!r}, which would have no effect; did you "
@@ -183,7 +184,16 @@ def spelling(keys: Iterable[Any], options: Collection[str], optimizer: str) -> N
             )
 
 
+def _refuse_offloading_by(key: Any) -> None:
+    """These are the spellings of `use_optimizer` and of torchao."""
+    if key in ("offload_grads", "offload_gradients"):
+        raise TypeError(
+            f"{key} is no option: put the backward pass within `with optimizer.offload_grads():`"
+        )
+
+
 def refuse_keyword(keyword: str, kind: type) -> NoReturn:
+    _refuse_offloading_by(keyword)
     near = difflib.get_close_matches(
         keyword, sorted(own_arguments(kind).keys() - {keyword}), 1, 0.75
     )

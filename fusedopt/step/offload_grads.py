@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -12,7 +13,7 @@ from fusedopt import devices
 from fusedopt._torch import disable_dynamo, local, with_shard
 from fusedopt.distributed.dtensors import is_dtensor
 from fusedopt.state.offload import memory
-from fusedopt.state.offload.gradient import OffloadedGradient, is_offloaded
+from fusedopt.state.offload.gradient import OffloadedGradient, Place, is_offloaded
 from fusedopt.state.types import Group, parameters_in
 from fusedopt.step import backward_refusals as refusals
 
@@ -25,7 +26,9 @@ class GradientOffload:
     """
 
     def __init__(self) -> None:
-        self._places: dict[Tensor, OffloadedGradient] = {}
+        self._places: dict[Tensor, Place] = {}
+        #: By a parameter's id, the gradient that is in its place, for as long as anyone holds it.
+        self._in_use = weakref.WeakValueDictionary[int, OffloadedGradient]()
 
     @contextlib.contextmanager
     def hooked(self, groups: Sequence[Group], is_final: bool) -> Iterator[None]:
@@ -50,7 +53,7 @@ class GradientOffload:
         lacking = [param for param in params if param not in self._places]
         memory.require(sum(local(p).numel() * _grad_dtype(p).itemsize for p in lacking))
         for param in lacking:
-            self._places[param] = OffloadedGradient(local(param), _grad_dtype(param))
+            self._places[param] = Place.like(local(param), _grad_dtype(param))
 
     # Compiled autograd would otherwise trace the hook.
     @disable_dynamo
@@ -60,17 +63,20 @@ class GradientOffload:
             return
         if grad.requires_grad:
             raise RuntimeError("offload_grads cannot go with backward(create_graph=True)")
-        if (place := self._places[param]).dtype != grad.dtype:
-            place = self._places[param] = OffloadedGradient(local(param), grad.dtype)
-        place.receive(local(grad))
+        # A script may have kept an earlier gradient, in order to put it back later.
+        if id(param) in self._in_use or self._places[param].on_host.dtype != grad.dtype:
+            with torch.inference_mode(False):
+                self._places[param] = Place.like(local(param), grad.dtype)
+        offloaded = self._in_use[id(param)] = OffloadedGradient(self._places[param])
+        offloaded.receive(local(grad))
         devices.keep_until_read(local(grad))
-        param.grad = with_shard(grad, place) if is_dtensor(grad) else place
+        param.grad = with_shard(grad, offloaded) if is_dtensor(grad) else offloaded
 
 
 def _grad_dtype(param: Tensor) -> torch.dtype:
     return getattr(param, "grad_dtype", None) or param.dtype
 
 
-def _fits(place: OffloadedGradient | None, param: Tensor) -> bool:
+def _fits(place: Place | None, param: Tensor) -> bool:
     shard = local(param)
-    return place is not None and (place.shape, place.device) == (shard.shape, shard.device)
+    return place is not None and (place.on_host.shape, place.gpu) == (shard.shape, shard.device)

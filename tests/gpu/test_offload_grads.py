@@ -3,13 +3,15 @@
 import contextlib
 import gc
 import math
+import pickle
+from unittest import mock
 
 import pytest
 import torch
 
 import fusedopt
 from benchmarks import offload
-from fusedopt.state.offload import ring
+from fusedopt.state.offload import memory, ring
 from fusedopt.step import in_backward
 from tests.gpu.test_offload_state import peak_of
 from tests.support import graphs
@@ -175,14 +177,55 @@ def test_a_second_optimizer_of_ours_finds_the_gradients():
         lambda params: fusedopt.clip_grad_norm_(params, 1.0),
         lambda params: torch.optim.SGD(params, lr=0.1).step(),
         lambda params: params[0].grad.data.norm(),
+        lambda params: pickle.dumps(params[0].grad),
     ],
-    ids=["torch's clipping", "our clipping", "torch's optimizer", "data"],
+    ids=["torch's clipping", "our clipping", "torch's optimizer", "data", "pickle"],
 )
 def test_other_code_that_reads_a_gradient_is_stopped(read):
     run = Training(True).accumulate(1)
     with pytest.raises(RuntimeError, match=r"offload_grads has moved to the host.*max_grad_norm"):
         read(list(run.model.parameters()))
     assert_same_bits(weights(run.model), run._start)
+
+
+@pytest.mark.parametrize("kept", [lambda grad: grad, torch.detach], ids=["itself", "a view"])
+def test_a_gradient_that_is_put_aside_keeps_its_values(kept):
+    def train(run):
+        params = list(run.accumulate(1).model.parameters())
+        aside = [kept(param.grad) for param in params]
+        run.model.zero_grad()
+        run.step(1)
+        for param, grad in zip(params, aside, strict=True):
+            param.grad = grad
+        run.optimizer.step()
+
+    assert_alike(train)
+
+
+def test_the_hosts_memory_is_pinned_only_once():
+    run = Training(True).step(1)
+    with mock.patch.object(memory, "empty", side_effect=AssertionError):
+        run.step(1).step(2)
+    assert run.optimizer.state[run.model[0].weight]["step"] == 3
+
+
+def test_a_script_may_scale_and_clip_by_value():
+    def train(run):
+        params = list(run.accumulate(2).model.parameters())
+        for param in params:
+            param.grad.data.div_(3)
+        torch.nn.utils.clip_grad_value_(params, 1e-4)
+        run.optimizer.step()
+
+    assert_alike(train, "SGD")
+
+
+@pytest.mark.parametrize("key", ["offload_grads", "offload_gradients"])
+def test_it_is_no_option(key):
+    with pytest.raises(TypeError, match=r"with optimizer\.offload_grads"):
+        fusedopt.AdamW([torch.ones(2)], **{key: True})
+    with pytest.raises(TypeError, match=r"with optimizer\.offload_grads"):
+        fusedopt.AdamW([{"params": [torch.ones(2)], key: True}])
 
 
 def test_a_channels_last_gradient():

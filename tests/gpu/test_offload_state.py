@@ -328,6 +328,16 @@ def test_the_host_never_reads_state_that_is_on_its_way(read):
     assert_same_bits(*(read(queue_steps(run, [1, 2]).optimizer, run.params[0]) for run in runs))
 
 
+def test_the_optimizers_own_work_waits_for_a_master():
+    """That holds the lock, under which reading `optimizer.state` does not wait."""
+    masters = []
+    for is_on in (True, False):
+        run = typical(GPU_CUDA, "AdamW", SHAPES[2:4], "bf16-master", offload_state=is_on)
+        with queue_steps(run, [1, 2]).optimizer._runner.guard.lock:
+            masters.append(run.optimizer.master_param(run.params[0]))
+    assert_same_bits(*masters)
+
+
 def test_a_pickle_goes_on_offloaded():
     run = queue_steps(typical(GPU_CUDA, "AdamW", SHAPES[:3], offload_state=True), [1, 2])
     twin = pickle.loads(pickle.dumps(run.optimizer))

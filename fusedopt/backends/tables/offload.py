@@ -106,9 +106,7 @@ class _Window:
         else:
             self._whole = self._load(enumerate(map(range, numels)))
             loads = [self._whole]
-        self.buffer_bytes = max(
-            last.offset + last.size for *_, last in (load.placed for load in loads)
-        )
+        self.buffer_bytes = max(load.placed[-1].offset + load.placed[-1].size for load in loads)
 
     def _load(self, elements: Iterable[tuple[int, range]]) -> _Load:
         """Place these elements of each row's offloaded tensors in the ring's next buffer."""
@@ -151,8 +149,9 @@ class _Window:
                 for column in tables.slot_columns[name]:
                     yield column.start + row * column.step, buffer + offset - start
 
-        for index, address in () if self._pieces else addresses(self._whole):
-            words[index] = address
+        if not self._pieces:
+            for index, address in addresses(self._whole):
+                words[index] = address
         for label, pieces in self._pieces.items():
             source, _, width, _, _ = tables.by_label[label]
             for load, chunks, table in pieces:

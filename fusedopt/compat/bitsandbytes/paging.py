@@ -31,8 +31,11 @@ def register(optimizer: FusedOptimizer) -> None:
 
 def should_offload(optimizer: FusedOptimizer) -> bool:
     own = _paged[optimizer] = _state_bytes(optimizer)
+    if not own:
+        return False
     total = Counter[torch.device]()
-    for other, known in list(_paged.items()) if own else ():
+    for other, known in list(_paged.items()):
+        # A model may have moved to its GPU since its bytes were found to be none.
         _paged[other] = known or _state_bytes(other)
         total.update(_paged[other])
     for device in own:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,11 +14,31 @@ from fusedopt.state import layout
 from fusedopt.state.offload import memory, ring
 
 _aten = torch.ops.aten
-#: Autograd and FSDP2 accumulate with the first, `zero_grad` may call the last, and scripts scale
-#: gradients with the others.
-_IN_PLACE = (_aten.add_.Tensor, _aten.mul_.Tensor, _aten.div_.Tensor, _aten.zero_.default)
+#: Autograd and FSDP2 accumulate, `zero_grad` may zero, and scripts scale or clip by value.
+_IN_PLACE = (
+    _aten.add_.Tensor,
+    _aten.zero_.default,
+    _aten.mul_.Tensor,
+    _aten.div_.Tensor,
+    _aten.clamp_.default,
+)
 #: These take a list of gradients. A GradScaler calls the first.
 _ON_LISTS = (_aten._amp_foreach_non_finite_check_and_unscale_.default, _aten._foreach_zero_.default)
+
+
+class Place(NamedTuple):
+    """The memory of an offloaded gradient."""
+
+    on_host: Tensor
+    gpu: torch.device
+    buffers: ring.Buffers
+
+    @staticmethod
+    def like(shard: Tensor, dtype: torch.dtype) -> Place:
+        """`shard` is a parameter, or this process's part of one. The values are not yet set."""
+        on_host = memory.empty(shard.shape, layout.dense_like(shard), dtype, shard.device)
+        buffers = ring.ring_of(shard.device).reserve(min(on_host.nbytes, ring.WINDOW_BYTES))
+        return Place(on_host, shard.device, buffers)
 
 
 class OffloadedGradient(Tensor):
@@ -31,20 +51,25 @@ class OffloadedGradient(Tensor):
 
     #: The gradient itself. The host may read it only after `ring.finish_copies`.
     on_host: Tensor
-    _buffers: ring.Buffers
+    _place: Place
+    #: A view keeps its original alive, by which `GradientOffload` knows that the place is in use.
+    _original: OffloadedGradient | None
 
     __torch_function__ = NO_TORCH_FUNCTION
 
-    def __new__(cls, like: Tensor, dtype: torch.dtype) -> OffloadedGradient:
-        """`like` is a parameter, or this process's shard of one. The values are not yet set."""
-        strides = layout.dense_like(like)
-        own: OffloadedGradient = tensor_without_memory(cls, like.shape, strides, dtype, like.device)
-        own.on_host = memory.empty(like.shape, strides, dtype, like.device)
-        own._buffers = ring.ring_of(like.device).reserve(min(own.on_host.nbytes, ring.WINDOW_BYTES))
-        return own
+    def __new__(cls, place: Place, original: OffloadedGradient | None = None) -> OffloadedGradient:
+        values, gpu, _ = place
+        new: OffloadedGradient = tensor_without_memory(
+            cls, values.shape, values.stride(), values.dtype, gpu
+        )
+        new.on_host, new._place, new._original = values, place, original
+        return new
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"OffloadedGradient({layout.describe(self)})"
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        _refuse("pickle")
 
     def receive(self, grad: Tensor) -> None:
         """Set the values. The current stream may free `grad` afterwards."""
@@ -56,6 +81,8 @@ class OffloadedGradient(Tensor):
         first, *others = args
         if func is _aten.record_stream.default:
             return None
+        if func is _aten.detach.default:
+            return cls(first._place, first)
         if func in _ON_LISTS:
             for each in first:
                 if isinstance(each, cls):
@@ -64,10 +91,7 @@ class OffloadedGradient(Tensor):
                     func([each], *others)
             return None
         if func not in _IN_PLACE or any(isinstance(other, cls) for other in others):
-            raise RuntimeError(
-                f"{func} cannot read this gradient, which offload_grads has moved to the host. "
-                "Only fusedopt's optimizers can. To clip, pass max_grad_norm, and read grad_norm"
-            )
+            _refuse(func)
         operands = [first._in_memory_order(x) if getattr(x, "ndim", 0) else x for x in others]
 
         def apply(piece: Tensor, where: slice) -> None:
@@ -87,15 +111,21 @@ class OffloadedGradient(Tensor):
 
     def _change(self, change: Callable[[Tensor, slice], object], needs_values: bool = True) -> None:
         """Call `change` with each piece on the GPU, and with that piece's range of elements."""
-        own, rows, size = ring.ring_of(self.device), self._buffers.rows, self.dtype.itemsize
+        own_ring, rows, size = ring.ring_of(self.device), self._place.buffers.rows, self.itemsize
         for start in range(0, self.on_host.nbytes, ring.WINDOW_BYTES):
-            move = ring.Move(
-                self.on_host, start, min(ring.WINDOW_BYTES, self.on_host.nbytes - start), 0
-            )
-            buffer = own.next_buffer()
-            piece = rows[buffer, : move.size].view(self.dtype)
-            where = slice(start // size, (start + move.size) // size)
-            own.visit(rows, buffer, [move] * needs_values, partial(change, piece, where), [move])
+            nbytes = min(ring.WINDOW_BYTES, self.on_host.nbytes - start)
+            moves, buffer = [ring.Move(self.on_host, start, nbytes, 0)], own_ring.next_buffer()
+            piece = rows[buffer, :nbytes].view(self.dtype)
+            work = partial(change, piece, slice(start // size, (start + nbytes) // size))
+            own_ring.visit(rows, buffer, moves if needs_values else [], work, moves)
+
+
+def _refuse(reader: object) -> NoReturn:
+    raise RuntimeError(
+        f"{reader} cannot read this gradient, which offload_grads has moved to the host. Only "
+        "fusedopt's optimizers can. To clip, pass max_grad_norm, and read grad_norm. To measure "
+        "each gradient, pass track_norms=True. Before you move the model, call zero_grad()"
+    )
 
 
 def is_offloaded(grad: Tensor) -> bool:

@@ -32,6 +32,7 @@ class _Block(mmap.mmap):
     """
 
     address, is_pinned = 0, False
+    gpu: torch.device
 
     def __del__(self) -> None:
         # When Python exits, CUDA may be gone already, and the memory goes with the process.
@@ -41,7 +42,8 @@ class _Block(mmap.mmap):
             if torch.cuda.is_initialized():
                 ring.finish_copies()
                 if self.is_pinned:
-                    torch.cuda.cudart().cudaHostUnregister(self.address)
+                    with devices.guard(self.gpu):
+                        torch.cuda.cudart().cudaHostUnregister(self.address)
 
 
 def empty(
@@ -52,9 +54,15 @@ def empty(
     if not nbytes:
         return tensor.new_empty_strided(shape, strides)
     require(nbytes)
-    block = _Block(-1, nbytes)
+    try:
+        block = _Block(-1, nbytes)
+    except OSError as error:
+        raise MemoryError(
+            f"offloading cannot map more of the host's memory, after {len(_addresses):,} tensors. "
+            "If that is close to the system's vm.max_map_count, raise that limit"
+        ) from error
     storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
-    block.address = storage.data_ptr()
+    block.address, block.gpu = storage.data_ptr(), gpu
     _addresses.add(block.address)
     with devices.guard(gpu):
         block.is_pinned = _pin(block.address, nbytes, gpu)

@@ -52,7 +52,8 @@ class _Visit(NamedTuple):
 
 class Ring:
     def __init__(self, device: torch.device) -> None:
-        self.device, self._lock = device, threading.Lock()
+        # The garbage collector may free offloaded state, and so call `finish`, within a visit.
+        self.device, self._lock = device, threading.RLock()
         self._up, self._down = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._buffers: Callable[[], Buffers | None] = lambda: None
         self._turns = itertools.cycle(range(BUFFERS))
@@ -90,20 +91,20 @@ class Ring:
         downloads: Sequence[Move],
     ) -> None:
         """Queue uploads into `rows[buffer]`, then `work` on the current stream, then downloads."""
-        own, current = rows[buffer], devices.stream_of(self.device)
+        memory, current = rows[buffer], devices.stream_of(self.device)
         with self._lock:
             if earlier := self._last_in_the_way(buffer, uploads):
                 self._up.wait_event(earlier.has_left)
             with torch.cuda.stream(self._up):
                 for move in uploads:
-                    _in_buffer(own, move).copy_(_on_host(move), non_blocking=True)
+                    _in_buffer(memory, move).copy_(_on_host(move), non_blocking=True)
             current.wait_stream(self._up)
             try:
                 work()
                 self._down.wait_stream(current)
                 with torch.cuda.stream(self._down):
                     for move in downloads:
-                        _on_host(move).copy_(_in_buffer(own, move), non_blocking=True)
+                        _on_host(move).copy_(_in_buffer(memory, move), non_blocking=True)
             except BaseException:
                 # The buffer's next user must still wait for whatever `work` has queued.
                 current.synchronize()
@@ -114,7 +115,11 @@ class Ring:
                 unfinished.add(self)
 
     def _last_in_the_way(self, buffer: int, uploads: Sequence[Move]) -> _Visit | None:
-        """The newest visit that still uses this buffer, or has yet to write what is to be read."""
+        """The newest visit that still uses this buffer, or has yet to write what is to be read.
+
+        No forgotten visit can be in the way. Of it and the `BUFFERS` visits after it, two have
+        shared a buffer, so an upload has waited for it already.
+        """
         for visit in reversed(self._recent):
             pairs = (
                 (visit.written.get(m.host.data_ptr(), range(0)), _range_of(m)) for m in uploads
@@ -123,15 +128,15 @@ class Ring:
                 a.start < b.stop and b.start < a.stop for a, b in pairs
             ):
                 return visit
-        # The oldest stands for all the visits that have been forgotten.
-        return self._recent[0] if len(self._recent) == BUFFERS else None
+        return None
 
     def finish(self) -> None:
         last = self._recent[-1]
         last.has_left.synchronize()
-        # Another thread may have queued more meanwhile.
-        if self._recent[-1] is last:
-            unfinished.discard(self)
+        with self._lock:
+            # Another thread may have queued more meanwhile.
+            if self._recent[-1] is last:
+                unfinished.discard(self)
 
 
 #: The rings whose copies may still be on their way.

@@ -21,8 +21,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("AdamW", "Lamb", "Adan", "Adagrad", "Adadelta", "Adamax", "NAdam")},
     **{name: {} for name in ("RAdam", "AdaBelief", "AdaBound", "Yogi", "SophiaG", "NovoGrad")},
     **{name: {} for name in ("AdamWScheduleFree", "AdamP", "Muon", "Lion", "RMSprop")},
-    **{name: {} for name in ("AdEMAMix", "StableAdamW")},
+    **{name: {} for name in ("AdEMAMix", "StableAdamW", "RAdamScheduleFree", "CAME", "NorMuon")},
     **{name: dict(momentum=0.9) for name in ("SGD", "SGDP", "SM3")},
+    # At a fixed estimate, so that the two runs stay comparable.
+    "Prodigy": dict(d0=1.0, growth_rate=1.0, d_coef=1e-30),
     "LARS": dict(momentum=0.9, always_adapt=True),
     "Adafactor": dict(beta1=0.9, relative_step=False),
     "AdamW amsgrad": dict(amsgrad=True),

@@ -17,6 +17,7 @@ from benchmarks.models import MODELS, THIN
 
 _DECAYING = dict(lr=1e-4, weight_decay=0.01)
 _WITH_MOMENTUM = dict(_DECAYING, momentum=0.9)
+MUONS = ("Muon", "NorMuon")
 OPTIONS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["Adam", "AdamW", "Lamb", "Adan"], _DECAYING),
     **dict.fromkeys(["LARS", "SGD"], _WITH_MOMENTUM),
@@ -24,8 +25,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["AdaBound", "Yogi", "SophiaG", "MADGRAD"], _DECAYING),
     **dict.fromkeys(["AdamWScheduleFree", "SGDScheduleFree", "NovoGrad", "AdamP"], _DECAYING),
     **dict.fromkeys(["Lion", "RMSprop", "AdEMAMix", "StableAdamW"], _DECAYING),
+    **dict.fromkeys(["RAdamScheduleFree", "CAME"], _DECAYING),
+    "Prodigy": dict(weight_decay=0.01),
     "SGDP": _WITH_MOMENTUM,
-    "Muon": _DECAYING,
+    **dict.fromkeys(MUONS, _DECAYING),
     "SM3": dict(lr=1e-4, momentum=0.9),
     "Adafactor": dict(weight_decay=0.01),
 }
@@ -203,8 +206,11 @@ _LISTED = [
     *(Case("AdamW", "lora", condition) for condition in ("some-grads", "moved-state")),
     *(Case("AdamW", model, "dtensor") for model in ("tiny-500", "tiny-2000")),
     *(Case("AdamW", "gpt2", c) for c in ("misaligned", "zero-state", "denormal-state")),
-    *(Case(optimizer, "gpt2") for optimizer in OPTIONS if optimizer != "Muon"),
+    *(Case(optimizer, "gpt2") for optimizer in OPTIONS if optimizer not in MUONS),
     *(Case("Muon", model) for model in _FOR_MUON),
+    Case("NorMuon", "small-matrices"),
+    *(Case(optimizer, "lora-pairs") for optimizer in ("Prodigy", "CAME")),
+    Case("AdamW", "gpt2", "averaged"),
     *BY_NAME_ONLY,
 ]
 CASES = list(dict.fromkeys(_LISTED))

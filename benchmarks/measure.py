@@ -30,7 +30,7 @@ def measure(
     ours = contenders[baseline].optimizer
     host_bound = case.numel < _HOST_BOUND * len(params)
     # Muon's time goes to its matrix products, and not to moving bytes.
-    has_limit = not host_bound and case.condition != "some-grads" and case.optimizer != "Muon"
+    has_limit = not host_bound and case.condition != "some-grads" and "Muon" not in case.optimizer
     sweeps = limit.sweeps_of(ours) if has_limit else []
     limits = {
         f"limit {i}": s for i, s in enumerate(limit.limits(sweeps, device) if has_limit else [])

@@ -53,6 +53,9 @@ _UPSTREAMS: dict[str, dict[str, Any]] = {
     "MADGRAD": _packaged("madgrad.MADGRAD", "timm.optim.MADGRAD"),
     "AdamWScheduleFree": _packaged("schedulefree.AdamWScheduleFree"),
     "SGDScheduleFree": _packaged("schedulefree.SGDScheduleFree"),
+    "RAdamScheduleFree": _packaged("schedulefree.RAdamScheduleFree"),
+    "Prodigy": _packaged("prodigyopt.Prodigy"),
+    "CAME": _packaged("came_pytorch.CAME"),
     "NovoGrad": _packaged("torch_optimizer.NovoGrad", "timm.optim.NvNovoGrad"),
     "AdamP": _packaged("adamp.AdamP", "timm.optim.AdamP"),
     "SGDP": _packaged("adamp.SGDP", "timm.optim.SGDP"),
@@ -62,6 +65,8 @@ _UPSTREAMS: dict[str, dict[str, Any]] = {
     "AdEMAMix": _packaged("pytorch_optimizer.AdEMAMix", "bitsandbytes.optim.AdEMAMix32bit"),
     "StableAdamW": _packaged("optimi.StableAdamW"),
     "Muon": _packaged("torch.optim.Muon"),
+    # pytorch-optimizer's takes only groups, so the comparison is with the algorithm it extends.
+    "NorMuon": _packaged("torch.optim.Muon"),
     "SM3": _packaged("pytorch_optimizer.SM3"),
     "Adafactor": _packaged(
         "transformers.Adafactor", "timm.optim.Adafactor", "torch.optim.Adafactor"
@@ -109,6 +114,9 @@ def contenders(case: Case, device: torch.device) -> Entries:
             "fusedopt in backward",
             lambda params: ours(case, native)(params)._replace(in_backward=True),
         )
+        return
+    if case.condition == "averaged":
+        yield "fusedopt with the average", ours(case, native, ema_decay=0.999)
         return
     if case.condition in ("clipped", "mixed") and case.model == "gpt2":
         yield "fusedopt track_norms", ours(case, native, track_norms=True)

@@ -168,7 +168,7 @@ def catalogue(run: Run) -> str:
         | {"Extra over the parameters": f"{_extra_share(rows['fusedopt']):.1%}"}
         | _fastest_peer(rows)
         for case, rows in _cases(run)
-        if case.optimizer not in (*CORE, "Muon") and case.model not in THIN
+        if case.optimizer not in (*CORE, "Muon", "NorMuon") and case.model not in THIN
     ]
     return _table(lines)
 

@@ -25,6 +25,12 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 #: The public `to_local()` goes through autograd, and is far slower. 2.6, 2.11, 2.13, 2.14.
 SHARD_ATTRIBUTE, SPEC_ATTRIBUTE = "_local_tensor", "_spec"
 
+#: The operations with which a GradScaler and `zero_grad` change gradients in place. 2.13, 2.14.
+CHANGE_LISTS_OF_GRADIENTS = (
+    torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default,
+    torch.ops.aten._foreach_zero_.default,
+)
+
 #: FSDP1 sets one of these on each parameter that it flattens. 2.6, 2.11, 2.13, 2.14.
 FLATTENED_ATTRIBUTES = ("_is_flat_param", "_fsdp_flattened")
 
@@ -305,3 +311,18 @@ class ScalerAwareOptimizer(torch.optim.Optimizer):
             yield
         finally:
             self._forget_scaler()
+
+
+def forget_copies_of_weights() -> None:
+    """Call this after changing the weights between two forward passes.
+
+    FSDP2 keeps the root module's gathered weights until a backward pass, and autocast keeps its
+    casts until its block ends. Either would go on computing with the old weights. 2.11, 2.13.
+    """
+    torch.clear_autocast_cache()
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        from torch.distributed._composable_state import _module_state_mapping
+
+        for module in list(_module_state_mapping):
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()

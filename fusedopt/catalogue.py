@@ -22,6 +22,7 @@ from fusedopt.optim.apex import (
     FusedNovoGrad as FusedNovoGrad,
     FusedSGD as FusedSGD,
 )
+from fusedopt.optim.came import CAME as CAME
 from fusedopt.optim.custom import RuleOptimizer as RuleOptimizer
 from fusedopt.optim.lamb import Lamb as Lamb
 from fusedopt.optim.lars import LARS as LARS
@@ -29,12 +30,15 @@ from fusedopt.optim.lion import Lion as Lion
 from fusedopt.optim.madgrad import MADGRAD as MADGRAD
 from fusedopt.optim.muon import Muon as Muon
 from fusedopt.optim.nadam import NAdam as NAdam
+from fusedopt.optim.normuon import NorMuon as NorMuon
 from fusedopt.optim.novograd import NovoGrad as NovoGrad
 from fusedopt.optim.onebit import OnebitAdam as OnebitAdam
+from fusedopt.optim.prodigy import Prodigy as Prodigy
 from fusedopt.optim.radam import RAdam as RAdam
 from fusedopt.optim.rmsprop import RMSprop as RMSprop
 from fusedopt.optim.schedule_free import (
     AdamWScheduleFree as AdamWScheduleFree,
+    RAdamScheduleFree as RAdamScheduleFree,
     SGDScheduleFree as SGDScheduleFree,
 )
 from fusedopt.optim.sgd import SGD as SGD

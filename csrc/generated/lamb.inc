@@ -81,8 +81,8 @@ struct Stage0 : StageDefaults {
     const Floats exp_avg_sq_ = x[3];
     const Floats new_exp_avg_sq_ = k.beta2_ * exp_avg_sq_ + k.square_gain_ * g_ * g_;
     const Floats rms_ = root(new_exp_avg_sq_) * k.inverse_root_ + k.eps_;
-    const Floats direction_ = new_exp_avg_ * k.inverse_c1_ / rms_;
-    const Floats shared_ = select(k.has_decay_, direction_ + k.decay_ * param_, direction_);
+    const Floats adam_ = new_exp_avg_ * k.inverse_c1_ / rms_;
+    const Floats shared_ = select(k.has_decay_, adam_ + k.decay_ * param_, adam_);
     x[2] = new_exp_avg_;
     x[3] = new_exp_avg_sq_;
     terms[0] = param_ * param_;
@@ -152,8 +152,8 @@ struct Stage1 : StageDefaults {
     const Floats exp_avg_sq_ = x[3];
     const Floats rms_ = root(exp_avg_sq_) * k.inverse_root_ + k.eps_;
     const Floats exp_avg_ = x[2];
-    const Floats direction_ = exp_avg_ * k.inverse_c1_ / rms_;
-    const Floats new_param_ = param_ - k.step_size_ * select(k.has_decay_, direction_ + k.decay_ * param_, direction_);
+    const Floats adam_ = exp_avg_ * k.inverse_c1_ / rms_;
+    const Floats new_param_ = param_ - k.step_size_ * select(k.has_decay_, adam_ + k.decay_ * param_, adam_);
     x[0] = new_param_;
   }
 };

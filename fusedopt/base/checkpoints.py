@@ -72,6 +72,7 @@ class Checkpoints:
                 groups = optimizer.param_groups
                 self.requests.note_load(groups, requested)
                 captures.take_loaded(groups)
+                runner.shared.read(groups)
                 move_learning_rates(optimizer, groups)
                 if runner.counts:
                     runner.counts.restore(groups, loaded.unedited_counts, settings)

@@ -111,14 +111,16 @@ class Groups:
         return groups[self._places[id(param)][0]]
 
     def check_whole_model(self, optimizer: FusedOptimizer, options: OptionTable) -> None:
-        """Raise if the step would take a norm, or decide to skip, on one rank's share alone."""
+        """Raise if the step would take one rank's share for the whole model."""
         name, skips = (
             type(optimizer).__name__,
             bool(optimizer.skip_nonfinite or optimizer.skip_spikes),
         )
         if self._layout.partitioner and (skips or options.clips_jointly or options.reads_grad_norm):
             self._layout.refuse_partition(name)
-        if options.needs_norms or (skips and flattening.has_several_ranks()):
+        if self._layout.partitioner and (options.joins_tensors or options.averages):
+            self._layout.refuse_partial_model(name)
+        if options.needs_norms or options.averages or (skips and flattening.has_several_ranks()):
             self._layout.refuse_flat_pieces(name, optimizer.param_groups)
 
     def _list_places(self, groups: Sequence[Group]) -> None:
@@ -150,7 +152,7 @@ class Groups:
         if (settings := shared.of_group(group)) != shared:
             checks.warn_of_idle_rounding(settings)
         if settings.state_dtype == "8bit":
-            rule = optimizer._schema.rule_of(options)
+            rule = optimizer._schema.own_rule(options)
             checks.warn_unless_narrowable(rule, type(optimizer).__name__)
 
     def _check_keys(self, optimizer: FusedOptimizer, group: Group) -> None:

@@ -22,6 +22,8 @@ class CoreKeywords(TypedDict, total=False):
     skip_spikes: float | None
     track_norms: bool
     offload_state: bool
+    ema_decay: Rate | None
+    ema_warmup: bool
 
 
 class OwnKeywords(CoreKeywords, total=False):

@@ -14,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Never
 
 from fusedopt._torch import ScalerAwareOptimizer, disable_dynamo, local, observed_only_if_needed
+from fusedopt.base import averages
 from fusedopt.base.attributes import ArrivedState, SharedKeyword
 from fusedopt.base.checkpoints import Checkpoints
 from fusedopt.base.groups import NOT_DIFFERENTIABLE, Groups
@@ -37,6 +38,7 @@ from fusedopt.state.types import (
     StateDtype,
     parameters_in,
 )
+from fusedopt.step import signals
 from fusedopt.step.counts import GroupCounts
 from fusedopt.step.guard import Guard
 from fusedopt.step.history import StepHistory
@@ -65,6 +67,8 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
     max_tensor_grad_norm = SharedKeyword()
     maximize = SharedKeyword()
     rounding_seed = SharedKeyword()
+    ema_decay = SharedKeyword()
+    ema_warmup = SharedKeyword()
     state = ArrivedState()
 
     #: What `using_gradients` was given.
@@ -92,6 +96,8 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         skip_spikes: float | None = None,
         track_norms: bool = False,
         offload_state: bool = False,
+        ema_decay: float | Tensor | None = None,
+        ema_warmup: bool = False,
         capturable: bool = False,
         maximize: bool = False,
         fused: bool | None = None,
@@ -120,9 +126,9 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         defaults = dict(
             defaults, max_grad_norm=max_grad_norm, maximize=maximize, rounding_seed=rounding_seed
         )
-        # torch.distributed.checkpoint would look for an unused key in older checkpoints too.
-        if max_tensor_grad_norm is not None:
-            defaults["max_tensor_grad_norm"] = max_tensor_grad_norm
+        defaults |= checks.in_use(
+            max_tensor_grad_norm=max_tensor_grad_norm, ema_decay=ema_decay, ema_warmup=ema_warmup
+        )
         self._schema.check_new(defaults)
         checks.first_rate(defaults)
         self._start(StepHistory())
@@ -217,7 +223,11 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
             if self._gradients is None and all(param.grad is None for param in params):
                 return finish() if finish else None
             self._backward.forget_last_step()
-        return self._update(options, found_inf, finish)
+        if not options.averages:
+            return self._update(options, found_inf, finish)
+        with signals.postponed():
+            self._update(options, found_inf, finish)
+            return averages.move_idle(self, [self._runner], found_inf)
 
     def _read_options(self) -> OptionTable:
         groups = self._groups
@@ -230,7 +240,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
             self._shared_options,
             partial(groups.read, self),
         )
-        if options.needs_norms or self.skip_nonfinite:
+        if options.needs_norms or options.averages or self.skip_nonfinite:
             groups.check_whole_model(self, options)
         # Every step passes here, and is about to overwrite any tensors adopted from a checkpoint.
         self._checkpoints.adoption.note_write()
@@ -279,6 +289,9 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
                 groups, states = self.param_groups, self.state
             with self._backward.stepping(groups, states, options, gradients_are_final, finish):
                 yield
+            if options.averages and self._backward.last_runners:
+                with self._runner.guard.lock:
+                    averages.move_idle(self, self._backward.last_runners, None)
 
     def offload_grads(
         self, *, gradients_are_final: bool = False
@@ -318,8 +331,12 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         gradients: Gradients | None = None,
         skip_nonfinite: bool = False,
         finish: Change | None = None,
+        skipped: Tensor | None = None,
     ) -> None:
-        """Run one of the schema's `other_rules`. That does not count as a step, and never clips."""
+        """Run a rule beside the step's own. That does not count as a step, and never clips.
+
+        Nothing happens if the flag `skipped` is set. It must be the same on all ranks.
+        """
 
         def read(group: Group) -> tuple[Rule, dict[str, Any]]:
             return rule, self._groups.read(self, group)[1] | NO_CLIPPING
@@ -331,7 +348,16 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
             settings = self._settings()._replace(track_norms=False, skip_spikes=None)
             options = runner.read_options(groups, states, settings, self._shared_options, read)
             self._checkpoints.adoption.note_write()
-            runner.step(groups, states, options, gradients, skip_nonfinite, None, finish)
+            runner.step(
+                groups,
+                states,
+                options,
+                gradients,
+                skip_nonfinite,
+                skipped,
+                finish,
+                ranks_agree=True,
+            )
 
     # State and groups.
 
@@ -340,6 +366,22 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
         if param not in self.state:
             self._groups.group_of(param, self.param_groups, "master_param")
         return full_precision(self.state.get(param, {}), param)
+
+    def ema_param(self, param: Tensor) -> Tensor:
+        """An fp32 copy of the average of `param`, or of its master weight if it has no average."""
+        return averages.value_of(self, param)
+
+    def ema_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Within this block the model holds its averages. Then it gets its exact weights back.
+
+        Evaluate or save the model in the block. A step is refused there.
+
+        Examples:
+            >>> optimizer = fusedopt.AdamW(model.parameters(), ema_decay=0.999)
+            >>> with optimizer.ema_weights():
+            ...     averaged = {name: value.clone() for name, value in model.state_dict().items()}
+        """
+        return averages.in_the_model(self)
 
     def state_value(self, param: Tensor, name: str) -> Tensor:
         """An fp32 copy of the state `name` of `param`, such as "exp_avg", however it is stored.

@@ -25,6 +25,9 @@ KEYWORDS = {
     "track_norms": "measure each tensor's gradient, weight and update, for `tensor_norms()`.",
     "offload_state": "keep the state and the masters of GPU parameters in the host's memory, and "
     "bring them to the GPU piece by piece in each step. That changes no bit.",
+    "ema_decay": "keep an fp32 moving average of the weights with this decay rate, such as 0.999, "
+    "for `ema_weights()` and `ema_param`. None, the default, keeps none.",
+    "ema_warmup": "at a parameter's step n, limit that rate to (1 + n) / (10 + n).",
     "backend": '"auto", the default, takes the fastest that can run. "cuda", "triton", "cpu" and '
     '"reference" run or raise.',
     "capturable": "allow the step to be captured in a CUDA graph. Each group's lr then becomes a "

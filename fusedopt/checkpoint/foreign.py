@@ -16,7 +16,7 @@ _NAMES = """
     exp_avg exp_avg2 exp_avg_diff exp_avg_fast exp_avg_slow exp_avg_sq exp_avg_sq_col exp_avg_sq_row
     exp_avg_var exp_inf grad_avg grad_sum_sq hessian lr_max max_exp_avg_sq max_exp_avg_var momentum
     momentum_buffer mu_product neg_pre_grad s scheduled_lr square_avg sum trust_ratio weight_norm
-    weight_sum x0 z
+    weight_sum x0 z exp_avg_res_col exp_avg_res_row p0 second_momentum_buffer
 """
 #: The state keys of well-known algorithms. One that the loading rule does not have shows another
 #: algorithm, and is an error. Any other key may be a wrapper's, and gets only a warning.

@@ -9,6 +9,7 @@ from typing import Any
 from fusedopt.lang import Rule
 from fusedopt.state import plain
 from fusedopt.state.types import Group
+from fusedopt.step.deferred import DeferredFloat
 
 FORMAT_VERSION = 1
 
@@ -16,7 +17,14 @@ FORMAT_VERSION = 1
 VERSION_KEY = "fusedopt_format"
 RULE_KEY = "fusedopt_rule"
 #: A group has these options only where they are used, so a checkpoint may well lack them.
-ONLY_IF_USED = ("max_tensor_grad_norm", "transposed")
+ONLY_IF_USED = (
+    "max_tensor_grad_norm",
+    "transposed",
+    "caution",
+    "cautious_decay",
+    "ema_decay",
+    "ema_warmup",
+)
 #: Every library whose algorithm has one of these options also saves it.
 ALWAYS_SAVED = {"betas", "momentum", "momentum_decay", "rho", "final_lr", "wd_ratio", "eps"}
 
@@ -30,7 +38,9 @@ def label(group: Group, rule: Rule, options: Container[str], lead: int = 0) -> G
     some checkpoints have.
     """
     values = {
-        key: plain.of(value) if key in options or plain.is_from_config(value) else value
+        key: plain.of(value)
+        if key in options or plain.is_from_config(value) or isinstance(value, DeferredFloat)
+        else value
         for key, value in group.items()
     }
     name = f"{rule.name}{lead:+}" if lead else rule.name

@@ -37,6 +37,7 @@ from fusedopt.schema.checks import checked_count
 from fusedopt.state.formats import MASTER_KEYS
 from fusedopt.state.spec import StateSpec
 from fusedopt.state.types import STORAGE_SETTINGS, Group, Settings, State, parameter_name, summary
+from fusedopt.step import shared_scalars
 from fusedopt.step.history import HISTORY_KEYS, SKIPS_KEY, WINDOW_KEY
 
 #: The settings that a group can hold, of which the first three are torch's. A checkpoint has them
@@ -262,18 +263,21 @@ class _GroupReader:
         """The group to install. An option that the checkpoint lacks keeps its present value."""
         own, saved, schema = self._own, self._group, self._schema
         title = f"group {self._index}"
-        kept = (*schema.options, *_SETTINGS, "param_names", "params")
+        shared = schema.rule_of(own).shared_scalars
+        kept = (*schema.options, *shared, *_SETTINGS, "param_names", "params")
         group = {key: own[key] for key in kept if key in own} | saved
         self._restore_what_the_script_chose(group)
         try:
             schema.check_new(group)
+            for key in saved.keys() & shared:
+                shared_scalars.check(key, saved[key])
         except (TypeError, ValueError) as error:
             raise type(error)(f"in {title} of the checkpoint, {error}") from None
         # Classes that share a rule offer different options, so an option is only missing from a
         # checkpoint that this very class may have saved.
         usual = [key for key in schema.options if key not in ONLY_IF_USED]
         same_class = self._is_ours and all(key in own for key in usual if key in saved)
-        for key in (key for key in usual if key in own and key not in saved):
+        for key in (key for key in (*usual, *shared) if key in own and key not in saved):
             if same_class:
                 lack = f"{{}} of the checkpoint lacks {key!r}, which keeps its present value"
                 self._doubt(title, lack)

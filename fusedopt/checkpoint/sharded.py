@@ -26,6 +26,7 @@ from fusedopt._torch import (
 )
 from fusedopt.checkpoint.labels import ALWAYS_SAVED, ONLY_IF_USED, RULE_KEY
 from fusedopt.distributed import dtensors
+from fusedopt.lang.average import AVERAGE
 from fusedopt.lang.extents import ELEMENTS
 from fusedopt.state.blocks import keys_of
 from fusedopt.state.formats import MASTER_KEYS
@@ -82,6 +83,12 @@ def _match_keys(planner: Any) -> None:
         if (name := f"{group}{key}") in stored and name not in wanted:
             *outer, last = planner.mappings[f"{group}{RULE_KEY}"]
             wanted[name], planner.mappings[name] = None, (*outer, last.replace(RULE_KEY, key))
+    for name in (name for name in stored if name.endswith(f".{AVERAGE}") and name not in wanted):
+        if f"{name.removesuffix(AVERAGE)}step" in wanted and name.startswith(states):
+            raise ValueError(
+                f"the checkpoint has {name}, an average of the weights that this load would lose. "
+                "Build the optimizer with ema_decay"
+            )
     for name in _eight_bit_names(wanted):
         if name.startswith(states) and name in stored and name not in wanted:
             _ask_for_wide_state(planner, name, stored[name].properties.dtype)
@@ -112,8 +119,9 @@ def _ask_for_wide_state(planner: Any, name: str, dtype: torch.dtype) -> None:
 
 def _is_optional_state(owner: str, key: str, stored: Container[str]) -> bool:
     if key not in MASTER_KEYS.values():
-        # torch's SGD and Muon count no steps, and apex counts them in the group.
-        return key == "step"
+        # torch's SGD and Muon count no steps, and apex counts them in the group. An average
+        # of the weights may be new in the resumed run.
+        return key in ("step", AVERAGE)
     if any(f"{owner}.{other}" in stored for other in MASTER_KEYS.values()):
         raise ValueError(
             f"the checkpoint has the other kind of master for {owner}. Build the optimizer with "
@@ -148,6 +156,7 @@ def _with_same_keys(saved: Any) -> Any:
 
     So every group gets all the optional keys, and the recent norms become a single item. Each
     8-bit state gets the key of its wider form, which takes precedence if the checkpoint fills it.
+    Every state also gets the key of an average of the weights.
     """
 
     def completed(group: Any) -> Any:
@@ -162,7 +171,7 @@ def _with_same_keys(saved: Any) -> Any:
     groups, states = saved["param_groups"], saved["state"]
     if any(RULE_KEY in group for group in groups):
         states = {
-            key: dict.fromkeys(_eight_bit_names(state), Absent.ABSENT) | state
+            key: dict.fromkeys([*_eight_bit_names(state), AVERAGE], Absent.ABSENT) | state
             for key, state in states.items()
         }
     return {**saved, "state": states, "param_groups": list(map(completed, groups))}

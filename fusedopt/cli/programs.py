@@ -13,6 +13,7 @@ from fusedopt.backends.native.library import COMMON_KERNELS, Library
 from fusedopt.base.optimizer import FusedOptimizer
 from fusedopt.catalogue import OPTIMIZERS
 from fusedopt.factory import optimizer_class
+from fusedopt.lang.average import AverageAlone, Averaged
 from fusedopt.lang.gradients import GradStatistics, Scale, WeightNorm
 from fusedopt.lang.program import Program
 from fusedopt.lang.rule import Rule
@@ -32,17 +33,22 @@ _HELPERS = (GradStatistics(), Scale(), WeightNorm())
 
 def core() -> list[Program]:
     rules = [_rule_of(OPTIMIZERS[name]) for name in CORE]
-    return _programs([*_HELPERS, *rules], [])
+    # The cautious variants would make an installation take several times as long.
+    return [each for each in _programs([*_HELPERS, *rules], []) if "cautio" not in each.name]
 
 
 def named(names: Sequence[str]) -> list[Program]:
     """Every program that the named optimizers may run, or all built-in ones if there is no name.
 
-    A name with a colon is the path of a user's rule. Raises `ValueError` for an unknown name.
+    That leaves out only `track_norms` together with an average. A name with a colon is the path of
+    a user's rule. Raises `ValueError` for an unknown name.
     """
     kinds = [optimizer_class(name) for name in names if ":" not in name] if names else _ALL_CLASSES
     own = [_users_rule(name) for name in names if ":" in name]
-    return _programs([*built_in_rules(kinds), *own], [*map(_rule_of, kinds), *own])
+    stepping = [*map(_rule_of, kinds), *own]
+    return _programs(
+        [*built_in_rules(kinds), *own, AverageAlone(), *map(Averaged, stepping)], stepping
+    )
 
 
 def built_in_rules(kinds: Sequence[type[FusedOptimizer]] = _ALL_CLASSES) -> list[Rule]:

@@ -44,6 +44,12 @@ class Layout:
             "and call clip_grad_norm_ on the whole model; or use FSDP2"
         )
 
+    def refuse_partial_model(self, optimizer: str) -> NoReturn:
+        raise ValueError(
+            f"{self.partitioner} gives each rank's {optimizer} only some of the parameters, but a "
+            "sum over all tensors needs them all, and so does ema_decay. Use DDP alone, or FSDP2"
+        )
+
     def refuse_flat_pieces(self, optimizer: str, groups: Sequence[dict[str, list[Tensor]]]) -> None:
         """Raise if new vectors have taken the place of tensors that had shapes."""
         if not self._had_shapes or any(p.ndim != 1 for group in groups for p in group["params"]):
@@ -51,7 +57,7 @@ class Layout:
         if any(id(p) not in self._vectors for group in groups for p in group["params"]):
             raise ValueError(
                 f"the parameters of {optimizer} have been flattened, as ZeRO and FSDP1 do, so it "
-                "would measure this process's flat pieces, and not the layers or the model. Use "
+                "would measure or average this process's flat pieces, and not the model. Use "
                 "FSDP2, or an elementwise optimizer with the framework's own clipping and skipping"
             )
 

@@ -8,7 +8,7 @@ broadcast against each other. docs/writing-a-rule.md is the guide.
 
 from fusedopt.lang.contents import MAGNITUDES, SIGNED, SQUARES, Contents
 from fusedopt.lang.elementary import cbrt, exp, log, power
-from fusedopt.lang.extents import COLUMNS, ROWS, Extent, axis
+from fusedopt.lang.extents import ALL_TENSORS, COLUMNS, ROWS, Extent, axis
 from fusedopt.lang.functions import (
     maximum,
     mean,
@@ -26,6 +26,7 @@ from fusedopt.lang.rule import Options, Parameter, Rule, Sweeps
 from fusedopt.lang.values import RuleError, Value
 
 __all__ = [
+    "ALL_TENSORS",
     "COLUMNS",
     "MAGNITUDES",
     "ROWS",

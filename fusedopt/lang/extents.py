@@ -90,6 +90,8 @@ class ShortBlocks(Blocks):
 
 TENSOR = Extent("tensor")
 ELEMENTS = Extent("elements")
+#: A sum over this covers every parameter that the optimizer steps. No state has this extent.
+ALL_TENSORS = Extent("all tensors")
 #: The rows and the columns of each matrix in a tensor's last two axes.
 ROWS = Extent("rows")
 COLUMNS = Extent("columns")

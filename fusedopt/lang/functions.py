@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
+from fusedopt.lang.extents import ALL_TENSORS, ELEMENTS, TENSOR, Extent
 from fusedopt.lang.values import (
     SCALAR,
     Operand,
@@ -95,12 +95,14 @@ def total(term: Value, per: Extent = TENSOR) -> Reduction:
         term: the value to add up. It counts once for each element. The exception is a per-line
             value that is summed over the whole tensor, which counts once for each line.
         per: `ROWS`, `COLUMNS` or `axis(j)` gives a sum for each such line. The default gives
-            one sum for the tensor.
+            one sum for the tensor, and `ALL_TENSORS` one for all parameters that have a gradient.
 
     For a sharded parameter, the sum covers all shards.
     """
     if not isinstance(per, Extent):
         raise RuleError(f"a reduction goes over ROWS, COLUMNS or axis(j), and not over {per!r}")
+    if per == ALL_TENSORS:
+        return replace(total(term), is_joint=True)
     if per == TENSOR and extent_of(term).is_lines:
         return Reduction(spread(term.machine, term, term.kind.extent), per)
     return Reduction(spread(term.machine, term, ELEMENTS), per)
@@ -124,6 +126,7 @@ def mean(value: Value, per: Extent = TENSOR) -> Reduction:
     The mean is always over elements, so a per-line value counts once for each element of its line.
     `total` explains `per`.
     """
+    _refuse_all_tensors("mean", per)
     length = Value(value.machine, SCALAR, value.machine.read("length", per))
     summed = total(spread(value.machine, value, ELEMENTS), per)
     return replace(summed, result=lambda reduced: reduced / length)
@@ -147,4 +150,10 @@ def peak(value: Value, per: Extent = TENSOR) -> Reduction:
 
     The result is NaN if any of the values is NaN. `total` explains `per`.
     """
+    _refuse_all_tensors("peak", per)
     return replace(total(abs(value), per), is_peak=True)
+
+
+def _refuse_all_tensors(reduction: str, per: Extent) -> None:
+    if per == ALL_TENSORS:
+        raise RuleError(f"{reduction} cannot go over ALL_TENSORS: only total and norm can")

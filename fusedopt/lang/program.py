@@ -74,6 +74,8 @@ class Term(NamedTuple):
     #: The index of the result: among the program's sums if `per` is `TENSOR`, and otherwise among
     #: the slots of `per`.
     slot: int
+    #: Whether the plan then replaces each tensor's sum by the total over all tensors.
+    is_joint: bool = False
 
     @property
     def over(self) -> Extent:
@@ -173,6 +175,10 @@ class Sweep(NamedTuple):
     #: Whether the rule's `transform` follows.
     transforms: bool
 
+    @property
+    def joint_slots(self) -> list[int]:
+        return [term.slot for term in self.terms if term.is_joint]
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -190,6 +196,8 @@ class Program:
     reads_grad_norm: bool
     #: The scalars whose value from an earlier step the rule reads.
     scalars_read: frozenset[str]
+    #: The options from which the shared scalars are computed, and which all groups must share.
+    shared_options: frozenset[str]
     #: If this program also sums the squares of the new weights and of their change, the same
     #: program without those sums.
     untracked: Program | None
@@ -201,6 +209,16 @@ class Program:
     @property
     def name(self) -> str:
         return "_".join([self.rule.variant_name, *["with_norms"] * self.tracks_norms])
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        """The float64 numbers in each tensor's row of the tables: its own, then the shared."""
+        return (*self.rule.scalars, *self.rule.shared_scalars)
+
+    @functools.cached_property
+    def joins_tensors(self) -> bool:
+        """Whether the rule has a sum over all tensors, or a shared scalar."""
+        return bool(self.rule.shared_scalars) or any(sweep.joint_slots for sweep in self.sweeps)
 
     @functools.cached_property
     def first_norm(self) -> int:

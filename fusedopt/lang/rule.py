@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.lang.contents import Contents
-from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
+from fusedopt.lang.extents import ALL_TENSORS, ELEMENTS, TENSOR, Extent
 from fusedopt.lang.functions import minimum, total, where
 from fusedopt.lang.values import (
     SCALAR,
@@ -60,8 +60,8 @@ class Rule:
     tensors. It may use Python's arithmetic and comparisons, and the functions of `fusedopt.lang`.
     The optimizer handles dtypes, master weights, devices, clipping and sharding.
 
-    Declare state in `state`, `line_state` and `scalars`, as class attributes or as properties.
-    State starts at zero, unless `starts_as_param` names it.
+    Declare state in `state`, `line_state`, `scalars` and `shared_scalars`, as class attributes or
+    as properties. State starts at zero, unless `starts_as_param` names it.
 
     Hyperparameters are read from `o` on every step, so changing them compiles nothing. A switch
     that changes which state exists, such as `amsgrad`, is instead a field of the rule, under
@@ -103,6 +103,15 @@ class Rule:
         """The names of the state with one float64 number for the whole tensor.
 
         Leave out `step`, which every parameter has.
+        """
+        return ()
+
+    @property
+    def shared_scalars(self) -> tuple[str, ...]:
+        """The names of the state with one float64 number for the whole optimizer.
+
+        A new value may depend only on these, on options, and on sums over `ALL_TENSORS`. Each group
+        shows the number under its name, and the first group's gives the value to start from.
         """
         return ()
 
@@ -211,9 +220,11 @@ class Rule:
     @functools.cached_property
     def stored(self) -> dict[str, Extent]:
         """The extent of each declared state, by name. Raises `RuleError` for an invalid name."""
-        if isinstance(self.state, str) or isinstance(self.scalars, str):
+        if any(isinstance(names, str) for names in (self.state, self.scalars, self.shared_scalars)):
             raise RuleError('state and scalars are tuples of names: write ("exp_avg",)')
-        names = [*self.state, *self.line_state, *self.scalars]
+        if ALL_TENSORS in self.line_state.values():
+            raise RuleError("state for all tensors is declared in shared_scalars")
+        names = [*self.state, *self.line_state, *self.scalars, *self.shared_scalars]
         for name in names:
             # These are the keys under which another state is stored in eight bits.
             is_taken = any(name in (f"{n}_codes", f"{n}_exponents") for n in self.state)
@@ -245,7 +256,13 @@ class Rule:
     def extents(self) -> dict[str, Extent]:
         """The extent of everything that the rule can load: "param", "grad", state and scratch."""
         scratch = {TRANSFORMED: ELEMENTS} if self.transforms else {}
-        return {"param": ELEMENTS, "grad": ELEMENTS, **self.stored, **scratch}
+        shared = dict.fromkeys(self.shared_scalars, TENSOR)
+        return {"param": ELEMENTS, "grad": ELEMENTS, **self.stored, **shared, **scratch}
+
+    @property
+    def unwrapped(self) -> Rule:
+        """The optimizer's own rule, without an average of the weights around it."""
+        return self
 
     @property
     def variant_name(self) -> str:
@@ -397,7 +414,8 @@ class Parameter:
                 "temporary value, write v = v * 0.9"
             )
         requests = [
-            Request(r.term.payload, r.term.kind.extent, r.per, r.is_peak) for r in reductions
+            Request(r.term.payload, r.term.kind.extent, r.per, r.is_peak, r.is_joint)
+            for r in reductions
         ]
         payloads = self._machine.end_sweep(dict(self._stores), requests)
         self._current.clear()

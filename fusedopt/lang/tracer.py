@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from fusedopt.lang.extents import ELEMENTS, TENSOR, Extent
-from fusedopt.lang.program import Node, Program, Stage, Sweep, Term, crossings
+from fusedopt.lang.program import Node, Program, Stage, Sweep, Term, ancestors, crossings
 from fusedopt.lang.rule import TRANSFORMED, Rule, execute
 from fusedopt.lang.values import SCALAR, Request, RuleError, Value, ValueType
 
@@ -112,7 +112,8 @@ def _record(rule: Rule, tracks_norms: bool) -> Program:
         tuple(tracer.sweeps),
         hashlib.sha256(repr(tracer.log).encode()).hexdigest()[:12],
         tracer.reads_grad_norm,
-        frozenset(tracer.scalars_read),
+        frozenset(tracer.scalars_read.intersection(rule.scalars)),
+        frozenset(tracer.shared_options),
         trace(rule) if tracks_norms else None,
     )
 
@@ -123,7 +124,7 @@ class _Tracer:
         self.names: dict[str, list[Any]] = {
             "option": list(COMMON_OPTIONS),
             "given": ["step", "grad_norm", "tensor_grad_norm"],
-            "scalar": list(rule.scalars),
+            "scalar": [*rule.scalars, *rule.shared_scalars],
             "length": [],
         }
         self.slots: dict[Extent, list[str | None]] = defaultdict(list)
@@ -135,6 +136,8 @@ class _Tracer:
         self.log: list[object] = [rule.counts_steps, self.names, list(rule.extents.items())]
         self.log += [*rule.starts_as_param, *rule.narrowable.items()]
         self.log += [(name, "fp32") for name in rule.needs_fp32]
+        self.log += [(name, "shared") for name in rule.shared_scalars]
+        self.shared_options = set[str]()
         self.reads_grad_norm, self.scalars_read = False, set[str]()
         self._reads: dict[tuple[str, object, int | None], Node] = {}
 
@@ -178,6 +181,8 @@ class _Tracer:
         self._use(roots)
         self.log.append((list(stores), _identify(roots), [request[1:] for request in requests]))
 
+        for name in stores.keys() & self.rule.shared_scalars:
+            self._check_shared(name, stores[name])
         scalar_stores, slot_stores = {}, defaultdict[Extent, dict[int, Node]](dict)
         for name, extent in self.rule.extents.items():
             if name in stores and extent == TENSOR:
@@ -212,6 +217,22 @@ class _Tracer:
         self.sweeps.append(Sweep(stages, in_order, self.rule.transforms and TRANSFORMED in stores))
         return [self._result(term) for term in self.sweeps[-1].terms]
 
+    def _check_shared(self, name: str, value: Node | float) -> None:
+        """Each tensor computes a shared scalar for itself, so all must have the same inputs."""
+        joint = {slot for sweep in self.sweeps for slot in sweep.joint_slots}
+        for node in (node for node in ancestors([value]) if not node.args):
+            if node.op == "option":
+                self.shared_options.add(self.names["option"][node.slot])
+            elif not (
+                (node.op == "scalar" and node.slot >= len(self.rule.scalars))
+                or (node.op == "sum" and node.slot in joint)
+                or (node.op, node.name) == ("given", "grad_norm")
+            ):
+                raise RuleError(
+                    f"x.{name} belongs to all tensors, so it cannot depend on one tensor's step, "
+                    "length, scalars or sums. Use shared scalars, and total(..., ALL_TENSORS)"
+                )
+
     def _hand_over(
         self, roots: list[Node], stores: dict[Extent, dict[int, Node]]
     ) -> dict[Node, int]:
@@ -233,7 +254,7 @@ class _Tracer:
 
     def _term(self, request: Request, sum_slot: int) -> Term:
         slot = sum_slot if request.per == TENSOR else self._scratch(request.per)
-        return Term(request.term, request.per, request.is_peak, slot)
+        return Term(request.term, request.per, request.is_peak, slot, request.is_joint)
 
     def _result(self, term: Term) -> Node:
         op, value_type = ("sum", SCALAR) if term.per == TENSOR else ("slot", ValueType(term.per))

@@ -41,6 +41,7 @@ class Request(NamedTuple):
     over: Extent
     per: Extent
     is_peak: bool
+    is_joint: bool
 
 
 class Machine(Protocol):
@@ -198,6 +199,8 @@ class Reduction:
     per: Extent
     is_peak: bool = False
     result: Callable[[Value], Value] = lambda reduced: reduced
+    #: Whether the sums of all tensors are then added up, and each tensor gets that total.
+    is_joint: bool = False
 
     refuse = _refusal(
         "total, mean, norm and peak have no value until you yield them: write "

@@ -32,7 +32,7 @@ from fusedopt.lang import (
     sqrt,
     where,
 )
-from fusedopt.optim.terms import moving_average
+from fusedopt.optim.terms import factored, moving_average
 from fusedopt.schema import Schema, checks
 from fusedopt.state.types import Group, State
 
@@ -65,9 +65,7 @@ class AdafactorRule(Rule):
         def direction() -> Value:
             if not self.factored:
                 return x.grad / sqrt(x.exp_avg_sq)
-            # Take the roots first, because the product of a row's and a column's average can
-            # underflow.
-            return x.grad * (1 / sqrt(x.exp_avg_sq_row)) * (sqrt(mean_row) / sqrt(x.exp_avg_sq_col))
+            return factored(x.grad, x.exp_avg_sq_row, x.exp_avg_sq_col, mean_row)
 
         if self.factored:
             rows, columns = yield mean(square, ROWS), mean(square, COLUMNS)

@@ -15,9 +15,27 @@ from typing_extensions import Unpack
 
 from fusedopt.base.keywords import OwnKeywords, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import SIGNED, SQUARES, Contents, Options, Parameter, Rule, maximum, where
-from fusedopt.optim.terms import bias, decayed, moving_average, moving_square, root_mean_square
-from fusedopt.schema import Schema, Upstream, checks
+from fusedopt.lang import (
+    SIGNED,
+    SQUARES,
+    Contents,
+    Options,
+    Parameter,
+    Rule,
+    Sweeps,
+    maximum,
+    where,
+)
+from fusedopt.optim.terms import (
+    bias,
+    cautious,
+    decay_unless_opposed,
+    decayed,
+    moving_average,
+    moving_square,
+    root_mean_square,
+)
+from fusedopt.schema import Schema, Upstream, checks, switched
 from fusedopt.state.types import Group
 
 
@@ -26,6 +44,8 @@ class AdamRule(Rule):
     """The update of Adam and AdamW. With `amsgrad`, it divides by the largest second moment."""
 
     amsgrad: bool = False
+    caution: bool = False
+    cautious_decay: bool = False
 
     @property
     def state(self) -> tuple[str, ...]:
@@ -37,7 +57,7 @@ class AdamRule(Rule):
         # upward rounding error of an 8-bit average.
         return {"exp_avg": SIGNED, "max_exp_avg_sq" if self.amsgrad else "exp_avg_sq": SQUARES}
 
-    def update(self, x: Parameter, o: Options) -> None:
+    def update(self, x: Parameter, o: Options) -> Sweeps:
         c1 = where(o.bias_correction, bias(o.beta1, x.step), 1)
         c2 = where(o.bias_correction, bias(o.beta2, x.step), 1)
         step_size = o.lr / c1
@@ -47,6 +67,14 @@ class AdamRule(Rule):
         x.exp_avg_sq = v = moving_square(x.exp_avg_sq, g, o.beta2)
         if self.amsgrad:
             x.max_exp_avg_sq = v = maximum(x.max_exp_avg_sq, v)
+        if self.caution:
+            agreeing = yield from cautious(
+                lambda: x.exp_avg, lambda: decayed(x, o, o.decoupled_weight_decay)[0]
+            )
+            m, v = agreeing(), x.max_exp_avg_sq if self.amsgrad else x.exp_avg_sq
+            _, param = decayed(x, o, o.decoupled_weight_decay)
+        if self.cautious_decay:
+            param = decay_unless_opposed(m, x.param, param, x.param)
         x.param = param - step_size * m / root_mean_square(v, c2, o.eps)
 
 
@@ -57,12 +85,20 @@ def _is_radam_or_adamax(saved: Group) -> str | None:
     return f"{torchs[0]}, but no amsgrad" if is_other else None
 
 
+def _check(group: Group) -> None:
+    if group.get("cautious_decay") and not group.get("decoupled_weight_decay", True):
+        raise ValueError("cautious_decay needs decoupled weight decay, as AdamW has it")
+
+
 #: Every class that runs `AdamRule` builds on this, so each loads the others' checkpoints.
 SCHEMA = Schema(
-    rule=lambda group: AdamRule(amsgrad=bool(group.get("amsgrad"))),
+    rule=lambda group: AdamRule(**switched(group, "amsgrad", *checks.CAUTION)),
     options=checks.table(
-        **checks.MOMENTS, **checks.switches("amsgrad", "bias_correction", "decoupled_weight_decay")
+        **checks.MOMENTS,
+        **checks.CAUTION,
+        **checks.switches("amsgrad", "bias_correction", "decoupled_weight_decay"),
     ),
+    check=_check,
     fixed={"bias_correction": True, "amsgrad": False},
     defining=("decoupled_weight_decay",),
     upstream=Upstream(
@@ -91,6 +127,10 @@ class Adam(FusedOptimizer):
             one more state tensor for each parameter.
         decoupled_weight_decay: shrink each weight by `lr * weight_decay` of itself, as AdamW does,
             and add nothing to the gradient.
+        caution: move only the elements whose momentum agrees with their gradient, and move those
+            further to make up for the others. This takes a second pass over the memory.
+        cautious_decay: decay only the weights that the update does not move away from zero. It
+            needs `decoupled_weight_decay`.
 
     Examples:
         >>> optimizer = fusedopt.Adam(model.parameters(), lr=1e-3)
@@ -114,6 +154,8 @@ class Adam(FusedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        caution: bool = False,
+        cautious_decay: bool = False,
         **common: Unpack[OwnKeywords],
     ) -> None:
         defaults = dict(
@@ -123,6 +165,7 @@ class Adam(FusedOptimizer):
             weight_decay=weight_decay,
             amsgrad=amsgrad,
             decoupled_weight_decay=decoupled_weight_decay,
+            **checks.in_use(caution=caution, cautious_decay=cautious_decay),
         )
         super().__init__(
             params,
@@ -149,6 +192,9 @@ class AdamW(Adam):
         weight_decay: decoupled, so each step shrinks a weight by `lr * weight_decay` of itself.
         amsgrad: divide by the largest second moment so far, instead of the current one. This keeps
             one more state tensor for each parameter.
+        caution: move only the elements whose momentum agrees with their gradient, and move those
+            further to make up for the others. This takes a second pass over the memory.
+        cautious_decay: decay only the weights that the update does not move away from zero.
 
     Examples:
         >>> optimizer = fusedopt.AdamW(model.parameters(), lr=3e-4, weight_decay=0.1)
@@ -170,6 +216,8 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        caution: bool = False,
+        cautious_decay: bool = False,
         **common: Unpack[OwnKeywords],
     ) -> None:
         super().__init__(
@@ -185,5 +233,7 @@ class AdamW(Adam):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
+            caution=caution,
+            cautious_decay=cautious_decay,
             **common,
         )

@@ -6,20 +6,33 @@ arXiv:2208.06677. As in the authors' code, each beta here is one minus the paper
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from fusedopt.base.keywords import CoreKeywords, Rate
 from fusedopt.base.upstream_names import ClipsByDefaults
-from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, Value, minimum, where
-from fusedopt.optim.terms import bias, moving_average, moving_square, root_mean_square
-from fusedopt.schema import ForeignGroup, GroupCount, Schema, Upstream, checks
+from fusedopt.lang import SIGNED, SQUARES, Options, Parameter, Rule, Sweeps, Value, minimum, where
+from fusedopt.optim.terms import (
+    bias,
+    cautious,
+    decay_unless_opposed,
+    moving_average,
+    moving_square,
+    root_mean_square,
+)
+from fusedopt.schema import ForeignGroup, GroupCount, Schema, Upstream, checks, switched
 from fusedopt.state.blocks import keys_of
 from fusedopt.state.types import MasterWeights, parameters_in
 
 
+@dataclass(frozen=True)
 class AdanRule(Rule):
     """Adan's update. `neg_pre_grad` is the previous gradient, negated as in the authors' code."""
+
+    caution: bool = False
+    cautious_decay: bool = False
 
     state = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
     # `exp_avg` stays in fp32: with a beta of 0.98, it would gather too many 8-bit rounding errors.
@@ -28,7 +41,7 @@ class AdanRule(Rule):
     def clip(self, grad_norm: Value, o: Options) -> Value:
         return minimum(o.max_grad_norm / (grad_norm + o.eps), 1)
 
-    def update(self, x: Parameter, o: Options) -> None:
+    def update(self, x: Parameter, o: Options) -> Sweeps:
         first_step = x.step == 1
         step_size = o.lr / bias(o.beta1, x.step)
         diff_step_size = o.lr * o.beta2 / bias(o.beta2, x.step)
@@ -41,10 +54,16 @@ class AdanRule(Rule):
         x.exp_avg_diff = d = moving_average(x.exp_avg_diff, diff, o.beta2)
         x.exp_avg_sq = n = moving_square(x.exp_avg_sq, g + o.beta2 * diff, o.beta3)
         x.neg_pre_grad = -g
+        if self.caution:
+            agreeing = yield from cautious(lambda: x.exp_avg, lambda: x.grad)
+            m, d, n = agreeing(), x.exp_avg_diff, x.exp_avg_sq
 
         rms = root_mean_square(n, bias(o.beta3, x.step), o.eps)
         change = (step_size * m + diff_step_size * d) / rms
-        x.param = (shrink_before * x.param - change) * shrink_after
+        moved = (shrink_before * x.param - change) * shrink_after
+        if self.cautious_decay:
+            moved = decay_unless_opposed(change, x.param, moved, x.param - change)
+        x.param = moved
 
 
 def _adopt(saved: ForeignGroup) -> None:
@@ -75,18 +94,22 @@ class Adan(ClipsByDefaults):
         foreach: defaults to True, as in the authors' code, and changes nothing.
         fused: lets `torch.amp.GradScaler` leave unscaling and skipping to the step. Unlike in the
             authors' code it selects no kernel, because every step is fused.
+        caution: move only the elements whose momentum agrees with their gradient, and move those
+            further to make up for the others. This takes a second pass over the memory.
+        cautious_decay: decay only the weights that the update does not move away from zero.
 
     Examples:
         >>> optimizer = fusedopt.Adan(model.parameters(), lr=1e-3, weight_decay=0.02)
     """
 
     _schema = Schema(
-        rule=AdanRule(),
+        rule=lambda group: AdanRule(**switched(group, *checks.CAUTION)),
         options=checks.table(
             betas=checks.betas(3),
             eps=checks.non_negative,
             weight_decay=checks.non_negative,
             no_prox=checks.switch,
+            **checks.CAUTION,
         ),
         count=GroupCount(),
         upstream=Upstream(adopt=_adopt),
@@ -108,9 +131,12 @@ class Adan(ClipsByDefaults):
         capturable: bool = False,
         maximize: bool = False,
         differentiable: bool = False,
+        caution: bool = False,
+        cautious_decay: bool = False,
         **common: Unpack[CoreKeywords],
     ) -> None:
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, no_prox=no_prox)
+        defaults |= checks.in_use(caution=caution, cautious_decay=cautious_decay)
         super().__init__(
             params,
             defaults,

@@ -23,12 +23,15 @@ _DECLARATIONS = (
     "state",
     "line_state",
     "scalars",
+    "shared_scalars",
     "starts_as_param",
     "needs_fp32",
     "holds",
     "counts_steps",
     "restarts_with_new_state",
 )
+#: A rule that reads one of these keywords keeps an average of its own.
+_AVERAGING = {"ema_decay", "ema_warmup"}
 
 
 class RuleOptimizer(FusedOptimizer):
@@ -42,7 +45,8 @@ class RuleOptimizer(FusedOptimizer):
         lr: the learning rate, which the rule reads as `o.lr`. It has no default.
         options: a keyword for each other `o.name` that the rule reads, whose value is the default
             for all groups. Pass `o.beta1`, `o.beta2` and so on together, as `betas`. A missing
-            option is a TypeError, and so is one that the rule never reads.
+            option is a TypeError, and so is one that the rule never reads. The name of a shared
+            scalar gives its first value, which is otherwise 0.
 
     Examples:
         >>> from fusedopt.lang import sign
@@ -59,14 +63,18 @@ class RuleOptimizer(FusedOptimizer):
     _recorded: tuple[Rule, Schema] | None = None
 
     def __init__(self, params: ParamsT, rule: Rule, lr: Rate, **options: Any) -> None:
-        keywords = inspect.signature(FusedOptimizer.__init__).parameters
+        _check_rule(rule)
+        read = _options_read(up_to_date(rule))
+        keywords = inspect.signature(FusedOptimizer.__init__).parameters.keys() - (
+            read & _AVERAGING
+        )
         common = {name: options.pop(name) for name in options.keys() & keywords}
         options = {name: plain.of(value) for name, value in options.items()}
-        _check_rule(rule)
-        _check_names(up_to_date(rule), options)
+        shared = {name: options.pop(name, 0.0) for name in rule.shared_scalars}
+        _check_names(read, options, shared)
         self.rule, self.option_names = rule, list(options)
         self._record_rule(options)
-        super().__init__(params, {"lr": lr, **options}, **common)
+        super().__init__(params, {"lr": lr, **options, **shared}, **common)
         self._record_rule(self.defaults, self.param_groups)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -87,17 +95,16 @@ class RuleOptimizer(FusedOptimizer):
         if "betas" in own:
             own["betas"] = checks.betas(len(defaults["betas"]))
         ranks = {param.ndim for param in parameters_in(groups)}.union(range(6))
-        self._recorded = (
-            self.rule,
-            Schema(up_to_date(self.rule, sorted(ranks)), checks.table(**own)),
-        )
-        return self._recorded[1]
+        rule = up_to_date(self.rule, sorted(ranks))
+        schema = Schema(rule, checks.table(**own), averages="ema_decay" not in own)
+        self._recorded = self.rule, schema
+        return schema
 
     def _begin_step(self) -> None:
         # The runner's options hold each group's rule, and are read again only when the group
         # changes. So they have to be discarded if the user has assigned another `self.rule`.
         rule, options = self._schema.rule, self._runner.options
-        if options and any(group.rule != rule for group in options.groups[:1]):
+        if options and any(group.rule.unwrapped != rule for group in options.groups[:1]):
             self._runner.options = None
 
 
@@ -128,9 +135,17 @@ def _check_rule(rule: Rule) -> None:
             raise RuleError(f"holds names {name!r}, which is not among the rule's state")
 
 
-def _check_names(rule: Rule, options: Mapping[str, Any]) -> None:
+def _options_read(rule: Rule) -> set[str]:
     programs = (trace(rule.for_rank(rank)) for rank in range(6))
-    read = {name for program in programs for name in program.options} - {"lr", *COMMON_OPTIONS}
+    return {name for program in programs for name in program.options} - {*COMMON_OPTIONS}
+
+
+def _check_names(read: set[str], options: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
+    for name, first in shared.items():
+        if name in read or name in checks.table():
+            raise RuleError(f"the shared scalar {name!r} has an option's name: choose another")
+        checks.finite(name, first)
+    read = read - {"lr"}
     betas = options.get("betas", ())
     if not isinstance(betas, Sequence):
         raise ValueError(f"betas must be a sequence of numbers, not {betas!r}")

@@ -7,7 +7,7 @@ arXiv:1904.00962.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
@@ -30,13 +30,24 @@ from fusedopt.lang import (
     sqrt,
     where,
 )
-from fusedopt.optim.terms import add_decay, bias, moving_square, root_mean_square
-from fusedopt.schema import Schema, Upstream, checks
+from fusedopt.optim.terms import (
+    add_decay,
+    bias,
+    cautious,
+    decay_unless_opposed,
+    moving_square,
+    root_mean_square,
+)
+from fusedopt.schema import Schema, Upstream, checks, switched
 from fusedopt.state.types import Group
 
 
+@dataclass(frozen=True)
 class LambRule(Rule):
     """The update of every Lamb here. Its options cover the variants of LMFlow, timm and apex."""
+
+    caution: bool = False
+    cautious_decay: bool = False
 
     state = ("exp_avg", "exp_avg_sq")
     scalars = ("weight_norm", "adam_norm", "trust_ratio")
@@ -54,11 +65,19 @@ class LambRule(Rule):
         def direction() -> Value:
             inverse_c1 = where(o.bias_correction, 1 / c1, 1)
             rms = root_mean_square(x.exp_avg_sq, where(o.bias_correction, c2, 1), o.eps)
-            return add_decay(x.exp_avg * inverse_c1 / rms, x.param, decay)
+            adam = (agreeing() if self.caution else x.exp_avg) * inverse_c1 / rms
+            with_decay = add_decay(adam, x.param, decay)
+            if self.cautious_decay:
+                return decay_unless_opposed(adam, x.param, with_decay, adam)
+            return with_decay
 
         g = add_decay(x.grad, x.param, l2)
         x.exp_avg = o.beta1 * x.exp_avg + gain * g
         x.exp_avg_sq = moving_square(x.exp_avg_sq, g, o.beta2)
+        if self.caution:
+            agreeing = yield from cautious(
+                lambda: x.exp_avg, lambda: add_decay(x.grad, x.param, l2)
+            )
         param_norm, adam_norm = yield norm(x.param), norm(direction())
 
         weight_norm = minimum(param_norm, o.clamp_value)
@@ -77,23 +96,30 @@ def _derive(group: Group) -> Group:
     return {"grad_averaging": group.get("grad_averaging", True), "clamp_value": clamp_value}
 
 
+def _check(group: Group) -> None:
+    if group.get("cautious_decay") and not group.get("adam_w_mode", True):
+        raise ValueError("cautious_decay needs decoupled weight decay: set adam_w_mode")
+
+
 #: Every class that runs `LambRule` builds on this, so each loads the others' checkpoints.
 SCHEMA = Schema(
-    rule=LambRule(),
+    rule=lambda group: LambRule(**switched(group, *checks.CAUTION)),
     options=checks.table(
         **checks.MOMENTS,
+        **checks.CAUTION,
         clamp_value=checks.limit,
         **checks.switches("adam", "debias", "bias_correction", "always_adapt", "trust_clip"),
         **checks.switches("adam_w_mode", "grad_averaging"),
     ),
     fixed=dict(adam_w_mode=True, clamp_value=None, adam=False, debias=False, trust_clip=False),
+    check=_check,
     derive=_derive,
     upstream=Upstream(foreign_options=("amsgrad", "decoupled_weight_decay")),
 )
 
 
 def _check_keys(group: Group, optimizer: FusedOptimizer) -> None:
-    for name in ("caution", "decoupled_decay", "corrected_weight_decay"):
+    for name in ("decoupled_decay", "corrected_weight_decay"):
         if group.get(name):
             raise ValueError(f"fusedopt's Lamb does not support timm's option {name}")
 
@@ -123,6 +149,9 @@ class Lamb(ClipsByDefaults):
         always_adapt: apply the trust ratio in groups without weight decay too. If False, those
             groups take Adam's step.
         trust_clip: cap the trust ratio at 1.
+        caution: move only the elements whose momentum agrees with their gradient, and move those
+            further to make up for the others. This takes a third pass over the memory.
+        cautious_decay: decay only the weights that the update does not move away from zero.
 
     Examples:
         >>> optimizer = fusedopt.Lamb(model.parameters(), weight_decay=0.01, clamp_value=None)
@@ -147,6 +176,8 @@ class Lamb(ClipsByDefaults):
         bias_correction: bool = False,
         always_adapt: bool = True,
         trust_clip: bool = False,
+        caution: bool = False,
+        cautious_decay: bool = False,
         **common: Unpack[AllKeywords],
     ) -> None:
         defaults = dict(
@@ -160,5 +191,6 @@ class Lamb(ClipsByDefaults):
             bias_correction=bias_correction,
             always_adapt=always_adapt,
             trust_clip=trust_clip,
+            **checks.in_use(caution=caution, cautious_decay=cautious_decay),
         )
         super().__init__(params, defaults, **common)

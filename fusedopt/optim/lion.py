@@ -1,7 +1,6 @@
 """Lion.
 
 Chen et al., "Symbolic Discovery of Optimization Algorithms", arXiv:2302.06675.
-Liang et al., "Cautious Optimizers: Improving Training with One Line of Code", arXiv:2411.16085.
 """
 
 from __future__ import annotations
@@ -25,14 +24,15 @@ from fusedopt.lang import (
     sign,
     where,
 )
-from fusedopt.optim.terms import moving_average
-from fusedopt.schema import Schema, Upstream, checks
+from fusedopt.optim.terms import decay_unless_opposed, moving_average
+from fusedopt.schema import Schema, Upstream, checks, switched
 from fusedopt.state.types import Group
 
 
 @dataclass(frozen=True)
 class LionRule(Rule):
     caution: bool = False
+    cautious_decay: bool = False
 
     state = ("exp_avg",)
     holds = {"exp_avg": SIGNED}
@@ -45,12 +45,16 @@ class LionRule(Rule):
             return where(direction() * x.grad > 0, 1, 0)
 
         if self.caution:
+            # Unlike `terms.cautious`, this joins the factor to the rate, and so rounds only once.
             share = yield mean(agrees())
             move = o.lr / maximum(share, 1e-3) * (direction() * agrees())
         else:
             move = o.lr * direction()
         decay_rate = where(o.corrected_weight_decay, o.lr * o.lr / o.max_lr_snapshot, o.lr)
-        x.param = (1 - decay_rate * o.weight_decay) * x.param - move
+        param = (1 - decay_rate * o.weight_decay) * x.param
+        if self.cautious_decay:
+            param = decay_unless_opposed(move, x.param, param, x.param)
+        x.param = param - move
         x.exp_avg = moving_average(x.exp_avg, x.grad, o.beta2)
 
 
@@ -69,18 +73,20 @@ class Lion(FusedOptimizer):
         caution: move only the elements whose direction agrees with their gradient, and move
             those further to make up for the others.
         corrected_weight_decay: multiply the decay by the present rate over the constructor's.
+        cautious_decay: decay only the weights that the update does not move away from zero.
 
     Examples:
         >>> optimizer = fusedopt.Lion(model.parameters(), lr=1e-4, weight_decay=0.5)
     """
 
     _schema = Schema(
-        rule=lambda group: LionRule(caution=bool(group["caution"])),
+        rule=lambda group: LionRule(**switched(group, *checks.CAUTION)),
         options=checks.table(
             betas=checks.betas(2),
             weight_decay=checks.non_negative,
             max_lr_snapshot=checks.or_none(checks.or_tensor(checks.non_negative)),
-            **checks.switches("caution", "corrected_weight_decay"),
+            corrected_weight_decay=checks.switch,
+            **checks.CAUTION,
         ),
         check=_check,
         derive=lambda group: {"max_lr_snapshot": group["max_lr_snapshot"] or 0},
@@ -99,6 +105,8 @@ class Lion(FusedOptimizer):
         corrected_weight_decay: bool = False,
         maximize: bool = False,
         foreach: bool | None = None,
+        *,
+        cautious_decay: bool = False,
         **common: Unpack[AfterMaximize],
     ) -> None:
         defaults = dict(
@@ -108,5 +116,6 @@ class Lion(FusedOptimizer):
             caution=caution,
             corrected_weight_decay=corrected_weight_decay,
             max_lr_snapshot=checks.rate_as_float(lr),
+            **checks.in_use(cautious_decay=cautious_decay),
         )
         super().__init__(params, defaults, maximize=maximize, foreach=foreach, **common)

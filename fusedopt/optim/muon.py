@@ -7,8 +7,8 @@ Liu et al., "Muon is Scalable for LLM Training" (the rate that matches AdamW's),
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -36,8 +36,8 @@ from fusedopt.lang import (
 )
 from fusedopt.optim import newton_schulz
 from fusedopt.optim.adam import AdamRule
-from fusedopt.optim.terms import moving_average
-from fusedopt.schema import Schema, Upstream, checks
+from fusedopt.optim.terms import decay_unless_opposed, moving_average
+from fusedopt.schema import Schema, Upstream, checks, switched
 from fusedopt.state.blocks import names_in
 from fusedopt.state.types import Group, States, parameter_name
 
@@ -49,7 +49,8 @@ _DIONS_KEYS = {
     "epsilon": "set eps or adamw_eps",
     "adjust_lr": "set adjust_lr_fn",
     **dict.fromkeys(("beta1", "beta2"), "set adamw_betas"),
-    **dict.fromkeys(("cautious_wd", "num_heads", "split_sizes"), "it has no counterpart"),
+    "cautious_wd": "set cautious_decay",
+    **dict.fromkeys(("num_heads", "split_sizes"), "it has no counterpart"),
 }
 _ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
 
@@ -61,14 +62,15 @@ class MuonRule(Rule):
     stacked: bool = False
     #: Whether a parameter with fewer than two axes takes AdamW. If not, it is refused.
     takes_vectors: bool = False
+    cautious_decay: bool = False
 
     state = ("momentum_buffer",)
     holds = {"momentum_buffer": SIGNED}
 
     def for_rank(self, rank: int) -> Rule:
-        return (
-            AdamRule() if rank < 2 and self.takes_vectors else MuonRule(self.stacked and rank == 3)
-        )
+        if rank < 2 and self.takes_vectors:
+            return AdamRule(cautious_decay=self.cautious_decay)
+        return replace(self, stacked=self.stacked and rank == 3, takes_vectors=False)
 
     @property
     def batch_axes(self) -> int:
@@ -80,10 +82,11 @@ class MuonRule(Rule):
             return where(o.nesterov, moving_average(momentum, x.grad, o.momentum), momentum)
 
         x.momentum_buffer = moving_average(x.momentum_buffer, x.grad, o.momentum)
-        size = yield (norm(direction(), axis(0)) if self.stacked else norm(direction()))
+        size = yield from self.norm_of_each_matrix(direction())
 
         least = maximum(o.least_norm, _LEAST_EXACT_NORM)
-        orthogonal = yield transformed(direction() / maximum(size, least))
+        yield transformed(direction() / maximum(size, least))
+        orthogonal = yield from self.final_direction(x, o)
 
         # The length of a row is the number of columns, and the other way round.
         columns = x.length(ROWS if self.stacked else axis(0))
@@ -91,7 +94,19 @@ class MuonRule(Rule):
         ratio = where(o.transposed, columns / rows, rows / columns)
         aspect = where(o.is_unclamped, ratio, maximum(ratio, 1))
         adjustment = where(o.matches_adamw, 0.2 * sqrt(maximum(rows, columns)), sqrt(aspect))
-        x.param = (1 - o.lr * o.weight_decay) * x.param - o.lr * adjustment * orthogonal
+        param = (1 - o.lr * o.weight_decay) * x.param
+        if self.cautious_decay:
+            param = decay_unless_opposed(orthogonal, x.param, param, x.param)
+        x.param = param - o.lr * adjustment * orthogonal
+
+    def norm_of_each_matrix(self, value: Value) -> Generator[Any, Any, Value]:
+        size: Value = yield (norm(value, axis(0)) if self.stacked else norm(value))
+        return size
+
+    def final_direction(self, x: Parameter, o: Options) -> Generator[Any, Any, Value]:
+        """Muon steps along the orthogonal matrix as it is. A subclass may take further passes."""
+        yield from ()
+        return x.transformed
 
     def transform(self, tensors: Tensor, options: Mapping[str, Any]) -> None:
         matrices = tensors.flatten(0, 1) if self.stacked else tensors.flatten(2)
@@ -106,7 +121,8 @@ class MuonRule(Rule):
 
 
 def _schedule(group: Mapping[str, Any]) -> newton_schulz.Schedule:
-    given = group["ns_coefficients"]
+    if isinstance(given := group["ns_coefficients"], str):
+        return newton_schulz.PRESETS[given]
     return given if _lists_steps(given) else [given] * int(group["ns_steps"])
 
 
@@ -117,8 +133,13 @@ def _lists_steps(coefficients: Any) -> bool:
 
 
 def _check_coefficients(name: str, value: Any) -> None:
-    for triple in value if _lists_steps(value) else [value]:
-        checks.several(3, checks.finite)(name, triple)
+    if not isinstance(value, str):
+        for triple in value if _lists_steps(value) else [value]:
+            checks.several(3, checks.finite)(name, triple)
+    elif value not in newton_schulz.PRESETS:
+        raise ValueError(
+            f"{name} takes numbers, or one of {[*newton_schulz.PRESETS]}: not {value!r}"
+        )
 
 
 def _check_adjustment(name: str, value: Any) -> None:
@@ -164,9 +185,10 @@ def _check_state(group: Group, states: States) -> None:
 
 
 def _rule_of(group: Group) -> Rule:
+    decay = switched(group, "cautious_decay")
     if (by_shape := group["use_muon"] is None) or group["use_muon"]:
-        return MuonRule(stacked=not group["flatten"], takes_vectors=by_shape)
-    return AdamRule()
+        return MuonRule(stacked=not group["flatten"], takes_vectors=by_shape, **decay)
+    return AdamRule(**decay)
 
 
 def _check(group: Group) -> None:
@@ -179,7 +201,7 @@ def _check(group: Group) -> None:
 
 
 def _check_keys(group: Group, optimizer: FusedOptimizer) -> None:
-    for key in _DIONS_KEYS.keys() & group.keys():
+    for key in (_DIONS_KEYS.keys() & group.keys()) - optimizer.defaults.keys():
         raise ValueError(f"Muon does not read dion's key {key!r}: {_DIONS_KEYS[key]}")
     if (algorithm := group.get("algorithm")) is not None:
         use_muon = group.setdefault("use_muon", algorithm == "muon")
@@ -188,14 +210,15 @@ def _check_keys(group: Group, optimizer: FusedOptimizer) -> None:
                 f'algorithm must be "muon" or "adamw", and agree with use_muon={use_muon}, '
                 f"but it is {algorithm!r}"
             )
+    if group.get("caution"):
+        raise ValueError("Muon has cautious_decay, but no caution")
     # Other libraries take AdamW's options under these names. A new group does not have the
     # defaults yet, so an `eps` without an `adamw_eps` is the user's own.
-    has_own_eps = "adamw_eps" not in group and group.get("eps") not in (
-        None,
-        optimizer.defaults["eps"],
+    has_own_options = "adamw_eps" not in group and any(
+        group.get(key) not in (None, optimizer.defaults.get(key)) for key in ("eps", "beta2")
     )
     takes_adamw = not group.get("use_muon", optimizer.defaults["use_muon"])
-    if group.keys() & {"betas", "adamw_lr", "adamw_wd"} or (takes_adamw and has_own_eps):
+    if group.keys() & {"betas", "adamw_lr", "adamw_wd"} or (takes_adamw and has_own_options):
         raise ValueError(
             "in a group of Muon, AdamW takes lr, weight_decay, adamw_betas and adamw_eps"
         )
@@ -213,6 +236,7 @@ class Muon(FusedOptimizer):
         momentum: how much of the gradients' average each step keeps.
         nesterov: mix this step's gradient into the average once more.
         ns_coefficients: the (a, b, c) of every Newton-Schulz step, or a list of such triples.
+            "polar_express" names the five steps that nanochat and modded-nanogpt take.
         eps: before those steps, each matrix is divided by the larger of its norm and this.
         ns_steps: how many such steps there are.
         adjust_lr_fn: the factor on a matrix's rate. None and "original" give
@@ -224,6 +248,7 @@ class Muon(FusedOptimizer):
         ns_gram: iterate on the Gram matrix, which is quicker where one side is twice the other.
         adamw_betas: AdamW's betas.
         adamw_eps: AdamW's eps.
+        cautious_decay: decay only the weights that the update does not move away from zero.
 
     Examples:
         >>> groups = fusedopt.muon_groups(model, weight_decay=0.1)
@@ -234,7 +259,7 @@ class Muon(FusedOptimizer):
         rule=_rule_of,
         options=checks.table(
             **dict.fromkeys(("weight_decay", "momentum", "eps", "adamw_eps"), checks.non_negative),
-            **checks.switches("nesterov", "flatten", "ns_gram", "transposed"),
+            **checks.switches("nesterov", "flatten", "ns_gram", "transposed", "cautious_decay"),
             ns_coefficients=_check_coefficients,
             ns_steps=checks.count,
             adjust_lr_fn=_check_adjustment,
@@ -246,7 +271,9 @@ class Muon(FusedOptimizer):
         derive=_derive,
         check_params=_check_params,
         check_state=_check_state,
-        upstream=Upstream(foreign_options=("betas", "dampening", "alpha"), saves_count=False),
+        upstream=Upstream(
+            foreign_options=("betas", "dampening", "alpha", "ns_coeffs"), saves_count=False
+        ),
     )
 
     def __init__(
@@ -256,7 +283,7 @@ class Muon(FusedOptimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Sequence[float] | newton_schulz.Schedule = (3.4445, -4.775, 2.0315),
+        ns_coefficients: newton_schulz.Coefficients = newton_schulz.USUAL,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -266,6 +293,7 @@ class Muon(FusedOptimizer):
         ns_gram: bool = False,
         adamw_betas: tuple[Rate, Rate] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
+        cautious_decay: bool = False,
         **common: Unpack[AllKeywords],
     ) -> None:
         defaults = dict(
@@ -282,5 +310,6 @@ class Muon(FusedOptimizer):
             ns_gram=ns_gram,
             adamw_betas=adamw_betas,
             adamw_eps=adamw_eps,
+            **checks.in_use(cautious_decay=cautious_decay),
         )
         super().__init__(params, defaults, **common)

@@ -14,6 +14,28 @@ from fusedopt._torch import cpu_multiplies_bf16
 
 #: The coefficients (a, b, c) of each step.
 Schedule = Sequence[Sequence[float]]
+#: The coefficients of every step, or a schedule, or the name of one.
+Coefficients = Sequence[float] | Schedule | str
+
+USUAL = (3.4445, -4.775, 2.0315)
+
+
+def _after_dividing(schedule: Schedule, divisor: float) -> Schedule:
+    """The schedule that first divides its matrix by `divisor`, as part of its first step."""
+    (a, b, c), *others = schedule
+    return [(a / divisor, b / divisor**3, c / divisor**5), *others]
+
+
+#: Amsel et al., "The Polar Express", arXiv:2505.16932. These are dion's coefficients, which expect
+#: a margin of 2% for the rounding of the norm.
+_POLAR_EXPRESS = [
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+]
+PRESETS = {"polar_express": _after_dividing(_POLAR_EXPRESS, 1.02)}
 
 #: One product takes matrices of at most this many elements in all, which bounds its temporaries.
 _MOST_ELEMENTS = 2**25

@@ -1,4 +1,4 @@
-"""Schedule-free SGD and AdamW.
+"""Schedule-free SGD, AdamW and RAdam.
 
 Defazio et al., "The Road Less Scheduled", arXiv:2405.15682. The paper has three sequences: z takes
 the steps, x is the average of z, and y lies between them and is where gradients are taken. Here z
@@ -16,10 +16,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from fusedopt._torch import forget_copies_of_weights
 from fusedopt.base.keywords import AfterForeach, Rate
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.lang import SQUARES, Options, Parameter, Rule, Value, maximum, power, where
-from fusedopt.optim.terms import add_decay, bias, moving_square, root_mean_square
+from fusedopt.lang import SQUARES, Options, Parameter, Rule, Value, maximum, power, sqrt, where
+from fusedopt.optim.terms import add_decay, bias, moving_square, rectifier, root_mean_square
 from fusedopt.schema import ForeignGroup, GroupCount, Schema, Upstream, checks
 from fusedopt.state.types import Change, Group, State
 
@@ -35,8 +36,12 @@ class SgdScheduleFreeRule(Rule):
         """Return the direction that z steps against, before weight decay."""
         return x.grad
 
+    def warm_up(self, x: Parameter, o: Options) -> Value:
+        """Return this step's factor on the learning rate."""
+        return where(x.step < o.warmup_steps, x.step / o.warmup_steps, 1)
+
     def update(self, x: Parameter, o: Options) -> None:
-        x.scheduled_lr = lr = o.lr * where(x.step < o.warmup_steps, x.step / o.warmup_steps, 1)
+        x.scheduled_lr = lr = o.lr * self.warm_up(x, o)
         x.lr_max = maximum(x.lr_max, lr)
         weight = power(x.step, o.r) * power(x.lr_max, o.weight_lr_power)
         x.weight_sum += weight
@@ -57,6 +62,19 @@ class AdamwScheduleFreeRule(SgdScheduleFreeRule):
     def direction(self, x: Parameter, o: Options) -> Value:
         x.exp_avg_sq = v = moving_square(x.exp_avg_sq, x.grad, o.beta2)
         return x.grad / root_mean_square(v, bias(o.beta2, x.step), o.eps)
+
+
+class RadamScheduleFreeRule(AdamwScheduleFreeRule):
+    """RAdam's rectification warms up. While it is undefined, the rule takes SGD's step or none."""
+
+    def warm_up(self, x: Parameter, o: Options) -> Value:
+        length, factor = rectifier(o.beta2, x.step)
+        rectification = factor / sqrt(bias(o.beta2, x.step))
+        return where(length > 4, rectification, where(o.silent_sgd_phase, 0, 1))
+
+    def direction(self, x: Parameter, o: Options) -> Value:
+        length, _ = rectifier(o.beta2, x.step)
+        return where(length > 4, super().direction(x, o), x.grad)
 
 
 class ScheduleFreeSwitchRule(Rule):
@@ -90,7 +108,6 @@ def _schema_of(
         options=checks.table(
             **own,
             weight_decay=checks.non_negative,
-            warmup_steps=checks.non_negative,
             r=checks.finite,
             weight_lr_power=checks.non_negative,
             train_mode=checks.switch,
@@ -99,7 +116,9 @@ def _schema_of(
         check=lambda group: checks.or_tensor(checks.positive)(*first_beta(group)),
         count=GroupCount("k"),
         other_rules=[ScheduleFreeSwitchRule()],
-        upstream=Upstream(adopt=_adopt),
+        upstream=Upstream(
+            foreign_options=sorted({"warmup_steps", "silent_sgd_phase"} - own.keys()), adopt=_adopt
+        ),
     )
 
 
@@ -222,6 +241,7 @@ class ScheduleFree(FusedOptimizer):
                     lambda p: p if id(p) in moving else None,
                     finish=note_mode,
                 )
+                forget_copies_of_weights()
 
 
 class AdamWScheduleFree(ScheduleFree):
@@ -261,6 +281,7 @@ class AdamWScheduleFree(ScheduleFree):
         lambda group: ("betas[0]", group["betas"][0]),
         betas=checks.betas(2),
         eps=checks.non_negative,
+        warmup_steps=checks.non_negative,
     )
 
     def __init__(
@@ -284,6 +305,62 @@ class AdamWScheduleFree(ScheduleFree):
             warmup_steps=warmup_steps,
             r=r,
             weight_lr_power=weight_lr_power,
+        )
+        super().__init__(params, defaults, foreach=foreach, **common)
+
+
+class RAdamScheduleFree(ScheduleFree):
+    """Schedule-free AdamW that needs no warm-up either, since RAdam rectifies its rate.
+
+    It has the signature of the schedulefree package. As with `AdamWScheduleFree`, call `eval()`
+    before you evaluate or save the model, and `train()` before you go on.
+
+    Args:
+        lr: the learning rate, which needs no scheduler.
+        betas: two numbers. The first acts as momentum, and must be above 0. The second is the decay
+            rate of the moving average of the squared gradient.
+        eps: is added to the root of the second moment, so that the divisor is never zero.
+        weight_decay: decoupled, so this multiple of the weight is added to the normalised gradient.
+        r: step t counts in the average in proportion to `t ** r`.
+        weight_lr_power: each step also counts in proportion to the highest rate so far, raised to
+            this power.
+        foreach: defaults to True, as in the authors' code, and changes nothing.
+        silent_sgd_phase: leave the weights alone in the first four or five steps, while the second
+            moment has too few samples. If False, those steps are plain SGD's.
+
+    Examples:
+        >>> optimizer = fusedopt.RAdamScheduleFree(model.parameters(), lr=2.5e-3)
+    """
+
+    _schema = _schema_of(
+        RadamScheduleFreeRule(),
+        lambda group: ("betas[0]", group["betas"][0]),
+        betas=checks.betas(2),
+        eps=checks.non_negative,
+        silent_sgd_phase=checks.switch,
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Rate = 0.0025,
+        betas: tuple[Rate, Rate] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = True,
+        silent_sgd_phase: bool = True,
+        **common: Unpack[AfterForeach],
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            r=r,
+            weight_lr_power=weight_lr_power,
+            silent_sgd_phase=silent_sgd_phase,
         )
         super().__init__(params, defaults, foreach=foreach, **common)
 
@@ -322,6 +399,7 @@ class SGDScheduleFree(ScheduleFree):
         SgdScheduleFreeRule(),
         lambda group: ("momentum", group["momentum"]),
         momentum=checks.fraction,
+        warmup_steps=checks.non_negative,
     )
 
     def __init__(

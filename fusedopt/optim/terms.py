@@ -1,6 +1,9 @@
 """Pieces of mathematics that several rules share."""
 
-from fusedopt.lang import Options, Parameter, Value, powi, sqrt, where
+from collections.abc import Callable, Generator
+from typing import Any
+
+from fusedopt.lang import Options, Parameter, Value, maximum, mean, powi, sqrt, where
 
 
 def starting_at(initial: Value | float, state: Value, step: Value) -> Value:
@@ -54,6 +57,40 @@ def decayed(x: Parameter, o: Options, decoupled: Value) -> tuple[Value, Value]:
     l2 = where(decoupled, 0, o.weight_decay)
     shrink = where(decoupled, 1 - o.lr * o.weight_decay, 1)
     return add_decay(x.grad, x.param, l2), shrink * x.param
+
+
+def cautious(
+    direction: Callable[[], Value], gradient: Callable[[], Value]
+) -> Generator[Any, Value, Callable[[], Value]]:
+    """Drop the elements of `direction` that oppose `gradient`, and enlarge the rest to make up.
+
+    Call this with `yield from`. The arguments and the result are functions, because a value does
+    not outlive the pass that counts the elements.
+
+    Liang et al., "Cautious Optimizers: Improving Training with One Line of Code", arXiv:2411.16085.
+    """
+
+    def agrees() -> Value:
+        return direction() * gradient() > 0
+
+    share = yield mean(where(agrees(), 1, 0))
+    return lambda: where(agrees(), direction(), 0) * (1 / maximum(share, 1e-3))
+
+
+def decay_unless_opposed(update: Value, param: Value, decay: Value, none: Value | float) -> Value:
+    """Return `decay`, or `none` where subtracting `update` moves the weight away from zero.
+
+    Chen et al., "Cautious Weight Decay", arXiv:2510.12402.
+    """
+    return where(update * param < 0, none, decay)
+
+
+def factored(value: Value, rows: Value, columns: Value, mean_row: Value) -> Value:
+    """Return `value / sqrt(rows * columns / mean_row)`, Adafactor's estimate of a mean square.
+
+    The roots come first, because the product of a row's and a column's average can underflow.
+    """
+    return value * (1 / sqrt(rows)) * (sqrt(mean_row) / sqrt(columns))
 
 
 def heavy_ball(x: Parameter, direction: Value, o: Options) -> Value:

@@ -31,6 +31,8 @@ class Phase(NamedTuple):
     parts: Sequence[Part] = ()
     #: The stacks of shards that must be transformed as whole tensors.
     stacks: Sequence[stacks.Stack] = ()
+    #: The sums that must then be added up over all tensors, each with a column for each parameter.
+    joint: Sequence[WorkspaceView] = ()
 
 
 class Batch:
@@ -54,6 +56,11 @@ class Batch:
         #: the sums of squares of the weight and of its update.
         self.statistics: WorkspaceView | None = None
         self.norms: WorkspaceView | None = None
+        shape = len(self.infos), len(self.key.program.rule.shared_scalars)
+        #: Each parameter's own copy of the shared scalars, so that no two kernel threads share one.
+        self.shared = WorkspaceView(
+            self.key.device, workspace.reserve(8 * shape[0] * shape[1]), torch.float64, shape
+        )
         self.lowered = self.key.backend.lower(self)
 
     def part(self, rows: range) -> Batch:
@@ -64,6 +71,9 @@ class Batch:
             self.places[own],
             self.sum_columns[own],
         )
+        count = self.shared.shape[1]
+        offset = self.shared.offset + 8 * count * rows.start
+        part.shared = self.shared._replace(offset=offset, shape=(len(rows), count))
         staged = self.scratch.staged.items()
         part.scratch = self.scratch._replace(
             transformed=self.scratch.transformed[own],
@@ -80,8 +90,8 @@ class Batch:
     ) -> Iterator[Phase]:
         """The operations that run `program`.
 
-        An unsharded batch has one phase. A sharded batch ends a phase wherever the rule yields a
-        reduction, or a transform that needs the other shards.
+        A phase ends at each sum over all tensors. A sharded batch also ends one wherever the rule
+        yields a reduction, or a transform that needs the other shards.
         """
         sharding, sweeps, own_stacks = self.key.sharding, program.sweeps, self.scratch.stacks
         operations = self.lowered.lowering(program, sums, when, self.statistics, total_statistics)
@@ -94,7 +104,8 @@ class Batch:
                 for results in self.lowered.results(term, sums)
             ]
             travelling = own_stacks if sweep.transforms and stacks.cuts_of(self.key) else []
-            ends_phase = bool(sharding and sweep.terms) or bool(travelling) or end == len(sweeps)
+            joint = [self.lowered.results(t, sums)[0] for t in sweep.terms if t.is_joint]
+            ends_phase = (sharding and sweep.terms) or travelling or joint or end == len(sweeps)
             if ends_phase or sweep.transforms:
                 listed += operations(range(first, end))
                 first = end
@@ -102,7 +113,7 @@ class Batch:
                 what = f"{self.name}: {program.name}'s transform of {len(own_stacks)} stack(s)"
                 listed.append(ops.Call(what, partial(stacks.transform, own_stacks)))
             if ends_phase:
-                yield Phase(listed, parts, travelling)
+                yield Phase(listed, parts, travelling, joint)
                 listed = []
 
     def staging(self, *names: str, back: bool = False) -> Iterator[ops.Operation]:

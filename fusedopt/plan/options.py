@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from array import array
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from numbers import Number
@@ -82,7 +82,7 @@ class OptionTable:
     `unread` names the keys of a group that are not options, such as "params".
     """
 
-    def __init__(self, settings: Settings, unread: Container[object] = ()) -> None:
+    def __init__(self, settings: Settings, unread: Collection[object] = ()) -> None:
         self.settings, self._unread = settings, unread
         self.groups: list[GroupOptions] = []
         #: Options that hold for every group, such as the loss scale.
@@ -93,7 +93,7 @@ class OptionTable:
         self._rates: list[Any] = []
         self._stale = True
         self.versions: list[int] = []
-        self.measures_norm = self.needs_norms = self.has_tensors = False
+        self.measures_norm = self.needs_norms = self.has_tensors = self.averages = False
 
     def refresh(self, groups: Sequence[Group], shared: Mapping[str, Any], read: ReadGroup) -> None:
         """Bring the table up to date. Raises if an option has become invalid."""
@@ -122,7 +122,8 @@ class OptionTable:
 
         If `group` is given, `refresh` can skip reading that group until it changes.
         """
-        values = {name: value for name, value in values.items() if name not in self._unread}
+        unread = {*self._unread, *rule.shared_scalars}
+        values = {name: value for name, value in values.items() if name not in unread}
         new = GroupOptions(rule, values, self.settings.of_group(group or {}), next(_versions))
         old = self.groups[index] if index < len(self.groups) else None
         is_alike = old and (old.rule, old.settings) == (rule, new.settings)
@@ -130,7 +131,7 @@ class OptionTable:
             new.version = old.version
         # Under `capturable`, reading a group also moves its lr to wherever its parameters are now.
         if group and not self.settings.capturable:
-            names = [name for name in group if name not in self._unread]
+            names = [name for name in group if name not in unread]
             if _is_constant(tuple(map(group.get, names))):
                 new.passes_lr = values["lr"] is group["lr"]
                 watched = [name for name in names if name != "lr" or not new.passes_lr]
@@ -148,6 +149,7 @@ class OptionTable:
         )
         rules = {group.rule for group in self.groups}
         self.needs_norms = self.measures_norm or any(map(_combines_elements, rules))
+        self.averages = any(rule.unwrapped is not rule for rule in rules)
         every = itertools.chain(shared.values(), *(group.values.values() for group in self.groups))
         self.has_tensors = any(map(_is_on_gpu, every))
         self._stale = not _is_constant(tuple(shared.values()))
@@ -156,6 +158,10 @@ class OptionTable:
     def reads_grad_norm(self) -> bool:
         """Whether a rule of the user's reads the norm of all gradients."""
         return any(map(_reads_grad_norm, {group.rule for group in self.groups}))
+
+    @property
+    def joins_tensors(self) -> bool:
+        return any(map(_joins_tensors, {group.rule for group in self.groups}))
 
     @property
     def clips_jointly(self) -> bool:
@@ -184,13 +190,18 @@ class OptionTable:
 def _combines_elements(rule: Rule) -> bool:
     """Whether the rule reduces over elements, so that flattening or sharding a tensor matters."""
     programs = (trace(rule.for_rank(rank)) for rank in (2, 1, 0, 3, 4, 5))
-    return any(program.has_terms or program.reads_grad_norm for program in programs)
+    return any(each.has_terms or each.reads_grad_norm or each.joins_tensors for each in programs)
 
 
 @functools.cache
 def _reads_grad_norm(rule: Rule) -> bool:
     """Whether any variant does, for parameters with up to five axes."""
     return any(trace(rule.for_rank(rank)).reads_grad_norm for rank in range(6))
+
+
+@functools.cache
+def _joins_tensors(rule: Rule) -> bool:
+    return any(trace(rule.for_rank(rank)).joins_tensors for rank in range(6))
 
 
 def _is_on_gpu(value: Any) -> bool:

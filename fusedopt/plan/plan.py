@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,11 +19,12 @@ from fusedopt.distributed.meshes import Meshes
 from fusedopt.lang.gradients import GradStatistics, WeightNorm
 from fusedopt.lang.program import Program
 from fusedopt.lang.tracer import trace
-from fusedopt.plan import operations as ops, scratch, stacks
+from fusedopt.plan import joint, operations as ops, scratch, stacks
 from fusedopt.plan.backend import Backend
 from fusedopt.plan.batch import Batch, Part, Phase
+from fusedopt.plan.copies import Source
 from fusedopt.plan.params import BatchKey, ParamInfo
-from fusedopt.plan.statistics import Combination, Source
+from fusedopt.plan.statistics import Combination
 from fusedopt.plan.status import When
 from fusedopt.plan.workspace import StepContext, WorkspaceLayout, WorkspaceView
 from fusedopt.state.formats import ParamFormat
@@ -77,6 +78,10 @@ class StepPlan:
         self.skips_on_failed_check = bool(keys and meshes) and not any(
             each.backend.waits_for_device or devices.is_host(each.device) for each in keys
         )
+        joined = [batch for batch in self.batches if batch.key.program.joins_tensors]
+        joint.check_alike(batch.key.program for batch in joined)
+        #: If the rule joins its tensors, the batch on whose device that happens.
+        self.joint_lead = _lead(joined) if joined and key.updates else None
         #: The arrays of per-tensor sums. `_sums` says which batches share one.
         self.sums: dict[object, WorkspaceView] = {}
         #: The device that computes the gradient status, or None if the step needs no status.
@@ -172,18 +177,15 @@ class StepPlan:
         combines = self.measures_norm or self.may_skip
         if not (combines or self.skips_on_failed_check):
             return
-        # A GPU computes the status if there is one, so that it never waits for the CPU's result.
-        lead = next((b for b in batches if not devices.is_host(b.key.device)), batches[0]).key
+        lead = _lead(batches).key
         self.status_device = device = lead.device
         parts: dict[WorkspaceView, Source] = {}
-        members: dict[WorkspaceView, list[tuple[int, int]]] = defaultdict(list)
+        members: dict[WorkspaceView, dict[int, int]] = defaultdict(dict)
         if program := self._statistics:
             for batch in batches:
-                sharding, term = batch.key.sharding, program.sweeps[0].terms[0]
-                holders = sharding.holders(term) if sharding else ()
-                source = Source.of(holders, batch.infos[0].param_index, meshes)
+                source = Source.of(batch, meshes)
                 parts[sums := self._sums(batch, program, source)] = source
-                members[sums] += zip(batch.sum_columns, batch.places, strict=True)
+                members[sums].update(zip(batch.sum_columns, batch.places, strict=True))
                 # The sums are reduced below, together with the overflow flag.
                 (only,) = batch.phases(program, sums, When.ALWAYS)
                 batch.statistics = sums
@@ -210,20 +212,31 @@ class StepPlan:
             yield ops.Copy("the status to the other devices", partial(_share_status, device))
 
     def _update_operations(self) -> Iterator[ops.Operation]:
-        """The updates of all batches. They advance phase by phase, to share each all-reduce."""
-        phases = list(map(self._phases_of, self.batches))
-        for together in itertools.zip_longest(*phases, fillvalue=Phase([])):
-            yield from (operation for each in together for operation in each.operations)
-            if parts := [part for each in together for part in each.parts]:
-                yield ops.AllReduce("the sums and peaks of the shards", partial(_all_reduce, parts))
-            if shards := [stack for each in together for stack in each.stacks]:
-                what = f"the transform of {len(shards)} stack(s), each tensor on one rank"
-                yield ops.AllToAll(what, partial(stacks.transform, shards))
+        """The updates of all batches. At a sum over all tensors, each waits for the others."""
+        if sharing := [batch for batch in self.batches if batch.key.program.rule.shared_scalars]:
+            yield ops.Copy("the shared scalars to each tensor", partial(joint.hand_out, sharing))
+        runs = (_split_at_joint_sums(self._phases_of(batch)) for batch in self.batches)
+        for together in itertools.zip_longest(*runs, fillvalue=[Phase([])]):
+            yield from _side_by_side(together)
+            parts = [
+                (batch, Source.of(batch, self.meshes), run[-1].joint)
+                for batch, run in zip(self.batches, together, strict=True)
+                if run[-1].joint
+            ]
+            if parts and self.joint_lead:
+                add_up = joint.JointSums(parts, self.joint_lead.key.device, self.meshes)
+                communicates = self.meshes and self.meshes.has_others
+                yield (ops.AllReduce if communicates else ops.Call)(
+                    "the sums of all tensors", add_up
+                )
+        if sharing:
+            yield ops.Copy("the new shared scalars back", partial(joint.take_back, _lead(sharing)))
 
     def _phases_of(self, batch: Batch) -> list[Phase]:
         program, when = batch.key.program, When.TAKEN if self.status_device else When.ALWAYS
-        # Sharded batches reduce their sums over different processes, so they cannot share them.
-        sums = self._sums(batch, program, batch.name if batch.key.sharding else None)
+        # Batches whose sums are reduced further, each in its own way, cannot share them.
+        is_reduced = batch.key.sharding or program.joins_tensors
+        sums = self._sums(batch, program, batch.name if is_reduced else None)
         has_gradients = batch.statistics and not batch.scratch.is_shared
         first = list(batch.staging("param") if has_gradients else batch.staging("param", "grad"))
         if program.tracks_norms:
@@ -249,6 +262,27 @@ class StepPlan:
     def _zeros(self, device: torch.device, shape: tuple[int, int]) -> WorkspaceView:
         start = self.workspaces[device].append(bytes(8 * math.prod(shape)))
         return WorkspaceView(device, 8 * start, torch.float64, shape)
+
+
+def _lead(batches: Sequence[Batch]) -> Batch:
+    """A GPU does the work for all devices if there is one, so that it never waits for the CPU."""
+    return next((batch for batch in batches if not devices.is_host(batch.key.device)), batches[0])
+
+
+def _split_at_joint_sums(phases: list[Phase]) -> list[list[Phase]]:
+    ends = [end for end, phase in enumerate(phases, 1) if phase.joint or end == len(phases)]
+    return [phases[start:end] for start, end in itertools.pairwise([0, *ends])]
+
+
+def _side_by_side(batches: Sequence[list[Phase]]) -> Iterator[ops.Operation]:
+    """The batches advance phase by phase, to share each all-reduce."""
+    for together in itertools.zip_longest(*batches, fillvalue=Phase([])):
+        yield from (operation for each in together for operation in each.operations)
+        if parts := [part for each in together for part in each.parts]:
+            yield ops.AllReduce("the sums and peaks of the shards", partial(_all_reduce, parts))
+        if shards := [stack for each in together for stack in each.stacks]:
+            what = f"the transform of {len(shards)} stack(s), each tensor on one rank"
+            yield ops.AllToAll(what, partial(stacks.transform, shards))
 
 
 def _by_key(infos: list[ParamInfo], places: list[int]) -> dict[BatchKey, scratch.Members]:

@@ -72,16 +72,17 @@ def place(
 ) -> Iterator[Scratch]:
     """Reserve the scratch memory of each batch.
 
-    Batches run one after another until each has to wait for the other processes. A batch that is
-    done with its memory by then shares one area with all such batches on its device. Any other
-    batch gets an area of its own, because the next batch would overwrite its values.
+    Batches run one after another until each has to wait for the other processes or batches. A batch
+    that is done with its memory by then shares one area with all such batches on its device. Any
+    other batch gets an area of its own, because the next batch would overwrite its values.
     """
     #: An area is known by its device, and by the number of its batch unless it is shared.
     areas, sizes = {}, Counter[tuple[torch.device, int | None]]()
     for number, (infos, _) in enumerate(batches):
         key, is_staged = infos[0].key, any(info.staged for info in infos)
         if key.program.transforms or is_staged:
-            waits = key.sharding and (is_staged or _waits_with_stacks(key))
+            waits = bool(key.sharding) and (is_staged or _waits_with_stacks(key))
+            waits = waits or key.program.joins_tensors
             area = areas[number] = key.device, number if waits else None
             sizes[area] = max(sizes[area], _lay_out(infos, 0)[1])
     starts = {area: workspaces[area[0]].reserve(size) for area, size in sizes.items()}

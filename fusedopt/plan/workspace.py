@@ -69,6 +69,8 @@ class StepContext:
     workspaces: dict[torch.device, Workspace]
     #: The tensor with the numbers of `status.History`, if this step updates them.
     history: Tensor | None = None
+    #: The optimizer's shared scalars, if its rule has any.
+    shared: Any = None
     #: A back end that `launches_at_once` does `target[key] = value` for each of these triples, in
     #: the same native call as its launches.
     assignments: list[tuple[Any, Any, Any]] = field(default_factory=list)

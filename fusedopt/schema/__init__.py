@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fusedopt.lang import Rule
+from fusedopt.lang.average import Averaged
 from fusedopt.schema import checks
 from fusedopt.state import plain
 from fusedopt.state.spec import StateSpec
@@ -26,6 +27,11 @@ _LIMITS = ("max_grad_norm", "max_tensor_grad_norm")
 
 def _nothing(*_: Any) -> Any:
     """The default of every function that a class may declare."""
+
+
+def switched(group: Group, *names: str) -> dict[str, bool]:
+    """Whether each of these switches is on, for the fields of a rule. An absent one is off."""
+    return {name: bool(group.get(name)) for name in names}
 
 
 class GroupCount(NamedTuple):
@@ -97,6 +103,10 @@ class Schema:
     check_params: Callable[[Group, int], None] = _nothing
     #: Raises if a group that has changed cannot go on from its parameters' state.
     check_state: Callable[[Group, States], None] = _nothing
+    #: Edits the tensors that were just created for a parameter, whose group it also gets.
+    start_state: Callable[[State, Tensor, Group], None] = _nothing
+    #: Whether `ema_decay` asks for an average of the weights. A user's rule may read that name.
+    averages: bool = True
     #: The settings that a group may choose for itself.
     group_settings: Sequence[str] = STORAGE_SETTINGS
     #: Whether a sparse gradient is made dense. If not, it is refused.
@@ -107,8 +117,13 @@ class Schema:
     other_state: Sequence[str] = ()
     upstream: Upstream = Upstream()
 
-    def rule_of(self, group: Group) -> Rule:
+    def own_rule(self, group: Group) -> Rule:
         return self.rule if isinstance(self.rule, Rule) else self.rule(group)
+
+    def rule_of(self, group: Group) -> Rule:
+        """What a step runs for this group."""
+        is_averaged = self.averages and group.get("ema_decay") is not None
+        return Averaged(self.own_rule(group)) if is_averaged else self.own_rule(group)
 
     def values_of(self, group: Group) -> dict[str, Any]:
         """The group's options under the names that the rule reads."""
@@ -116,7 +131,9 @@ class Schema:
         limits = {name: group.get(name) or 0 for name in _LIMITS}
         return {
             **self.fixed,
+            "ema_warmup": False,
             **group,
+            "ema_decay": 1 if group.get("ema_decay") is None else group["ema_decay"],
             **{f"beta{i}": beta for i, beta in enumerate(betas, 1)},
             # An infinite limit must not reach the rule: with a NaN or infinite norm, it gives NaN.
             **{name: 0 if limit == math.inf else limit for name, limit in limits.items()},

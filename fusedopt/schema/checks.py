@@ -44,6 +44,10 @@ def fraction(name: str, value: Any) -> None:
     _within(name, value, 1, "at least 0 and below 1")
 
 
+def share(name: str, value: Any) -> None:
+    _within(name, value, math.nextafter(1, 2), "from 0 to 1")
+
+
 def positive(name: str, value: Any) -> None:
     _within(name, value, math.inf, "finite and above 0")
     if value == 0:
@@ -125,10 +129,23 @@ def switches(*names: str) -> dict[str, Check]:
 MOMENTS = {"betas": betas(2), "eps": non_negative, "weight_decay": non_negative}
 
 
+#: Of the optimizers that have cautious updates and cautious decay.
+CAUTION = switches("caution", "cautious_decay")
+
+
+def in_use(**options: Any) -> Group:
+    """Those of these options that are set, and so go into the groups.
+
+    torch.distributed.checkpoint would look for an unused key in older checkpoints too.
+    """
+    return {name: v for name, v in options.items() if v is not None and v is not False}
+
+
 def table(**own: Check) -> dict[str, Check]:
     """The checks of a group's options: those that every optimizer has, and its `own`."""
     common: dict[str, Check] = {"max_grad_norm": limit, "max_tensor_grad_norm": limit}
     common |= {"maximize": switch, "rounding_seed": seed}
+    common |= {"ema_decay": or_none(or_tensor(share)), "ema_warmup": switch}
     # A scheduler may take the rate below 0 at its end, so only construction refuses that.
     every = {"lr": finite, **common, **own}
     numeric = (finite, non_negative, positive, fraction)

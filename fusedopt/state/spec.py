@@ -195,10 +195,11 @@ class StateSpec(NamedTuple):
         Converting a master may change the 16-bit weight that goes with it. If so, this returns the
         new weight, which the caller passes to `set_weight`.
         """
-        gains_state = "step" in state and not self.names_in(state).issuperset(self.rule.state)
-        if gains_state and self.rule.restarts_with_new_state:
+        own = self._replace(rule=self.rule.unwrapped)
+        gains_state = "step" in state and not self.names_in(state).issuperset(own.rule.state)
+        if gains_state and own.rule.restarts_with_new_state:
             first_count = 0
-            for key in ("step", *self.rule.stored, *self._keys_of_all_forms()):
+            for key in ("step", *own.rule.stored, *own._keys_of_all_forms()):
                 state.pop(key, None)
         self.change_forms(state)
         master = _held_master(state, self.param)

@@ -74,6 +74,9 @@ def refuse_what_needs_all_gradients(options: OptionTable) -> None:
         raise needs_all_gradients("max_grad_norm", "Set it to None; FusedLAMB sets it by default")
     if options.settings.skip_spikes:
         raise needs_all_gradients("skip_spikes", "Switch it off")
+    if options.joins_tensors:
+        remedy = "Take an ordinary step, and free the gradients' memory with offload_grads"
+        raise needs_all_gradients("a rule that joins all tensors, as Prodigy does", remedy)
     if options.reads_grad_norm:
         raise needs_all_gradients("a rule that reads x.grad_norm", "Take an ordinary step")
 

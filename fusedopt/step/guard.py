@@ -19,6 +19,8 @@ class Guard:
         self.lock = threading.RLock()
         #: The work that has begun to write and has not ended, such as "a step".
         self.unfinished: str | None = None
+        #: Whether the parameters hold their averages, within `ema_weights`.
+        self.holds_averages = False
 
     def is_held(self) -> bool:
         """Whether this thread holds the lock."""

@@ -66,7 +66,7 @@ class OptimizerPlanner(Planner):
     def __init__(self, schema: Schema, counts: GroupCounts | None) -> None:
         super().__init__()
         self._takes_sparse = schema.takes_sparse
-        self._validator = Validator(schema.options, counts.starting_count if counts else None)
+        self._validator = Validator(schema, counts.starting_count if counts else None)
         self._infos: dict[Hashable, ParamInfo] = {}
         #: The key of each parameter in `_infos`, by the parameter's id.
         self._latest: dict[int, Hashable] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from fusedopt.step.inputs import Listing, StepInputs
 from fusedopt.step.measurements import Measurements
 from fusedopt.step.planner import OptimizerPlanner, Planner
 from fusedopt.step.rank_check import RankCheck
+from fusedopt.step.shared_scalars import SharedScalars
 
 _STATISTICS = trace(GradStatistics())
 
@@ -70,7 +71,7 @@ class Runner:
         #: Allocating a workspace takes a tenth of a small model's step, so one is kept with its
         #: plan and its stream. Only on that stream are the two steps' kernels ordered.
         self._kept: _Kept | None = None
-        self._ranks = RankCheck()
+        self._ranks, self.shared = RankCheck(), SharedScalars()
 
     @staticmethod
     def of(
@@ -100,6 +101,8 @@ class Runner:
         `shared` returns the options that hold for all groups in this step, such as the loss scale.
         """
         self.guard.check()
+        if self.guard.holds_averages:
+            raise RuntimeError("within ema_weights(), the optimizer cannot change the weights")
         refuse_tracing()
         options = self.options
         try:
@@ -125,18 +128,21 @@ class Runner:
         skip_nonfinite: bool,
         found_inf: Tensor | None = None,
         finish: Change | None = None,
+        ranks_agree: bool = False,
     ) -> StepContext:
         """Take one step of every parameter that has a gradient.
 
         `gradients` replaces `.grad` if given, and `found_inf` is a gradient scaler's overflow flag.
         `finish` runs after the update and inside the same guard, so Ctrl-C cannot separate the two.
+        `ranks_agree` says that `found_inf` is the same on all ranks, so it needs no all-reduce.
         """
         plan, planner = self.plan, self.planner
         # These install any new or converted state.
         state_changes: Sequence[Change] = ()
         skips_spikes = bool(options.settings.skip_spikes)
         skip_nonfinite = skip_nonfinite or skips_spikes
-        needs_peers = options.needs_norms or skip_nonfinite or found_inf is not None
+        needs_peers = options.needs_norms or skip_nonfinite
+        needs_peers |= found_inf is not None and not ranks_agree
         if plan and plan.meshes:
             self._ranks.check_last()
 
@@ -171,6 +177,8 @@ class Runner:
 
         # Then comes the update. Ctrl-C cannot interrupt one native call, so that needs no guard.
         last: list[Change] = [finish] if finish else []
+        if context.shared is not None:
+            last.insert(0, partial(self.shared.show, groups, options.settings.capturable))
         if (counts := self.counts) and (plan.batches or counts.is_shared):
             # Some classes, such as FusedAdam, also count the steps in each group. If the step is
             # sure to be taken, the native call stores those counts, and still needs no guard.
@@ -221,6 +229,8 @@ class Runner:
             batch.lowered.fill(step, inputs.grad_addresses)
             if batch.scratch.stacks:
                 stacks.try_allocation(batch.scratch.stacks, options)
+        if (lead := plan.joint_lead) and lead.key.program.rule.shared_scalars:
+            step.shared = self.shared.before_step(lead.key, groups, options)
         if plan.may_skip and self.history and device:
             # These are the two words of `GradStatus.controls`.
             step.history, words = self.history.on(device), workspaces[device].words
@@ -271,7 +281,7 @@ class Runner:
         captures = self.captures if plan.measures_norm else None
         self.measurements = Measurements(plan, step.workspaces, captures) if captures else None
 
-    def _keys_beside_options(self) -> Container[object]:
+    def _keys_beside_options(self) -> Collection[object]:
         return {"params", "param_names", *HISTORY_KEYS, self.counts and self.counts.key}
 
 

@@ -6,7 +6,7 @@ import bisect
 import itertools
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from fusedopt.lang.program import Program
 from fusedopt.lang.tracer import trace
 from fusedopt.plan.options import OptionTable
 from fusedopt.plan.params import BatchKey, ParamInfo
+from fusedopt.schema import Schema
 from fusedopt.state import layout
 from fusedopt.state.number_formats import ENCODINGS
 from fusedopt.state.offload import memory, ring
@@ -67,11 +68,9 @@ class Validator:
     `starting_count` returns the step count that a group imposes on new state, or else None.
     """
 
-    def __init__(
-        self, option_names: Collection[str], starting_count: Callable[[Group], Any] | None
-    ) -> None:
-        self._starting_count = starting_count
-        self._has_initial_step = "initial_step" in option_names
+    def __init__(self, schema: Schema, starting_count: Callable[[Group], Any] | None) -> None:
+        self._starting_count, self._start_state = starting_count, schema.start_state
+        self._has_initial_step = "initial_step" in schema.options
         self._keys: BatchKeys = {}
         #: The dtype that each parameter last had, by id.
         self._dtypes: dict[int, torch.dtype] = {}
@@ -130,6 +129,8 @@ class Validator:
                 ring.finish_copies()
             before, count = dict(state), self._first_count(spec, state, groups[info.group])
             weight = spec.fulfil(state, count, shared.get(number, ()), recast)
+            new = {key: state[key] for key in state.keys() - before.keys()}
+            self._start_state(new, param, groups[info.group])
             changes += [
                 partial(_install, states, param, live, before, state),
                 partial(spec.set_weight, weight),
@@ -141,12 +142,12 @@ class Validator:
         """The step count for a state that has none."""
         if self._starting_count and (count := self._starting_count(group)) is not None:
             return count
-        if spec.names_in(state).isdisjoint(spec.rule.state):
+        if spec.names_in(state).isdisjoint(spec.rule.unwrapped.state):
             return group["initial_step"] if self._has_initial_step else 0
         # The user or a framework has filled in the moments, and may keep the count in the group.
         # Failing that, a rule such as SGD starts from 1, because it would take a count of 0 for its
         # first step, and overwrite the momentum buffer.
-        return group.get("step", int(spec.rule.restarts_with_new_state))
+        return group.get("step", int(spec.rule.unwrapped.restarts_with_new_state))
 
 
 def locate(inputs: StepInputs, groups: Sequence[Group]) -> Iterator[tuple[int, int, str]]:

@@ -84,6 +84,9 @@ def keys_of_all():
 
 #: A group may have these keys of an upstream's, so a checkpoint with one is that of another run.
 HONOURED = {"Lamb": {"grad_averaging"}}
+_CAUTIOUS = ["Adam", "AdamW", "FusedAdam", "Lamb", "Adan", "FusedLAMB", "FusedMixedPrecisionLamb"]
+_CAUTIOUS += ["compat.deepspeed.FusedAdam", "compat.deepspeed.DeepSpeedCPUAdam"]
+HONOURED |= {kind: {"caution", *HONOURED.get(kind, ())} for kind in _CAUTIOUS}
 
 
 @pytest.mark.parametrize("kind", EVERY)

@@ -125,3 +125,35 @@ def test_wrong_arguments_are_refused_before_anything_is_replaced():
     with pytest.raises(TypeError, match="torch must be True or False"):
         fusedopt.patch("bitsandbytes")
     assert not takeover.taken
+
+
+SMALL_PACKAGES = """
+import json, pathlib, sys, torch
+if sys.argv[2] == "installed":
+    sys.path.insert(0, sys.argv[1])
+    for path in ("prodigyopt.prodigy.Prodigy", "came_pytorch.CAME.CAME"):
+        package, module, name = path.split(".")
+        (folder := pathlib.Path(sys.argv[1], package)).mkdir()
+        (folder / "__init__.py").write_text(f"from .{module} import {name}")
+        (folder / f"{module}.py").write_text(f"class {name}: ...")
+import fusedopt
+
+fusedopt.patch()
+import prodigyopt
+from came_pytorch import CAME
+from came_pytorch.CAME import CAME as FromItsModule
+from prodigyopt.prodigy import Prodigy
+
+assert (Prodigy, FromItsModule) == (prodigyopt.Prodigy, CAME)
+built = [kind([torch.ones(2, dtype=torch.bfloat16)], 0.5) for kind in (Prodigy, CAME)]
+print(json.dumps([each.master_weights for each in built]))
+"""
+
+
+@pytest.mark.parametrize("state", ["installed", "absent"])
+def test_prodigyopt_and_came_pytorch(run, state):
+    has_masters, said = run(SMALL_PACKAGES, state)
+    assert has_masters == [True, False]
+    assert "replaced prodigyopt.Prodigy" in said[0]
+    assert "keeps fp32 master weights" in said[1]
+    assert "replaced came_pytorch.CAME" in said[2]

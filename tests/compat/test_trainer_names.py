@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 #: The words in the names that fusedopt leaves alone.
-LEFT = ("galore", "apollo", "lomo", "grokadamw", "4bit", "xla", "npu", "radam")
+LEFT = ("galore", "apollo", "lomo", "grokadamw", "4bit", "xla", "npu")
 #: For a word in a name, `optim_args` with every key that the Trainer reads and can pass on.
 OPTIM_ARGS = {
     "ademamix": "beta1=0.7, beta3=0.9, alpha=3, eps=2e-4, t_alpha=3, t_beta3=4",
@@ -76,6 +76,9 @@ def test_groups_steps_and_checkpoints_follow_the_trainers_own(new_trainer, name,
         return
     optim_args = next((text for word, text in OPTIM_ARGS.items() if word in name), None)
     build = functools.partial(new_trainer, optim=name, optim_args=optim_args)
+    if "radam" in name:
+        # Its first four steps move no weight.
+        build = functools.partial(build, max_steps=8)
     # torchdistx cannot be installed any more. With its default arguments, it is torch's AdamW.
     theirs = build(**{"optim": "adamw_torch"} if "anyprecision" in name else {})
     ours = use_optimizer(build(save_strategy="no"))

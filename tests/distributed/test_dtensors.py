@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -88,8 +89,8 @@ def trained(name, storage, options, targets=(CPU,), steps=3):
     for param in model.params:
         for key, value in model.optimizer.state[param].items():
             assert isinstance(value, DTensor) == (isinstance(param, DTensor) and value.ndim > 0)
-            if isinstance(value, DTensor) and key not in ("exp_avg_sq_row", "exp_avg_sq_col"):
-                assert value.placements == param.placements or key.startswith("accumulator")
+            if isinstance(value, DTensor) and not re.search("_row|_col|accumulator|second_", key):
+                assert value.placements == param.placements
     return model.whole()
 
 
@@ -165,7 +166,9 @@ def count_collectives(name, options):
 @pytest.mark.parametrize("size", [2, 4])
 def test_one_collective_for_each_stage_and_group(size):
     stages = dict.fromkeys(KERNELS, 0) | dict(Lamb=1, LARS=1, NovoGrad=1, SM3=1)
-    stages |= dict(AdamP=2, SGDP=2, Adafactor=3, Muon=1, StableAdamW=1)
+    stages |= dict(
+        AdamP=2, SGDP=2, Adafactor=3, Muon=1, StableAdamW=1, CAME=5, NorMuon=5, Prodigy=2
+    )
     for name, expected in stages.items():
         for options in ({}, dict(max_grad_norm=1.0, skip_nonfinite=True)):
             count = on_ranks(size, count_collectives, name, options)[0]

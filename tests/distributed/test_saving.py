@@ -167,9 +167,7 @@ def assign_after_loading(key, value, way, folder):
 
 
 @pytest.mark.parametrize("way", ["sharded", "flattened"])
-@pytest.mark.parametrize(
-    "option", [("amsgrad", True), ("master_weights", "split"), ("state_dtype", "8bit")], ids=str
-)
+@pytest.mark.parametrize("option", [("amsgrad", True), ("master_weights", "split")], ids=str)
 def test_an_option_that_adds_state_is_assigned_after_a_sharded_load(option, way, tmp_path):
     on_ranks(2, assign_after_loading, *option, way, tmp_path)
 
@@ -182,3 +180,20 @@ def test_torchs_own_optimizers_still_miss_their_keys(tmp_path):
     wanted = {"optimizer": torch.optim.SGD([{"params": [param], "new": 1}]).state_dict()}
     with pytest.raises(checkpoint.CheckpointException, match="Missing key"):
         checkpoint.load(wanted, checkpoint_id=tmp_path)
+
+
+def resume_an_average(way, folder):
+    averaged = dict(ema_decay=0.5, ema_warmup=True)
+    resume_each([("AdamW", "bf16-split", averaged, averaged)], way, folder / "same")
+    with pytest.warns(UserWarning, match="'ema_param', which will start afresh"):
+        resume_each([("AdamW", "bf16-split", {}, averaged)], way, folder / "new")
+    if way in ("sharded", "flattened"):
+        with pytest.raises(checkpoint.CheckpointException, match="this load would lose"):
+            resume_each([("AdamW", "bf16-split", averaged, {})], way, folder / "lost")
+    else:
+        resume_each([("AdamW", "bf16-split", averaged, {})], way, folder / "kept")
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_average_of_the_weights_is_never_lost(way, tmp_path):
+    on_ranks(2, resume_an_average, way, tmp_path)

@@ -17,6 +17,7 @@ FEATURES = {
     "muon": ("Muon", dict(ns_steps=3, **GUARDED)),
     "slabs": ("Adafactor", GUARDED),
     "schedule-free": ("AdamWScheduleFree", GUARDED),
+    "prodigy": ("Prodigy", dict(storage="bf16-master-8bit", ema_decay=0.5, **GUARDED)),
     "tensor-count": ("FusedMixedPrecisionLamb", GUARDED),
 }
 

@@ -82,7 +82,7 @@ def assert_offload_changes_nothing(target, name, shapes=SHAPES, spoiled=(), **op
 
 
 def test_every_rule(gpu, name):
-    shapes = [shape for shape in SHAPES if len(shape) != 3] if name == "Muon" else SHAPES
+    shapes = [shape for shape in SHAPES if len(shape) != 3] if "Muon" in name else SHAPES
     assert_offload_changes_nothing(gpu, name, shapes, [2], storage="bf16-master", **GUARDED)
 
 
@@ -94,7 +94,7 @@ def test_every_storage(gpu, storage):
 @each_feature
 def test_every_feature(gpu, feature):
     name, options = FEATURES[feature]
-    shapes = [shape for shape in SHAPES if len(shape) != 3] if name == "Muon" else SHAPES
+    shapes = [shape for shape in SHAPES if len(shape) != 3] if "Muon" in name else SHAPES
     assert_offload_changes_nothing(gpu, name, shapes, **options)
 
 

@@ -12,6 +12,7 @@ from fusedopt.compat.bitsandbytes import GlobalOptimManager
 from tests.gpu.features import GUARDED, SHAPES, assert_same_training, each_feature, run_with
 from tests.support import graphs
 from tests.support.bits import assert_same_contents
+from tests.support.gpusim import runtime
 from tests.support.runs import Run, assert_same_outcome, normal, pair, typical
 from tests.support.targets import CPU, GPU_CUDA, REFERENCE
 
@@ -184,3 +185,26 @@ def test_groups_with_options_on_the_gpu_share_their_launches(gpu, kind):
     (_, for_one), (optimizer, for_many) = stepped(gpu, 1), stepped(gpu, 50)
     assert for_many == for_one
     assert_same_contents(optimizer, stepped(REFERENCE, 50)[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Prodigy", dict(ema_decay=0.9)),
+        ("CAME", {}),
+        ("NorMuon", dict(ns_steps=1, cautious_decay=True)),
+        ("AdamW", dict(caution=True, ema_decay=0.9)),
+    ],
+)
+@pytest.mark.simulated
+def test_launches_do_not_depend_on_the_number_of_tensors(kind, options):
+    def launches(pairs):
+        run = typical(GPU_CUDA, kind, [(8, 16), (16, 8)] * pairs, **options).train([1])
+        run.params[0].grad = run.params[1].grad = None
+        run.optimizer.step()
+        before = runtime.counts().kernels
+        with Operations() as operations, graphs.no_waiting():
+            run.optimizer.step()
+        return runtime.counts().kernels - before, operations.count
+
+    assert launches(2) == launches(16)

@@ -18,7 +18,9 @@ def test_each_parameter_counts_its_own_steps(backend, name):
         both.step([grad, grad if step % 2 else None])
         alone.step([grad if step % 2 else None])
     assert [both.optimizer.state[param]["step"].item() for param in both.params] == [4, 2]
-    assert_same_bits(both.params[1], alone.params[0])
+    # Prodigy's rate depends on the other parameter too.
+    if name != "Prodigy":
+        assert_same_bits(both.params[1], alone.params[0])
 
 
 @pytest.mark.parametrize("count", [2**24, 2**31, 2**40])

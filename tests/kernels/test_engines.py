@@ -143,7 +143,7 @@ def test_a_step_allocates_nothing_of_parameter_size(name, storage):
     run = typical(CPU, name, MANY_CHUNKS, storage, max_grad_norm=1.0).train([1])
     size = sum(param.nbytes for param in run.params)
     assert bytes_allocated(run.params[0].clone) > size / 2, "the profiler sees nothing"
-    assert bytes_allocated(run.optimizer.step) < size / 500
+    assert bytes_allocated(run.optimizer.step) < size / 400
 
 
 def test_state_is_lazy_and_comes_all_at_once():

@@ -117,6 +117,10 @@ def test_building_ahead_covers_every_step_of_an_optimizer(case):
     shapes = [(64, 64), (3,), (), (2, 2, 2), (2, 2, 2, 2)]
     for storage, track_norms in (("fp16-split-fp32grad", True), ("fp16-stochastic-8bit", False)):
         settings = {**required(name), **options, "track_norms": track_norms}
+        # No build has two of these three together.
+        if options.keys() & {"caution", "cautious_decay"}:
+            settings |= dict(track_norms=False, ema_decay=None)
+        settings["track_norms"] &= not settings.get("ema_decay")
         with warnings.catch_warnings():
             # Some optimizers have no state that could be stored in eight bits.
             warnings.simplefilter("ignore")

@@ -80,7 +80,9 @@ lookahead_step weight_decay_mult layer_id group_name use_muon base_lr""".split()
 
 
 def test_other_keys_are_kept_in_silence(name):
-    meaningful = {"AdaBound": ["base_lr"], "Muon": ["use_muon", "max_momentum"]}.get(name, [])
+    meaningful = ["use_muon", "max_momentum"] * ("Muon" in name) + ["base_lr"] * (
+        name == "AdaBound"
+    )
     keys = {key: 0.5 for key in USUAL_KEYS if key not in meaningful}
     run = typical(CPU, name, groups=lambda params: [{"params": params, **keys}]).train([1])
     assert_same_contents(run.optimizer, typical(CPU, name).train([1]).optimizer)

@@ -83,6 +83,8 @@ def assert_as_ordinary(*args, steps=3, micro_batches=1, **options):
 
 
 def test_every_optimizer(backend, name):
+    if name == "Prodigy":
+        pytest.skip("it needs all gradients at once, and is refused")
     assert_as_ordinary(backend, name, steps=1 if backend.slow else 3)
 
 

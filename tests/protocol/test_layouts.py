@@ -190,6 +190,8 @@ def test_a_model_cast_between_steps(backend, name):
 @pytest.mark.filterwarnings("ignore:the parameters of .* have been flattened")
 @pytest.mark.base_class
 def test_lists_swapped_in_turn_as_zero_does(backend, name):
+    if name == "Prodigy":
+        pytest.skip("its step depends on all tensors, so ZeRO is refused")
     swapped, together = pair(backend, name)
     for seed in (1, 2):
         together.train([seed])

@@ -48,8 +48,9 @@ TRAFFIC = {
     12: "sgd sm3 sophia_hessian schedule_free_switch",
     20: "adagrad lars lion rmsprop sgd_schedule_free", 24: "adafactor novograd sophia",
     28: "adabelief adabound adadelta adam adamax adamw_schedule_free nadam onebit_adam "
-    "radam yogi",
-    32: "madgrad sgdp", 36: "ademamix muon stable_adamw", 40: "lamb", 44: "adamp adan",
+    "radam radam_schedule_free yogi",
+    32: "madgrad sgdp", 36: "ademamix came muon stable_adamw", 40: "lamb normuon",
+    44: "adamp adan", 52: "prodigy",
 }  # fmt: skip
 
 

@@ -94,14 +94,25 @@ TABLE = {
     ),
     "AdaBound": Reads(f"{ADAM} final_lr gamma amsbound", dict(gamma=0.2), others=".base_lrs"),
     "Yogi": Reads(f"{ADAM} initial_accumulator"),
-    "Adan": Reads(f"{ADAM} no_prox :max_grad_norm", idle="foreach fused", others="step"),
+    "Adan": Reads(f"{ADAM} no_prox caution :max_grad_norm", idle="foreach fused", others="step"),
     "SophiaG": Reads("lr betas rho weight_decay maximize", dict(rho=0.01), idle="capturable"),
     "MADGRAD": Reads("lr momentum weight_decay eps decouple_decay"),
     "SGDScheduleFree": Reads(f"{FREE} momentum", dict(warmup_steps=4), **SUMS),
     "AdamWScheduleFree": Reads(f"{FREE} betas eps", dict(warmup_steps=4), **SUMS),
+    "RAdamScheduleFree": Reads(
+        f"{ADAM} r weight_lr_power silent_sgd_phase", dict(silent_sgd_phase=False), **SUMS
+    ),
+    # test_joint_rules.py has its estimate, and slice_p counts only at a parameter's first step.
+    "Prodigy": Reads(
+        f"{ADAM} beta3 decouple use_bias_correction safeguard_warmup d_coef growth_rate",
+        dict(d0=0.1, d_coef=1000.0),
+        idle="fsdp_in_use",
+    ),
+    "CAME": Reads(f"{ADAM} clip_threshold"),
     "Lamb": Reads(
-        f"{ADAM} .clamp_value .adam .debias bias_correction always_adapt trust_clip :max_grad_norm",
-        refused="caution decoupled_decay corrected_weight_decay",
+        f"{ADAM} .clamp_value .adam .debias bias_correction always_adapt trust_clip :max_grad_norm "
+        "caution",
+        refused="decoupled_decay corrected_weight_decay",
     ),
     "LARS": Reads(f"{SGD} trust_coefficient trust_coeff eps always_adapt trust_clip", HEAVY),
     "NovoGrad": Reads(f"{ADAM} grad_averaging amsgrad"),
@@ -158,9 +169,12 @@ VALUES |= dict(beta=0.5, beta1=0.5, beta2=0.5, max_lr=0.5, wd_ratio=0.5, weight_
 VALUES |= dict(max_grad_norm=0.1, clamp_value=0.5, trust_coefficient=0.5, trust_coeff=0.5)
 VALUES |= dict(clip_threshold=0.1, decay_rate=-0.3, initial_accumulator=0.5, norm_type=0)
 VALUES |= dict(warmup_steps=9, alpha_warmup=9, beta3_warmup=9, t_alpha=9, t_beta3=9, freeze_step=4)
-VALUES |= dict(reduced_precision_dtype=BF16, betas=(0.6, 0.7))
+VALUES |= dict(
+    reduced_precision_dtype=BF16, betas=(0.6, 0.7), beta3=0.5, d_coef=5000.0, growth_rate=1.1
+)
 OWN_VALUES = {("Adafactor", "eps"): (0.3, 2.0), ("Adafactor", "relative_step"): True}
-THREE_BETAS = ("Adan", "AdEMAMix", f"{BITS}AdEMAMix8bit")
+OWN_VALUES |= {("CAME", "eps"): (0.3, 2.0)}
+THREE_BETAS = ("Adan", "CAME", "AdEMAMix", f"{BITS}AdEMAMix8bit")
 OWN_VALUES |= {(name, "betas"): (0.6, 0.7, 0.8) for name in THREE_BETAS}
 
 #: The arguments that an entry stands for, where the names differ.
@@ -266,6 +280,9 @@ def going_on_from(old, new):
     if "base_lr" in group:
         # AdaBound records its first rate, which a later change of `lr` must leave alone.
         new.base_lrs = old.base_lrs
+    new.param_groups[0].update(
+        {key: group[key] for key in old._schema.rule_of(group).shared_scalars}
+    )
     new.param_groups[0].update({key: int(group[key]) for key in group.keys() & COUNTS})
     return new
 
@@ -276,7 +293,7 @@ def assert_differ(changed, unchanged):
 
 
 def test_the_table_has_every_class():
-    assert TABLE.keys() >= OPTIMIZERS.keys() - {"Muon"}
+    assert TABLE.keys() >= OPTIMIZERS.keys() - {"Muon", "NorMuon"}
     assert TABLE.keys() >= {
         BITS + name for name in bitsandbytes.__all__ if re.fullmatch(r"[^P].*8bit", name)
     }

@@ -44,7 +44,9 @@ def test_every_class_is_tested_has_known_answers_and_a_reference():
     assert classes(fusedopt) - set(TYPICAL) == {"OnebitAdam"}
     assert set(TYPICAL) == {name for name, _ in OPTIONS}
     # Muon's products round to bf16, so test_muon.py compares it with the live torch instead.
-    assert set(TYPICAL) - {case["class"] for case in KNOWN} == {"Muon"}
+    # test_long_runs.py has NorMuon's answers.
+    answered = {case["class"] for case in (*KNOWN, *known_answers.LONG_RUNS.values())}
+    assert set(TYPICAL) - answered == {"Muon", "NorMuon"}
 
 
 @pytest.mark.parametrize("target", [REFERENCE, CPU], ids=lambda target: target.id)

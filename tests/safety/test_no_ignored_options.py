@@ -84,6 +84,7 @@ def test_a_group_cannot_set_what_its_class_does_not_offer(name):
     (group,) = optimizer.param_groups
     fixed = optimizer._schema.unoffered(optimizer.defaults)
     own = {"max_tensor_grad_norm", "base_lr", "transposed", "train_mode", "grad_averaging"}
+    own |= {"ema_decay", "ema_warmup", "caution", "cautious_decay"}
     assert optimizer._schema.options.keys() - optimizer.defaults.keys() - own <= fixed.keys()
     for key, value in fixed.items():
         group[key] = value

@@ -31,7 +31,7 @@ def test_complex_numbers_are_real_pairs(backend, name):
     real = typical(backend, name, [(3, 4, 2)], max_grad_norm=1.0)
     param = backend.parameter(torch.view_as_complex(real.params[0].detach()))
     optimizer = backend.optimizer(name, [param], **typical_options(name, max_grad_norm=1.0))
-    if name in (*TILED, "Muon"):
+    if name in (*TILED, "Muon", "NorMuon"):
         param.grad = torch.ones_like(param)
         with pytest.raises(RuntimeError, match="parameter 0 of group 0 is complex"):
             optimizer.step()

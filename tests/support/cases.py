@@ -27,6 +27,9 @@ TYPICAL = {
     "MADGRAD": dict(lr=0.05, weight_decay=0.1),
     "AdamWScheduleFree": dict(lr=0.02, weight_decay=0.1, warmup_steps=2),
     "SGDScheduleFree": dict(lr=0.1, weight_decay=0.1),
+    "RAdamScheduleFree": dict(lr=0.02, weight_decay=0.1, silent_sgd_phase=False),
+    "Prodigy": dict(lr=1.0, d0=0.01, weight_decay=0.1),
+    "CAME": dict(lr=0.001, weight_decay=0.1),
     "NovoGrad": dict(lr=0.05, weight_decay=0.1, amsgrad=True),
     "AdamP": dict(lr=0.01, weight_decay=0.1, delta=2.0),
     "SGDP": dict(lr=0.05, weight_decay=0.1, momentum=0.9, delta=2.0),
@@ -34,6 +37,7 @@ TYPICAL = {
     "Adafactor": dict(lr=0.05, weight_decay=0.1, beta1=0.5, relative_step=False),
     # Matrix products differ between devices, so tests/rules/test_muon.py has those.
     "Muon": dict(lr=0.05, use_muon=None, ns_steps=0),
+    "NorMuon": dict(lr=0.05, use_muon=None, ns_steps=0),
     "Lion": dict(lr=0.01, weight_decay=0.1),
     "RMSprop": dict(lr=0.01, weight_decay=0.1, momentum=0.5),
     "AdEMAMix": dict(lr=0.01, weight_decay=0.1, beta3_warmup=5, alpha_warmup=3),
@@ -64,14 +68,17 @@ ONE_FOR_EACH_HOOK = [
     "AdamWScheduleFree",
     "SophiaG",
     "Muon",
+    "Prodigy",
 ]
 
 #: Those whose rules see rows, columns or axes.
-TILED = ["AdamP", "SGDP", "SM3", "Adafactor"]
+TILED = ["AdamP", "SGDP", "SM3", "Adafactor", "CAME"]
 
 #: Those whose rules add up a tensor's elements, in an order that follows its layout or its shards.
 SUMMING = [
-    n for n in TYPICAL if re.search("Lamb|LAMB|LARS|NovoGrad|AdamP|SGDP|Adafactor|Stable|Muon", n)
+    n
+    for n in TYPICAL
+    if re.search("Lamb|LAMB|LARS|NovoGrad|AdamP|SGDP|Adafactor|Stable|Muon|CAME|Prodigy", n)
 ]
 
 #: Between them, these turn every option of every class both ways.
@@ -84,6 +91,8 @@ OPTIONS = [
     ("AdamW", {}),
     ("AdamW", dict(lr=0.1, weight_decay=0.3, amsgrad=True, maximize=True, max_grad_norm=2.0)),
     ("AdamW", dict(capturable=True, fused=True, foreach=False)),
+    ("Adam", dict(weight_decay=0.1, amsgrad=True, caution=True)),
+    ("AdamW", dict(weight_decay=0.3, caution=True, cautious_decay=True, ema_decay=0.9)),
     ("FusedAdam", dict(weight_decay=0.1)),
     ("FusedAdam", dict(weight_decay=0.1, adam_w_mode=False, bias_correction=False)),
     ("Lamb", {}),
@@ -92,6 +101,8 @@ OPTIONS = [
     ("Lamb", dict(always_adapt=False, maximize=True)),
     ("Lamb", dict(adam=True, clamp_value=0.5)),
     ("Lamb", dict(trust_clip=True, bias_correction=True, max_grad_norm=1e9)),
+    ("Lamb", dict(weight_decay=0.1, caution=True, cautious_decay=True)),
+    ("Adan", dict(weight_decay=0.1, caution=True, cautious_decay=True)),
     ("Adan", {}),
     ("Adan", dict(lr=0.02, betas=(0.8, 0.7, 0.9), eps=0.01, weight_decay=0.5, max_grad_norm=2.0)),
     ("Adan", dict(weight_decay=0.5, no_prox=True, maximize=True)),
@@ -128,6 +139,19 @@ OPTIONS = [
     ("AdamWScheduleFree", dict(weight_decay=0.1, warmup_steps=3, r=0.5, weight_lr_power=1.5)),
     ("SGDScheduleFree", dict(lr=0.1)),
     ("SGDScheduleFree", dict(lr=0.1, momentum=0.7, weight_decay=0.1, warmup_steps=3, r=1.0)),
+    ("RAdamScheduleFree", dict(betas=(0.8, 0.9), weight_decay=0.1, r=0.5, silent_sgd_phase=False)),
+    ("RAdamScheduleFree", dict(weight_lr_power=1.5, silent_sgd_phase=False)),
+    (
+        "Prodigy",
+        dict(use_bias_correction=True, safeguard_warmup=True, ema_decay=0.9, ema_warmup=True),
+    ),
+    ("Prodigy", dict(betas=(0.0, 0.9), beta3=0.5, decouple=False, weight_decay=0.1, slice_p=3)),
+    ("Prodigy", dict(d0=0.01, d_coef=20.0, growth_rate=1.5, eps=0.1, max_grad_norm=1.0)),
+    ("CAME", dict(lr=0.001)),
+    (
+        "CAME",
+        dict(lr=0.01, eps=(0.1, 0.2), clip_threshold=0.5, betas=(0.5, 0.6, 0.7), maximize=True),
+    ),
     ("NovoGrad", {}),
     ("NovoGrad", dict(betas=(0.8, 0.5), weight_decay=0.1, grad_averaging=True, amsgrad=True)),
     ("AdamP", dict(weight_decay=0.1)),
@@ -152,6 +176,8 @@ OPTIONS = [
     ("Muon", dict(use_muon=None, ns_steps=0, adjust_lr_fn="match_rms_adamw", flatten=True)),
     ("Muon", dict(use_muon=None, ns_steps=0, adjust_lr_fn="spectral_unclamped", nesterov=False)),
     ("Muon", dict(use_muon=False, adamw_betas=(0.8, 0.9), adamw_eps=0.01)),
+    ("NorMuon", dict(use_muon=None, ns_steps=0, flatten=True, beta2=0.5, cautious_decay=True)),
+    ("Lion", dict(weight_decay=0.5, cautious_decay=True, ema_decay=0.5)),
     ("Lion", {}),
     ("Lion", dict(lr=0.02, weight_decay=0.5, caution=True, corrected_weight_decay=True)),
     ("RMSprop", {}),
@@ -226,9 +252,9 @@ def typical_options(name, **others):
 
 def required(name):
     """The arguments that have no default."""
-    if name == "Muon":
+    if "Muon" in name:
         return {"use_muon": None}
-    return {"lr": 0.05} if name in ("SGDP", "FusedSGD", "StableAdamW") else {}
+    return {"lr": 0.05} if name in ("SGDP", "FusedSGD", "StableAdamW", "CAME") else {}
 
 
 def case_id(case):

@@ -85,8 +85,9 @@ def to_build_ahead(programs: Iterable[Program], engine: str) -> Iterator[Library
         found = {}
         for each in _ADAMWS_FORMATS:
             libraries = Libraries(program, as_seen_by(program, each), engine)
-            # Tracking is for finding a fault, and its loops would double the time of a build.
-            found[libraries.general if program.tracks_norms else libraries.full] = True
+            # Loops for tracking, and again for averaging, would each double the time of a build.
+            is_extended = program.tracks_norms or program.rule.unwrapped is not program.rule
+            found[libraries.general if is_extended else libraries.full] = True
             if is_adamws and libraries.full not in libraries.fastest:
                 found[libraries.specialised] = True
         yield from found

@@ -135,7 +135,7 @@ def _constants(program: Program, stage: Stage) -> Iterator[str]:
     for name, bits in masks.items():
         chosen = ", ".join(plain_name(s or "scratch") for i, s in enumerate(slots) if bits >> i & 1)
         yield from [f"unsigned {name} = {bits:#b};  // {chosen}"] if bits else []
-    states, scalars = len(program.slots[ELEMENTS]) - 2, len(program.rule.scalars)
+    states, scalars = len(program.slots[ELEMENTS]) - 2, len(program.scalars)
     counts = {
         "kAdvancesStep": stage.advances_step,
         "kSlots": len(slots),

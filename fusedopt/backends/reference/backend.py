@@ -61,6 +61,7 @@ class EagerBatch(LoweredBatch):
     def __init__(self, batch: Batch) -> None:
         self.name, self.key, self.infos = batch.name, batch.key, batch.infos
         self.places, self.sum_columns, self.scratch = batch.places, batch.sum_columns, batch.scratch
+        self.shared = batch.shared
         dtype = torch.promote_types(self.key.format.tensors["param"].numbers.dtype, torch.float32)
         self._line_results = {}
         for term in (term for stage in self.key.program.stages for term in stage.line_terms):
@@ -150,6 +151,8 @@ class EagerRun:
         tensors |= {name: batch.scratch.staged[row, name].view(step) for name in info.staged}
         if self.program.transforms:
             tensors[TRANSFORMED] = batch.scratch.transformed[row].view(step)
+        if names := self.program.rule.shared_scalars:
+            tensors |= zip(names, batch.shared.view(step)[row], strict=True)
         if self.program.rule.counts_steps:
             tensors["step"].add_(1)
         options = step.options.of_group(info.group)

@@ -80,6 +80,12 @@ class Tables:
             column = table.column(Column.STATE + len(program.rule.state))
             words[column] = array("q", self._transformed)
             self.scratch_columns.append(column)
+        first = Column.PARAM + len(program.slots[ELEMENTS]) + len(program.rule.scalars)
+        rows, count = batch.shared.shape
+        for number in range(count):
+            offsets = (batch.shared.offset + 8 * (row * count + number) for row in range(rows))
+            words[column := table.column(first + number)] = array("q", offsets)
+            self.scratch_columns.append(column)
         if program.lines:
             self._add_tables_for_lines()
         #: The index of the word at which the options start.
@@ -201,7 +207,7 @@ def element_row(info: ParamInfo) -> bytes:
     program, (shape, whole, _) = info.key.program, info.shard
     numbers = info.rounding_seed, *info.shard.numbering()
     numbering = struct.pack("4I", *(number % 2**32 for number in numbers))
-    words = [0] * (Column.PARAM + len(program.slots[ELEMENTS]) + len(program.rule.scalars))
+    words = [0] * (Column.PARAM + len(program.slots[ELEMENTS]) + len(program.scalars))
     words[Column.NUMEL], words[Column.FIRST_CHUNK] = math.prod(shape), -(-math.prod(shape) // CHUNK)
     words[Column.NUMBERING : Column.NUMBERING + 2] = struct.unpack("2q", numbering)
     words += [extent.length(whole) for extent in program.lengths]
@@ -213,7 +219,8 @@ def _slots_by_column(key: BatchKey, has_count: bool) -> dict[int, str]:
     program, param_format = key.program, key.format
     names = ["step" if has_count else None, param_format.master_key, "param", "grad"]
     names += [*map(param_format.key_of, program.rule.state), *[None] * program.transforms]
-    names += [*program.rule.scalars, *[None] * len(program.lengths), *_exponent_keys(key)]
+    names += [*program.rule.scalars, *[None] * len(program.rule.shared_scalars)]
+    names += [*[None] * len(program.lengths), *_exponent_keys(key)]
     return {index: name for index, name in enumerate(names, Column.STEP) if name}
 
 

@@ -5,7 +5,7 @@ Triton imports these numbers, and `make generate` prints them as csrc/generated/
 A table has one row of 64-bit words for each tensor. Every row starts with the `Column`s, and what
 follows the slots depends on the table:
 
-    elements  the addresses of the rule's scalars, then the lengths that the rule asks for
+    elements  the addresses of `Program.scalars`, then the lengths that the rule asks for
     lines     a `Lines` record of partial results for each term
     tiles     the numbers of rows and columns of a matrix, then a `Lines` record for each operand
     slabs     the three numbers of a `slabs.Slabs`, then the address of each array that a pass

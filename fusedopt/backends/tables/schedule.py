@@ -49,8 +49,11 @@ def _fits(program: Program, slabbing: Slabbing, sharding: Sharding | None) -> bo
 
 
 def reduced_sweeps(program: Program, sharding: Sharding | None) -> tuple[bool, ...]:
-    """For each sweep, whether an all-reduce follows it."""
-    return tuple(bool(sharding and any(map(sharding.holders, s.terms))) for s in program.sweeps)
+    """For each sweep, whether an all-reduce or a sum over all tensors follows it."""
+    return tuple(
+        bool(sweep.joint_slots or (sharding and any(map(sharding.holders, sweep.terms))))
+        for sweep in program.sweeps
+    )
 
 
 def runs_on_slabs(stage: Stage, slabbing: Slabbing | None) -> bool:
@@ -59,9 +62,9 @@ def runs_on_slabs(stage: Stage, slabbing: Slabbing | None) -> bool:
 
 @functools.cache
 def schedule(program: Program, slabbing: Slabbing | None, reduced: tuple[bool, ...]) -> Schedule:
-    """Order the work of `program`. `reduced` says for each sweep whether an all-reduce follows.
+    """Order the work of `program`. `reduced` is the result of `reduced_sweeps`.
 
-    No pass continues beyond such a sweep, because the all-reduce needs its finished sums.
+    No pass continues beyond such a sweep, because what follows it needs its finished sums.
     """
     scheduler, result = _Scheduler(program, slabbing), []
     for sweep, is_reduced in zip(program.sweeps, reduced, strict=True):

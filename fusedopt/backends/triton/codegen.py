@@ -59,12 +59,12 @@ def stage_source(program: Program, index: int) -> str:
     returns the slots and the terms. Each result is a tuple, in which whatever the stage does not
     store is unchanged.
     """
-    stage, rule = program.stages[index], program.rule
+    stage = program.stages[index]
     per_tensor, elementwise = _TritonPrinter(), _TritonPrinter()
 
     results = per_tensor.compute([*stage.coefficients, *stage.scalar_stores.values()], False)
     count = len(stage.coefficients)
-    scalars = _updated("scalars", len(rule.scalars), stage.scalar_stores, results[count:])
+    scalars = _updated("scalars", len(program.scalars), stage.scalar_stores, results[count:])
     per_tensor.lines.append(f"return {_tuple(results[:count])}, {scalars}")
 
     for slot, node in enumerate(stage.coefficients):

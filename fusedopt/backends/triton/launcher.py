@@ -170,7 +170,7 @@ def _bind_stage(op: StageKernel, known: dict[str, Any]) -> Callable[..., None]:
     known.update(INPUTS=len(stage.line_inputs), COEFFICIENTS=len(stage.coefficients))
     known.update(FIRST_OPERAND=stage.first_operand, ROW_OPERANDS=stage.row_operands)
     known.update(ADVANCES_STEP=stage.advances_step, OPTION_COUNT=len(program.options))
-    known.update(STATES=len(program.slots[ELEMENTS]) - 2, SCALARS=len(program.rule.scalars))
+    known.update(STATES=len(program.slots[ELEMENTS]) - 2, SCALARS=len(program.scalars))
     known.update(
         SCALAR_WRITES=sum(1 << i for i in stage.scalar_stores), LENGTHS=len(program.lengths)
     )

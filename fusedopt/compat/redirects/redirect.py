@@ -64,7 +64,8 @@ def replace(name: str, contents: Contents, **others: Any) -> None:
             # Importers get a changed copy of the module instead.
             copy = sys.modules[f"{name}.{submodule}"] = ModuleType(original.__name__)
             vars(copy).update(vars(original), **names)
-            setattr(package, submodule, copy)
+            # A package may export a class under the name of the module that defines it.
+            setattr(package, submodule, names.get(submodule, copy))
 
 
 def on_import(name: str, action: Callable[[], None]) -> None:
@@ -80,3 +81,11 @@ def replace_on_import(name: str, contents: Contents, **others: Any) -> None:
     The package is not imported here, because the script may need to set up its environment first.
     """
     on_import(name, lambda: replace(name, contents, **others))
+
+
+def take_package(name: str, contents: Contents) -> None:
+    """Replace all that a small package has, or stand in for the package if it is absent."""
+    if name in sys.modules or any(has_submodule(name, each) for each in contents):
+        replace_on_import(name, contents)
+    else:
+        provide_package(name, contents)

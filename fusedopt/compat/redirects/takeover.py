@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 
 from fusedopt.base.optimizer import FusedOptimizer, construction_observers
 from fusedopt.compat.redirects import messages, redirect
+from fusedopt.optim.prodigy import Prodigy
 from fusedopt.state.types import parameters_in
 
 #: The libraries whose classes are replaced, and the module of `fusedopt.compat` that does it.
 _INSTALLERS = {
     "apex": "apex",
     "bitsandbytes": "bitsandbytes",
+    "came_pytorch": "came_pytorch",
     "deepspeed": "deepspeed",
+    "prodigyopt": "prodigyopt",
     "torch": "torch_optim",
     "transformer_engine": "transformer_engine",
 }
@@ -31,8 +34,9 @@ taken: set[str] = set()
 def patch(torch: bool = False, *, keep: str | Iterable[str] = ()) -> None:
     """Replace other libraries' optimizers with fusedopt's, as `python -m fusedopt run` does.
 
-    That covers bitsandbytes, apex, DeepSpeed, TransformerEngine, and the `optim` of transformers'
-    Trainer. Each replacement is reported on standard error, when the optimizer is first built.
+    That covers bitsandbytes, apex, DeepSpeed, TransformerEngine, prodigyopt, came-pytorch, and the
+    `optim` of transformers' Trainer. Each replacement is reported on standard error, when the
+    optimizer is first built.
 
     Call this before you build the optimizer, whether or not the libraries have been imported. Only
     a class that you have already imported by its own name stays the original. A second call, or a
@@ -111,7 +115,7 @@ def _report(optimizer: FusedOptimizer) -> None:
     if kind is not None:
         old = redirect.replaced[kind]
         messages.say(old, f"replaced {old} with fusedopt's {kind.__name__}")
-        if old.startswith("torch."):
+        if old.startswith(("torch.", "prodigyopt.")):
             report_masters(optimizer, old)
 
 
@@ -119,9 +123,11 @@ def report_masters(optimizer: FusedOptimizer, old: str) -> None:
     """Say so if `optimizer` takes more memory than `old`, which keeps all its state in 16 bits."""
     params = parameters_in(optimizer.param_groups)
     if optimizer.master_weights is True and any(param.element_size() == 2 for param in params):
+        cost = "For Adam on a bf16 model, that triples the optimizer's memory, from 4 to 12"
+        if isinstance(optimizer, Prodigy):
+            cost = "Otherwise its first steps round to nothing. Its memory grows from 8 to 20"
         messages.say(
             f"{old} masters",
             f"unlike {old}, this keeps fp32 master weights and fp32 state for 16-bit parameters. "
-            "For Adam on a bf16 model, that triples the optimizer's memory, from 4 to 12 bytes a "
-            "parameter",
+            f"{cost} bytes a parameter",
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,13 +18,15 @@ from fusedopt.catalogue import OPTIMIZERS, Muon, SophiaG
 from fusedopt.compat.bitsandbytes.takeover import CLASSES
 from fusedopt.compat.transformers.arguments import arguments_for, choice_of_class
 from fusedopt.compat.transformers.backward import OffloadGrads, StepInBackward
-from fusedopt.compat.transformers.callbacks import usual_hooks
+from fusedopt.compat.transformers.callbacks import EvaluationWeights, usual_hooks
 from fusedopt.compat.transformers.groups import add_names, for_muon, reusable
 from fusedopt.compat.transformers.hooks import Hook
 from fusedopt.compat.transformers.names import CHOICES, Choice, name_in, prepare_to_resume, why_left
 from fusedopt.compat.transformers.storage import adapt_storage
 from fusedopt.schema import checks
 from fusedopt.state.types import Group
+
+__all__ = ["EvaluationWeights", "as_class", "use_optimizer"]
 
 
 def use_optimizer(
@@ -53,7 +55,7 @@ def use_optimizer(
     """
     if trainer.optimizer is not None:
         raise RuntimeError("this Trainer has an optimizer already: call use_optimizer before train")
-    if optimizer is None and (trainer.optimizer_cls_and_kwargs or [_Builder])[0] is not _Builder:
+    if optimizer is None and (trainer.optimizer_cls_and_kwargs or [_builder])[0] is not _builder:
         raise ValueError("this Trainer follows optimizer_cls_and_kwargs: name the class to use")
     if optimizer is None and (name := name_in(trainer.args)) not in CHOICES:
         if groups is not None or step_in_backward or offload_grads or options:
@@ -80,7 +82,7 @@ def use_optimizer(
     hooks += [OffloadGrads(trainer)] if offload_grads else []
     prepare_to_resume(choice)
 
-    trainer.optimizer_cls_and_kwargs = (_Builder, {"request": request})
+    trainer.optimizer_cls_and_kwargs = (_builder, {"request": request})
     for earlier in [each for each in trainer.callback_handler.callbacks if isinstance(each, Hook)]:
         trainer.pop_callback(earlier)
     for hook in hooks:
@@ -120,11 +122,15 @@ class _Request(Hook):
             )
 
 
-class _Builder(torch.optim.Optimizer):
-    """The Trainer hands its groups only to a subclass of Optimizer."""
+def as_class(build: Callable[..., FusedOptimizer]) -> type:
+    """A function as a class for `optimizer_cls_and_kwargs`, which must be an `Optimizer`."""
+    members = {"__new__": lambda _, *args, **kwargs: build(*args, **kwargs)}
+    return type(getattr(build, "__name__", "Builder"), (torch.optim.Optimizer,), members)
 
-    def __new__(cls, groups: list[Group], request: _Request) -> Any:
-        return request.build(groups)
+
+@as_class
+def _builder(groups: list[Group], request: _Request) -> FusedOptimizer:
+    return request.build(groups)
 
 
 def _choice_of(optimizer: Any) -> Choice:

@@ -16,19 +16,21 @@ from fusedopt.compat.transformers.names import CHOICES, Choice, name_in
 from fusedopt.lang import Rule
 from fusedopt.lang.tracer import trace, up_to_date
 from fusedopt.optim import adam
-from fusedopt.optim.schedule_free import ScheduleFree
 from fusedopt.schema import checks
 from fusedopt.schema.lineage import own_arguments
 
 #: Subclasses of these, such as bitsandbytes' forms, run the same algorithm.
 _ALGORITHMS = (own.AdEMAMix, own.Lion, own.RMSprop, own.Adagrad, own.SGD, own.StableAdamW)
+_TAKE_ADAMS_OPTIONS = (own.AdamWScheduleFree, own.RAdamScheduleFree, own.StableAdamW)
 
 
 def arguments_for(choice: Choice, args: Any, options: Mapping[str, Any] = {}) -> dict[str, Any]:
     """All arguments of `choice.kind` but the parameters. The caller's own `options` win."""
     kind = choice.kind
     taken = _from_fields(kind, args, options.get("rule")) | dict(choice.options)
-    if issubclass(kind, ScheduleFree) and _follows_trainer(choice, args):
+    if issubclass(kind, own.AdamWScheduleFree | own.SGDScheduleFree) and _follows_trainer(
+        choice, args
+    ):
         taken["warmup_steps"] = args.warmup_steps
     given = _from_optim_args(choice, args)
     if issubclass(kind, own.AdEMAMix):
@@ -70,7 +72,7 @@ def _from_fields(kind: type[FusedOptimizer], args: Any, rule: Rule | None) -> di
         raise ValueError(f"{kind.__name__} has no weight decay: set weight_decay to 0")
 
     betas, eps = (args.adam_beta1, args.adam_beta2), args.adam_epsilon
-    if _algorithm(kind) is own.Adam or issubclass(kind, own.AdamWScheduleFree | own.StableAdamW):
+    if _algorithm(kind) is own.Adam or issubclass(kind, _TAKE_ADAMS_OPTIONS):
         taken |= {"betas": betas, "eps": eps}
     elif issubclass(kind, own.AdEMAMix):
         taken |= {"betas": (*betas, 0.9999), "eps": eps}

@@ -7,6 +7,7 @@ from typing import Any
 from transformers.utils import logging
 
 from fusedopt.base.optimizer import FusedOptimizer
+from fusedopt.compat.transformers.average import AveragedWeights
 from fusedopt.compat.transformers.clipping import ClipInStep
 from fusedopt.compat.transformers.hooks import Hook
 from fusedopt.optim.schedule_free import ScheduleFree
@@ -18,49 +19,57 @@ def usual_hooks(trainer: Any, may_clip: bool) -> list[Hook]:
     """`may_clip` says whether the optimizer's step may take over the Trainer's clipping."""
     clipping = ClipInStep(trainer)
     # `SkippedSteps` asks `clipping` about the step, so it must come first.
-    return [EvaluationWeights(trainer), SkippedSteps(trainer, clipping), *[clipping] * may_clip]
+    weights = EvaluationWeights(trainer), AveragedWeights(trainer)
+    return [*weights, SkippedSteps(trainer, clipping), *[clipping] * may_clip]
 
 
 class EvaluationWeights(Hook):
     """Puts a schedule-free optimizer in eval mode whenever the model is saved, and at the end.
 
     The Trainer itself does so only for evaluation. It goes back to train mode on every step.
+    `use_optimizer` adds this callback. If you pass the Trainer an optimizer, add it yourself.
+
+    Args:
+        trainer: without it, this misses a save that an evaluation or a later callback asks for.
     """
 
     #: The Trainer's `save_model`, while this class stands in for it.
     _save_model: Any = None
 
+    def __init__(self, trainer: Any = None) -> None:
+        super().__init__(trainer)
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        # No event will do, since a later callback or an evaluation may still ask for a checkpoint.
-        if self._schedule_free() and self._save_model is None:
+        if self.trainer and _schedule_free(self.trainer.optimizer) and self._save_model is None:
             self._save_model, self.trainer.save_model = self.trainer.save_model, self._save_average
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # `on_train_end` is too late if the Trainer first loads its best model.
-        if control.should_training_stop:
-            self._evaluate()
+        if control.should_save or control.should_training_stop:
+            _evaluate(kwargs["optimizer"])
 
     on_epoch_end = on_step_end
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        self._evaluate()
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        _evaluate(kwargs["optimizer"])
         if self._save_model is not None:
             self.trainer.save_model, self._save_model = self._save_model, None
 
     def _save_average(self, *args: Any, **kwargs: Any) -> Any:
-        self._evaluate()
+        _evaluate(self.trainer.optimizer)
         return self._save_model(*args, **kwargs)
 
-    def _evaluate(self) -> None:
-        if optimizer := self._schedule_free():
-            optimizer.eval()
 
-    def _schedule_free(self) -> ScheduleFree | None:
-        """This also looks inside DeepSpeed's wrapper."""
-        inner = self.trainer.optimizer
-        while not (inner is None or isinstance(inner, ScheduleFree)):
-            inner = getattr(inner, "optimizer", None)
-        return inner
+def _evaluate(optimizer: Any) -> None:
+    if inner := _schedule_free(optimizer):
+        inner.eval()
+
+
+def _schedule_free(optimizer: Any) -> ScheduleFree | None:
+    """This also looks inside accelerate's and DeepSpeed's wrappers."""
+    while not (optimizer is None or isinstance(optimizer, ScheduleFree)):
+        optimizer = getattr(optimizer, "optimizer", None)
+    return optimizer
 
 
 class SkippedSteps(Hook):

@@ -70,6 +70,9 @@ CHOICES = {
     "schedule_free_adamw": Choice(
         "schedulefree", own.AdamWScheduleFree, {}, ("weight_lr_power", "r")
     ),
+    "schedule_free_radam": Choice(
+        "schedulefree", own.RAdamScheduleFree, {}, ("weight_lr_power", "r")
+    ),
     "schedule_free_sgd": Choice("schedulefree", own.SGDScheduleFree, {}, ("weight_lr_power", "r")),
     "stable_adamw": Choice("optimi", own.StableAdamW, {}, ("decouple_lr", "max_lr", "kahan_sum")),
 }

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from fusedopt._torch import NO_TORCH_FUNCTION, local, tensor_without_memory, with_shard
+from fusedopt._torch import (
+    CHANGE_LISTS_OF_GRADIENTS,
+    NO_TORCH_FUNCTION,
+    local,
+    tensor_without_memory,
+    with_shard,
+)
 from fusedopt.state import layout
 from fusedopt.state.offload import memory, ring
 
@@ -22,8 +28,6 @@ _IN_PLACE = (
     _aten.div_.Tensor,
     _aten.clamp_.default,
 )
-#: These take a list of gradients. A GradScaler calls the first.
-_ON_LISTS = (_aten._amp_foreach_non_finite_check_and_unscale_.default, _aten._foreach_zero_.default)
 
 
 class Place(NamedTuple):
@@ -83,7 +87,7 @@ class OffloadedGradient(Tensor):
             return None
         if func is _aten.detach.default:
             return cls(first._place, first)
-        if func in _ON_LISTS:
+        if func in CHANGE_LISTS_OF_GRADIENTS:
             for each in first:
                 if isinstance(each, cls):
                     each._change(lambda piece, _: func([piece], *others))

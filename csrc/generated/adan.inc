@@ -42,7 +42,8 @@ struct Stage0 : StageDefaults {
     const double grad_norm_ = tensor.grad_norm();
     const double eps_ = tensor.option(9);
     const double shared_ = max_grad_norm_ / (grad_norm_ + eps_);
-    const double clip_ = select(max_grad_norm_ != 0.0, select((shared_ < 1.0) || (shared_ != shared_), shared_, 1.0), 1.0);
+    const double clipping_factor_ = select((shared_ < 1.0) || (shared_ != shared_), shared_, 1.0);
+    const double clip_ = select(max_grad_norm_ != 0.0, select(clipping_factor_ == clipping_factor_, clipping_factor_, 0.0), 1.0);
     const double tensor_grad_norm_ = tensor.tensor_grad_norm();
     const double max_tensor_grad_norm_ = tensor.option(3);
     const double padded_norm_ = tensor_grad_norm_ + 1e-06;

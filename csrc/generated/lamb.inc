@@ -42,7 +42,8 @@ struct Stage0 : StageDefaults {
     const double max_grad_norm_ = tensor.option(1);
     const double grad_norm_ = tensor.grad_norm();
     const double shared_ = grad_norm_ / max_grad_norm_;
-    const double clip_ = select(max_grad_norm_ != 0.0, 1.0 / select((1.0 < shared_) || (shared_ != shared_), shared_, 1.0), 1.0);
+    const double clipping_factor_ = 1.0 / select((1.0 < shared_) || (shared_ != shared_), shared_, 1.0);
+    const double clip_ = select(max_grad_norm_ != 0.0, select(clipping_factor_ == clipping_factor_, clipping_factor_, 0.0), 1.0);
     const double tensor_grad_norm_ = tensor.tensor_grad_norm();
     const double max_tensor_grad_norm_ = tensor.option(3);
     const double padded_norm_ = tensor_grad_norm_ + 1e-06;

@@ -21,6 +21,7 @@ from fusedopt.optim.terms import (
     moving_average,
     moving_square,
     root_mean_square,
+    unless_nan,
 )
 from fusedopt.schema import ForeignGroup, GroupCount, Schema, Upstream, checks, switched
 from fusedopt.state.blocks import keys_of
@@ -39,7 +40,7 @@ class AdanRule(Rule):
     holds = {"exp_avg_sq": SQUARES, "exp_avg_diff": SIGNED, "neg_pre_grad": SIGNED}
 
     def clip(self, grad_norm: Value, o: Options) -> Value:
-        return minimum(o.max_grad_norm / (grad_norm + o.eps), 1)
+        return unless_nan(minimum(o.max_grad_norm / (grad_norm + o.eps), 1))
 
     def update(self, x: Parameter, o: Options) -> Sweeps:
         first_step = x.step == 1

@@ -37,6 +37,7 @@ from fusedopt.optim.terms import (
     decay_unless_opposed,
     moving_square,
     root_mean_square,
+    unless_nan,
 )
 from fusedopt.schema import Schema, Upstream, checks, switched
 from fusedopt.state.types import Group
@@ -54,7 +55,7 @@ class LambRule(Rule):
     holds = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
 
     def clip(self, grad_norm: Value, o: Options) -> Value:
-        return 1 / maximum(grad_norm / o.max_grad_norm, 1)
+        return unless_nan(1 / maximum(grad_norm / o.max_grad_norm, 1))
 
     def update(self, x: Parameter, o: Options) -> Sweeps:
         c1, c2 = bias(o.beta1, x.step), bias(o.beta2, x.step)

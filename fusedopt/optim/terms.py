@@ -41,6 +41,11 @@ def root_mean_square(average: Value, correction: Value, eps: Value) -> Value:
     return sqrt(average) * inverse_root + eps
 
 
+def unless_nan(clipping_factor: Value) -> Value:
+    """Return 0 for a NaN factor, which would spread one bad gradient element to every weight."""
+    return where(clipping_factor == clipping_factor, clipping_factor, 0)
+
+
 def add_decay(direction: Value, param: Value, weight_decay: Value) -> Value:
     """Return `direction + weight_decay * param`.
 

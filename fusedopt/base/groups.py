@@ -148,6 +148,11 @@ class Groups:
         optimizer._schema.check_new(options := {**optimizer.defaults, **group})
         if self._is_constructing:
             checks.first_rate(group)
+        first = optimizer.param_groups[0] if optimizer.param_groups else {}
+        for name in first.keys() & optimizer._schema.rule_of(options).shared_scalars:
+            value = group.setdefault(name, first[name])
+            if value is not first[name] and value != first[name]:
+                raise ValueError(f"all groups share {name!r}, so only the first may set it")
         shared = optimizer._settings()
         if (settings := shared.of_group(group)) != shared:
             checks.warn_of_idle_rounding(settings)
@@ -171,7 +176,10 @@ class Groups:
             elif group[name] != getattr(optimizer, name):
                 raise ValueError(f"{name} is set for the whole optimizer, not for a group")
         schema.check_keys(group, optimizer)
-        for name, fixed in schema.unoffered(optimizer.defaults).items():
+        lacking = dict.fromkeys(
+            checks.CAUTION.keys() - schema.options.keys() - self.stored_keys, False
+        )
+        for name, fixed in (lacking | schema.unoffered(optimizer.defaults)).items():
             if group.get(name, fixed) != fixed:
                 raise ValueError(
                     f"{kind} has no option {name}, so a group cannot set it to "

@@ -210,8 +210,6 @@ def _check_keys(group: Group, optimizer: FusedOptimizer) -> None:
                 f'algorithm must be "muon" or "adamw", and agree with use_muon={use_muon}, '
                 f"but it is {algorithm!r}"
             )
-    if group.get("caution"):
-        raise ValueError("Muon has cautious_decay, but no caution")
     # Other libraries take AdamW's options under these names. A new group does not have the
     # defaults yet, so an `eps` without an `adamw_eps` is the user's own.
     has_own_options = "adamw_eps" not in group and any(

@@ -230,12 +230,14 @@ class StateSpec(NamedTuple):
                 return value
             return self._create(value, wanted)
 
+        # A whole master beside a split one is the user's, and replaces it.
+        is_assigned = len(master_keys(state, self.param)) > 1
         new = {
             wanted.name: provided(wanted)
             for wanted in self.format.state_tensors
             if wanted.name in shared
             or not self.fits(state.get(wanted.name), wanted)
-            or (recast and wanted.name in MASTER_KEYS.values())
+            or (wanted.name in MASTER_KEYS.values() and (recast or is_assigned))
         }
         for key in master_keys(state, self.param) - self.format.tensors.keys():
             del state[key]

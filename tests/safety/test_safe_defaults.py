@@ -10,7 +10,7 @@ from fusedopt.compat import apex
 from fusedopt.state import number_formats
 from tests.support.bits import assert_same_bits
 from tests.support.cases import BF16, FP16, TYPICAL
-from tests.support.runs import Run, assert_parity, normal
+from tests.support.runs import Run, assert_parity, normal, typical
 from tests.support.targets import CPU, optimizer_class
 
 sixteen_bits = pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -201,3 +201,26 @@ def test_a_step_that_a_scaler_skips_is_reported():
         assert (param.tolist() == before) == (size == math.inf)
     assert reports[:3] == [(False, 2.0), (True, math.inf), (False, 4.0)]
     assert (optimizer.skipped_steps, optimizer.param_groups[0]["step"]) == (71, 72)
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "Lamb", "Adan", "FusedLAMB"])
+def test_no_clipping_formula_spreads_a_nan_to_other_tensors(kind):
+    run = typical(CPU, kind, max_grad_norm=1.0)
+    grads = normal([(5, 7), (3,)], 1)
+    grads[0][0, 0] = math.nan
+    assert run.step(grads).params[1].isfinite().all()
+
+
+def test_a_master_that_is_assigned_in_mid_run_replaces_a_split_one():
+    run = typical(CPU, "SGD", storage="bf16-split", lr=0.0).train([1])
+    master = run.params[0].detach().float() * (1 + 2**-12)
+    run.optimizer.state[run.params[0]]["master_param"] = master.clone()
+    assert_same_bits(run.train([2]).optimizer.master_param(run.params[0]), master)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"), [("SGD", "caution"), ("NAdam", "cautious_decay"), ("Muon", "caution")]
+)
+def test_a_class_without_a_cautious_option_refuses_it(kind, key):
+    with pytest.raises(ValueError, match=f"has no option {key}"):
+        typical(CPU, kind, groups=lambda params: [{"params": params, key: True}])

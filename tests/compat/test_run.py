@@ -212,6 +212,12 @@ def test_a_command_and_its_children_are_reached(run):
     ]
 
 
+@pytest.mark.parametrize("line", ["prodigyopt import Prodigy", "came_pytorch import CAME"])
+def test_a_command_may_import_an_optimizer_before_torch(run, line):
+    files = {"train.py": f"from {line} as kind\nprint(kind.__module__)"}
+    assert run(files, "--", sys.executable, "train.py")[0].startswith("fusedopt.")
+
+
 def test_a_library_can_be_kept(run):
     imported("bitsandbytes")
     command = "--keep", "bitsandbytes", "--", "SOME_VARIABLE=1", sys.executable, "train.py"

@@ -11,7 +11,7 @@ import os
 import sys
 
 _WATCHED = {"torch", "fusedopt", "transformers", "bitsandbytes", "deepspeed"}
-_WATCHED |= {"apex", "amp_C", "transformer_engine"}
+_WATCHED |= {"apex", "amp_C", "transformer_engine", "prodigyopt", "came_pytorch"}
 
 # This file shadows any other sitecustomize module, so it imports that one too.
 sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]

@@ -7,6 +7,7 @@ from typing import Any
 from fusedopt.schema import checks
 from fusedopt.state import plain
 from fusedopt.state.offload import ring
+from fusedopt.state.types import Group
 
 
 class GroupAttribute:
@@ -20,8 +21,11 @@ class GroupAttribute:
 
     def __set__(self, optimizer: Any, value: Any) -> None:
         optimizer._schema.options[self._name](self._name, value := plain.of(value))
-        for group in (optimizer.defaults, *optimizer.param_groups):
+        for group in (optimizer.defaults, *self._groups_to_set(optimizer.param_groups)):
             group[self._name] = value
+
+    def _groups_to_set(self, groups: list[Group]) -> list[Group]:
+        return groups
 
 
 class GroupSwitch(GroupAttribute):
@@ -57,6 +61,13 @@ class SharedKeyword(GroupAttribute):
             optimizer._checkpoints.requests.assigned.add(self._name)
         else:
             vars(optimizer)[self._name] = value
+
+
+class EmaDecay(SharedKeyword):
+    """A schedule that assigns it must not give an average to the groups that do without."""
+
+    def _groups_to_set(self, groups: list[Group]) -> list[Group]:
+        return [group for group in groups if group.get(self._name) is not None] or groups
 
 
 class ArrivedState:

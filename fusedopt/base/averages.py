@@ -13,8 +13,7 @@ from fusedopt._torch import forget_copies_of_weights, local
 from fusedopt.distributed import dtensors
 from fusedopt.lang.average import AVERAGE, AverageAlone
 from fusedopt.lang.extents import ELEMENTS
-from fusedopt.state.spec import full_precision
-from fusedopt.state.types import parameters_in
+from fusedopt.state.types import Group, parameters_in
 from fusedopt.step import signals
 from fusedopt.step.runner import Runner, skip_flag
 
@@ -23,8 +22,7 @@ if TYPE_CHECKING:
 
 
 def are_kept(optimizer: FusedOptimizer) -> bool:
-    rules = map(optimizer._schema.rule_of, optimizer.param_groups)
-    return any(rule.unwrapped is not rule for rule in rules) or bool(_held(optimizer))
+    return bool(_averaged_groups(optimizer))
 
 
 def move_idle(
@@ -32,12 +30,11 @@ def move_idle(
 ) -> None:
     """After the step that `runners` took, move the averages of the parameters that it left out."""
     batches = [batch for runner in runners if runner.plan for batch in runner.plan.batches]
-    if len(states := optimizer.state) <= sum(len(batch.infos) for batch in batches):
+    # Usually every parameter that has state has just been stepped.
+    if len(optimizer.state) <= sum(len(batch.infos) for batch in batches):
         return
-    groups = optimizer.param_groups
-    averaged = parameters_in(group for group in groups if group.get("ema_decay") is not None)
-    params = parameters_in(groups)
-    idle = {id(param) for param in averaged if AVERAGE in states.get(param, ())}
+    params = parameters_in(optimizer.param_groups)
+    idle = {id(param) for param, _ in _held(optimizer)}
     idle -= {id(params[info.param_index]) for batch in batches for info in batch.infos}
     if idle:
         skipped = skip_flag(runners) if batches else found_inf
@@ -49,11 +46,13 @@ def move_idle(
 
 def value_of(optimizer: FusedOptimizer, param: Tensor) -> Tensor:
     _require(optimizer)
+    group = optimizer._groups.group_of(param, optimizer.param_groups, "ema_param")
     state = optimizer.state.get(param, {})
-    if AVERAGE not in state:
+    if group.get("ema_decay") is None or AVERAGE not in state:
         return optimizer.master_param(param)
-    average = dtensors.own_part(state[AVERAGE], param, ELEMENTS).to(local(param).device)
-    return full_precision({}, dtensors.as_state(average, param, ELEMENTS))
+    dtype = torch.promote_types(param.dtype, torch.float32)
+    own = dtensors.own_part(state[AVERAGE], param, ELEMENTS)
+    return dtensors.as_state(own.to(local(param).device, dtype, copy=True), param, ELEMENTS)
 
 
 @contextlib.contextmanager
@@ -79,9 +78,14 @@ def put_into_the_model(optimizer: FusedOptimizer) -> None:
     _write((p, dtensors.own_part(average, p, ELEMENTS)) for p, average in _held(optimizer))
 
 
+def _averaged_groups(optimizer: FusedOptimizer) -> list[Group]:
+    groups = optimizer.param_groups if optimizer._schema.averages else ()
+    return [group for group in groups if group.get("ema_decay") is not None]
+
+
 def _held(optimizer: FusedOptimizer) -> list[tuple[Tensor, Tensor]]:
     """Each parameter that has an average, with that average."""
-    states, params = optimizer.state, dict.fromkeys(parameters_in(optimizer.param_groups))
+    states, params = optimizer.state, dict.fromkeys(parameters_in(_averaged_groups(optimizer)))
     return [(p, states[p][AVERAGE]) for p in params if AVERAGE in states.get(p, ())]
 
 

@@ -15,7 +15,7 @@ from typing_extensions import Never
 
 from fusedopt._torch import ScalerAwareOptimizer, disable_dynamo, local, observed_only_if_needed
 from fusedopt.base import averages
-from fusedopt.base.attributes import ArrivedState, SharedKeyword
+from fusedopt.base.attributes import ArrivedState, EmaDecay, SharedKeyword
 from fusedopt.base.checkpoints import Checkpoints
 from fusedopt.base.groups import NOT_DIFFERENTIABLE, Groups
 from fusedopt.base.reports import Reports
@@ -67,7 +67,7 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
     max_tensor_grad_norm = SharedKeyword()
     maximize = SharedKeyword()
     rounding_seed = SharedKeyword()
-    ema_decay = SharedKeyword()
+    ema_decay = EmaDecay()
     ema_warmup = SharedKeyword()
     state = ArrivedState()
 
@@ -415,6 +415,8 @@ class FusedOptimizer(Reports, ScalerAwareOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         with self._runner.guard.lock:
             self._runner.guard.check()
+            if self._runner.guard.holds_averages:
+                raise RuntimeError("copy the optimizer outside ema_weights(), or only its model")
         # Schedulers wrap `step` on the instance; a copy must not step the original.
         public = {k: v for k, v in vars(self).items() if not k.startswith("_") and not callable(v)}
         if counts := self._runner.counts:

@@ -94,5 +94,6 @@ class Averaged(Rule):
 def _last_write(rule: Rule) -> int:
     """The number of the last sweep that assigns `x.param`, or 0 if none does."""
     program = trace(rule)
+    # Bit 0 of a stage's masks stands for the parameter.
     last = [program.stages[sweep.stages[-1]] for sweep in program.sweeps]
     return max((i for i, s in enumerate(last) if s.extent == ELEMENTS and s.writes & 1), default=0)

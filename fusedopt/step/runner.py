@@ -102,7 +102,9 @@ class Runner:
         """
         self.guard.check()
         if self.guard.holds_averages:
-            raise RuntimeError("within ema_weights(), the optimizer cannot change the weights")
+            raise RuntimeError(
+                "within ema_weights(), the optimizer cannot change the weights: do that outside"
+            )
         refuse_tracing()
         options = self.options
         try:

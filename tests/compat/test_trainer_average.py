@@ -64,3 +64,23 @@ def test_a_schedule_free_optimizer_of_your_own_takes_the_callback(tmp_path):
     trainer.train()
     assert not optimizer.param_groups[0]["train_mode"]
     assert not torch.load(tmp_path / "checkpoint-4/optimizer.pt")["param_groups"][0]["train_mode"]
+
+
+def test_earlier_callbacks_find_the_average(tmp_path):
+    seen = []
+
+    class Uploader(imported("transformers").TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            assert (tmp_path / f"checkpoint-{state.global_step}/ema/model").is_dir()
+
+        def on_train_end(self, args, state, control, model, **kwargs):
+            seen.append(weights(model))
+
+    trainer = build_trainer(tmp_path, **EVERY_4)
+    trainer.add_callback(Uploader())
+    assert_same_bits(trained(use_optimizer(trainer, "AdamW", ema_decay=0.8)), *seen)
+
+
+def test_prodigy_refuses_a_rate_that_is_meant_for_adamw(tmp_path):
+    with pytest.raises(ValueError, match="Set that to 1"):
+        use_optimizer(build_trainer(tmp_path, learning_rate=5e-5), "Prodigy")

@@ -120,7 +120,9 @@ def test_a_group_may_do_without_and_may_begin_in_mid_run():
     run, twin = typical(CPU, "SGD", groups=groups, ema_decay=0.5), typical(CPU, "SGD")
     late = run.train([1, 2]).params[1]
     assert "ema_param" not in run.optimizer.state[late]
-    run.optimizer.ema_decay, first = 0.5, late.detach().clone()
+    run.optimizer.ema_decay = 0.9
+    assert [group["ema_decay"] for group in run.optimizer.param_groups] == [0.9, None]
+    run.optimizer.param_groups[1]["ema_decay"], first = 0.5, late.detach().clone()
     assert_same_contents(
         without_averages(run.train([3]).optimizer), twin.train([1, 2, 3]).optimizer
     )
@@ -177,6 +179,8 @@ def test_the_model_holds_the_averages_and_gets_its_exact_weights_back(backend, s
             assert_same_bits(param, run.optimizer.ema_param(param).to(param.dtype))
         with pytest.raises(RuntimeError, match="within ema_weights"):
             run.optimizer.step()
+        with pytest.raises(RuntimeError, match="outside ema_weights"):
+            copy.deepcopy(run.optimizer)
         raise KeyError
     assert_same_contents(run.optimizer, before)
     assert_same_contents(run.train([2]).optimizer, twin.train([1, 2]).optimizer)
@@ -248,7 +252,8 @@ def test_a_checkpoint_has_no_trace_of_an_unused_average_and_may_gain_one():
 
 
 def test_asking_for_an_average_that_is_not_kept_is_an_error():
-    run = typical(CPU, "AdamW").train([1])
+    run = typical(CPU, "AdamW", ema_decay=0.5).train([1])
+    run.optimizer.ema_decay = None
     with pytest.raises(RuntimeError, match="pass ema_decay"), run.optimizer.ema_weights():
         pass
     with pytest.raises(RuntimeError, match="pass ema_decay"):

@@ -14,7 +14,7 @@ import torch
 from transformers import Trainer
 
 from fusedopt.base.optimizer import FusedOptimizer
-from fusedopt.catalogue import OPTIMIZERS, Muon, SophiaG
+from fusedopt.catalogue import OPTIMIZERS, Muon, Prodigy, SophiaG
 from fusedopt.compat.bitsandbytes.takeover import CLASSES
 from fusedopt.compat.transformers.arguments import arguments_for, choice_of_class
 from fusedopt.compat.transformers.backward import OffloadGrads, StepInBackward
@@ -159,6 +159,11 @@ def _check(trainer: Trainer, kind: type, has_groups: bool, options: dict[str, An
     for name, owner in (("lr", "learning_rate"), ("weight_decay", "weight_decay")):
         if name in options:
             raise TypeError(f"{name} comes from TrainingArguments: set its {owner}")
+    if issubclass(kind, Prodigy) and trainer.args.learning_rate < 0.01:
+        raise ValueError(
+            "Prodigy finds its own rate, and multiplies it by learning_rate. Set that to 1, since "
+            f"at {trainer.args.learning_rate} it would hardly train"
+        )
     if issubclass(kind, SophiaG):
         raise ValueError(
             "the Trainer never calls SophiaG's update_hessian, so it would descend by signs alone. "

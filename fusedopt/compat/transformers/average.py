@@ -27,6 +27,9 @@ class AveragedWeights(Hook):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         if self._evaluate is None and self._has_averages():
             self._evaluate, self.trainer.evaluate = self.trainer.evaluate, self._evaluate_average
+        # Other callbacks may upload a checkpoint or the final model, and must find the average.
+        callbacks = self.trainer.callback_handler.callbacks
+        callbacks.insert(0, callbacks.pop(callbacks.index(self)))
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._has_averages():
@@ -40,6 +43,7 @@ class AveragedWeights(Hook):
         self.undo()
         if not (self.optimizer and self._has_averages()):
             return
+        self._leave_train_mode()
         if not (args.load_best_model_at_end and (best := state.best_model_checkpoint)):
             averages.put_into_the_model(self.optimizer)
         # A checkpoint from before the average was kept has been evaluated as it is.
@@ -64,8 +68,11 @@ class AveragedWeights(Hook):
     @contextlib.contextmanager
     def _averaged(self) -> Iterator[None]:
         assert self.optimizer
-        # The Trainer would do this within the block, where no optimizer may change the weights.
-        if isinstance(self.optimizer, ScheduleFree):
-            self.optimizer.eval()
+        self._leave_train_mode()
         with self.optimizer.ema_weights():
             yield
+
+    def _leave_train_mode(self) -> None:
+        """The Trainer would do this later, and so move the average in place of the weights."""
+        if isinstance(self.optimizer, ScheduleFree):
+            self.optimizer.eval()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import pkgutil
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -20,6 +22,7 @@ from fusedopt.lang.rule import Rule
 from fusedopt.lang.tracer import trace
 from fusedopt.lang.values import RuleError
 from fusedopt.optim.dummy import Dummy
+from fusedopt.schema import checks
 
 #: Every installation has the kernels of these optimizers, and of their twins such as `FusedAdam`.
 CORE = ("AdamW", "Lamb", "Adan", "LARS", "SGD")
@@ -34,21 +37,25 @@ _HELPERS = (GradStatistics(), Scale(), WeightNorm())
 def core() -> list[Program]:
     rules = [_rule_of(OPTIMIZERS[name]) for name in CORE]
     # The cautious variants would make an installation take several times as long.
-    return [each for each in _programs([*_HELPERS, *rules], []) if "cautio" not in each.name]
+    return [trace(each) for each in _variants([*_HELPERS, *rules]) if not _is_cautious(each)]
 
 
 def named(names: Sequence[str]) -> list[Program]:
     """Every program that the named optimizers may run, or all built-in ones if there is no name.
 
-    That leaves out only `track_norms` together with an average. A name with a colon is the path of
-    a user's rule. Raises `ValueError` for an unknown name.
+    That leaves out the programs with two of tracking, averaging and caution, which would multiply a
+    build's time. A name with a colon is the path of a user's rule. Raises `ValueError` for an
+    unknown name.
     """
     kinds = [optimizer_class(name) for name in names if ":" not in name] if names else _ALL_CLASSES
     own = [_users_rule(name) for name in names if ":" in name]
-    stepping = [*map(_rule_of, kinds), *own]
-    return _programs(
-        [*built_in_rules(kinds), *own, AverageAlone(), *map(Averaged, stepping)], stepping
-    )
+    found = list(map(trace, _variants([*built_in_rules(kinds), *own, AverageAlone()])))
+    for rule in itertools.filterfalse(_is_cautious, _variants([*map(_rule_of, kinds), *own])):
+        # A user's rule need not be able to track norms, and may keep an average of its own.
+        for arguments in ((rule, True), (Averaged(rule), False)):
+            with contextlib.suppress(RuleError):
+                found.append(trace(*arguments))
+    return found
 
 
 def built_in_rules(kinds: Sequence[type[FusedOptimizer]] = _ALL_CLASSES) -> list[Rule]:
@@ -66,15 +73,12 @@ def libraries(programs: Iterable[Program], engine: str) -> list[Library]:
     return [*[COMMON_KERNELS] * (engine == "cuda"), *choice.to_build_ahead(programs, engine)]
 
 
-def _programs(rules: Iterable[Rule], tracked: Iterable[Rule]) -> list[Program]:
-    found = [trace(variant) for rule in rules for variant in rule.variants()]
-    for variant in (variant for rule in tracked for variant in rule.variants()):
-        try:
-            found.append(trace(variant, True))
-        except RuleError:
-            # A user's rule need not be able to track norms.
-            continue
-    return list(dict.fromkeys(found))
+def _variants(rules: Iterable[Rule]) -> list[Rule]:
+    return list(dict.fromkeys(variant for rule in rules for variant in rule.variants()))
+
+
+def _is_cautious(rule: Rule) -> bool:
+    return any(getattr(rule, name, False) for name in checks.CAUTION)
 
 
 def _rule_of(kind: type[FusedOptimizer]) -> Rule:

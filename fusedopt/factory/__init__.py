@@ -53,7 +53,7 @@ def muon_groups(
     that are stored with a row for each input, as GPT-2's are, get a group with `transposed=True`.
 
     Args:
-        adamw: patterns of further parameters' names that take AdamW, such as "*.router.weight".
+        adamw: patterns of further parameters' names that take AdamW, such as `*.router.weight`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"muon_groups takes the model itself, not a {type(model).__name__}")

@@ -81,7 +81,10 @@ def _require_per_tensor(name: str, value: Value) -> None:
     if not isinstance(value, Value):
         raise RuleError(f"{name} of a constant: compute it in plain Python, with math.{name}")
     if extent_of(value) != TENSOR:
-        raise RuleError(f"{name} takes per-tensor values, such as options, x.step and norms")
+        raise RuleError(
+            f"{name} takes per-tensor values, such as options, x.step and norms. For elements, "
+            "write a polynomial: the back ends' own functions would differ in their bits"
+        )
 
 
 def _log2(value: Value) -> Value:

@@ -101,6 +101,11 @@ def total(term: Value, per: Extent = TENSOR) -> Reduction:
     """
     if not isinstance(per, Extent):
         raise RuleError(f"a reduction goes over ROWS, COLUMNS or axis(j), and not over {per!r}")
+    payload_of(term)
+    if not isinstance(term, Value) or (per == ALL_TENSORS and not term.kind.varies):
+        raise RuleError(
+            "this sum needs a term that differs from element to element, such as x.grad * x.grad"
+        )
     if per == ALL_TENSORS:
         return replace(total(term), is_joint=True)
     if per == TENSOR and extent_of(term).is_lines:

@@ -68,8 +68,7 @@ class Rule:
     `@dataclass(frozen=True)`. Plain `if` may test a field, and each setting of the fields is
     compiled as a separate variant.
 
-    Three class attributes are optional:
-
+    Attributes:
         name: identifies the rule in checkpoints. For a class `MyLionRule`, it is "my_lion".
         counts_steps: set it to False if running the rule must not advance `x.step`.
         restarts_with_new_state: set it to True if state cannot be added in mid-run. A change to
@@ -82,7 +81,9 @@ class Rule:
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
-            words = re.findall(r"[A-Za-z][a-z0-9]*", cls.__name__.removesuffix("Rule"))
+            words = re.findall(
+                r"[A-Z]+(?![a-z])[0-9]*|[A-Za-z][a-z0-9]*", cls.__name__.removesuffix("Rule")
+            )
             cls.name = "_".join(words).lower() or "rule"
 
     @property
@@ -358,6 +359,8 @@ class Parameter:
         For a matrix, `x.length(ROWS)` is the length of a row, and so the number of columns. For a
         sharded parameter, it counts the elements of all shards.
         """
+        if per == ALL_TENSORS:
+            raise RuleError("x.length counts within one tensor, and cannot go over ALL_TENSORS")
         return Value(self._machine, SCALAR, self._machine.read("length", per))
 
     def __getattr__(self, name: str) -> Value:

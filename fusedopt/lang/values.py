@@ -167,12 +167,12 @@ class Value:
         "a rule has no whole numbers: count in one of its `scalars`, and reset that with where(...)"
     )
     __getitem__ = __iter__ = __len__ = __matmul__ = __rmatmul__ = _refusal(
-        "a rule sees one element at a time: to combine them, yield total, mean, norm or peak. "
-        "The option `betas` arrives as o.beta1, o.beta2 and so on"
+        "a value has no items. The option `betas` arrives as o.beta1, o.beta2 and so on. A rule "
+        "sees one element at a time: to combine elements, yield total, mean, norm or peak"
     )
     _foreign = _refusal(
         "a rule's values are neither numbers nor tensors: use + - * /, abs, and the functions of "
-        "fusedopt.lang, such as sqrt(v), sign(v), maximum(a, b) and exp(o.rate)"
+        "fusedopt.lang, such as sqrt(v), sign(v), and minimum(maximum(v, low), high) to clamp"
     )
     __float__ = __int__ = __index__ = __array__ = _foreign
     #: With this, a NumPy number on the left of an operator leaves the operation to this class.

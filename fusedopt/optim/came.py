@@ -134,6 +134,8 @@ class CAME(FusedOptimizer):
         weight_decay: float = 0.0,
         **common: Unpack[AllKeywords],
     ) -> None:
+        if lr is None:
+            raise TypeError("CAME needs an lr")
         defaults = dict(
             lr=lr, eps=eps, clip_threshold=clip_threshold, betas=betas, weight_decay=weight_decay
         )

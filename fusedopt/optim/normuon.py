@@ -149,4 +149,5 @@ class NorMuon(Muon):
             adamw_eps=adamw_eps,
             **checks.in_use(cautious_decay=cautious_decay),
         )
+        # Muon's constructor would leave out `beta2`.
         super(Muon, self).__init__(params, defaults, **common)

@@ -86,6 +86,7 @@ class ProdigyRule(Rule):
             total(where(counts, abs(x.s), 0), ALL_TENSORS),
         )
 
+        # The step keeps the old estimate for its rate, and takes the new one for the rest.
         rate, numerator = step_size(), beta3 * x.d_numerator + progress
         d_hat = o.d_coef * numerator / size
         d_max = maximum(x.d_max, d_hat)
@@ -174,7 +175,8 @@ class Prodigy(FusedOptimizer):
         d0: the first estimate.
         d_coef: a factor on the estimate. Tune this, from 0.5 to 2, and not `lr`.
         growth_rate: the most by which `d` is multiplied in one step.
-        fsdp_in_use: has no effect, because the sums always cover all shards of a DTensor.
+        fsdp_in_use: is not needed, because the sums always cover all shards of a DTensor. On
+            several ranks, it refuses any other parameter.
         slice_p: estimate from only every so many elements of each tensor, as prodigyopt does. Here
             that saves no memory. It is read at a parameter's first step.
 

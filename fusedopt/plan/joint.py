@@ -51,6 +51,7 @@ class JointSums:
         for (batch, source, _), own in zip(self.parts, map(torch.stack, views), strict=True):
             if source.scope:
                 places = dict(zip(batch.sum_columns, batch.places, strict=True))
+                # `Held` takes no negative sums, so the two signs travel apart.
                 held.append(Held(torch.stack([own, -own]).clamp_(min=0), source, places))
                 own = torch.zeros_like(own)
             sums.append(own.to(self.device))

@@ -151,7 +151,7 @@ class StepPlan:
             )
             lines += [f"  {name:<16} {own.numbers}" for name, own in key.format.tensors.items()]
         for site, run in itertools.groupby(self.operations, _site):
-            lines.append(f"On the {site[0].name} back end:" if site else "In torch:")
+            lines.append(f"On the {site[0].name} back end:" if site else "Queued from Python:")
             lines += [f"  {type(operation).__name__:<16} {operation}" for operation in run]
         return "\n".join(lines)
 

@@ -150,7 +150,9 @@ def _peaks(step: StepContext, groups: Sequence[Group]) -> dict[str, devices.Tran
 
 def _warn(run: int, peaks: dict[str, float], skips_spikes: bool) -> None:
     if bad := [name for name, peak in peaks.items() if not math.isfinite(peak)]:
-        others = f", and so were {len(bad) - 1} more" * (len(bad) > 1)
+        others = f", and so were {len(bad) - 1} more, which nonfinite_grads() lists" * (
+            len(bad) > 1
+        )
         clue = f"The gradient of {bad[0]} was infinite or NaN{others}"
     else:
         name = max(peaks, key=peaks.__getitem__)

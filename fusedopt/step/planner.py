@@ -1,4 +1,13 @@
-"""Builds a new plan when the last step's no longer fits, and validates only what it must."""
+"""Builds a new plan when the last step's no longer fits, and validates only what it must.
+
+A step repeats a check only when the thing that was checked has changed:
+
+    only addresses             no two tensors may now share memory; the last plan runs
+    a group's lr               the number is written into the options
+    any other option           that group is validated again
+    which gradients there are  a new plan, which validates only parameters that are new to it
+    a signature or a setting   all parameters of the step are validated, and their state prepared
+"""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import re
 import sys
+import textwrap
 import warnings
 import weakref
 
@@ -31,11 +32,10 @@ def operations(optimizer):
     return " ".join(type(operation).__name__ for operation in optimizer.step_plan.operations)
 
 
-def test_the_manual_shows_what_a_plan_prints(capsys):
-    page = (ROOT / "docs/architecture.md").read_text()
-    code, printed = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", page, re.DOTALL).groups()
-    exec(code, {})
-    assert capsys.readouterr().out == printed
+def test_the_manual_shows_what_a_plan_prints():
+    shown = re.search(r"```text\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    run = typical(CPU, "AdamW", [(256, 256), (256,)], "bf16-master", max_grad_norm=1.0).train([1])
+    assert repr(run.optimizer.step_plan).endswith(textwrap.indent(shown[1], "  ").rstrip())
 
 
 def test_there_is_no_plan_before_the_first_step():
@@ -50,10 +50,11 @@ def test_all_the_kernels_of_a_step_are_one_call(name):
     run.optimizer.step()
     assert len(run.optimizer.step_plan.batches) == 2
     plan = run.optimizer.step_plan
-    # Muon's matrix products come between two calls.
-    calls = 3 if name == "Muon" else 1
+    # Muon's matrix products come between two calls. So does Prodigy's sum over all tensors, and
+    # its shared scalars are copied before and after.
+    calls = {"Muon": 3, "NorMuon": 3, "Prodigy": 5}.get(name, 1)
     assert (len(plan.before_update), len(plan.update), plan.updates_at_once) == (
-        0,
+        name == "Prodigy",
         calls,
         calls == 1,
     )

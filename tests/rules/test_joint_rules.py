@@ -111,6 +111,9 @@ def assigning(value):
         (lambda x, own: x.step, "belongs to all tensors"),
         (lambda x, own: x.own, "belongs to all tensors"),
         (lambda x, own: x.length(), "belongs to all tensors"),
+        (lambda x, own: total(own, ALL_TENSORS), "differs from element to element"),
+        (lambda x, own: total(1), "differs from element to element"),
+        (lambda x, own: x.length(ALL_TENSORS), "within one tensor"),
         (lambda x, own: mean(x.grad, ALL_TENSORS), "only total and norm"),
         (lambda x, own: peak(x.grad, ALL_TENSORS), "only total and norm"),
     ],
@@ -162,7 +165,10 @@ def test_groups_share_one_estimate():
     run, twin = typical(CPU, "Prodigy", groups=in_two_groups()), typical(CPU, "Prodigy")
     assert_same_contents(run.train([1, 1, 1]).optimizer, twin.train([1, 1, 1]).optimizer)
     assert shared(run.optimizer) == shared(run.optimizer, 1) == shared(twin.optimizer)
+    with pytest.raises(ValueError, match="only the first may set it"):
+        run.optimizer.add_param_group({"params": [torch.ones(2)], "d": 1.0})
     run.optimizer.add_param_group({"params": [torch.ones(2)]})
+    assert shared(run.optimizer, 2) == shared(twin.optimizer)
     assert shared(run.train([1]).optimizer, 2) == shared(twin.train([1]).optimizer)
 
 

@@ -94,6 +94,7 @@ def through_a_variable(x, o):
         (lambda x, o: torch.sign(x.grad), "fusedopt.lang"),
         (lambda x, o: math.sqrt(o.lr), "fusedopt.lang"),
         (lambda x, o: x.grad.sign(), "fusedopt.lang"),
+        (lambda x, o: x.grad.clamp(-1, 1), r"minimum\(maximum"),
         (lambda x, o: x.param - x.grad, "assign to x.param"),
         (lambda x, o: None, "changes nothing"),
         (lambda x, o: (yield x.grad), "yields total"),
@@ -230,3 +231,11 @@ def test_a_field_cannot_hide_a_method():
 
     with pytest.raises(RuleError, match=r"hides Rule\.clip"):
         fusedopt.RuleOptimizer([torch.ones(1)], Clipping(), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("ADOPT", "adopt"), ("CautiousAdamW", "cautious_adam_w"), ("SGDPlusRule", "sgd_plus")],
+)
+def test_a_rule_is_named_after_its_class(kind, name):
+    assert type(kind, (fusedopt.Rule,), {}).name == name

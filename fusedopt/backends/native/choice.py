@@ -7,7 +7,8 @@ A program has libraries of three sorts, all with the same bits:
     full         the general one, with further loops for the common formats. It is built ahead.
 
 A CUDA library holds one kernel for each stage, so there the full library is the general one. 8-bit
-state has general and full libraries of its own.
+state has general and full libraries of its own, because its threads must agree on each block's
+exponent.
 """
 
 from __future__ import annotations

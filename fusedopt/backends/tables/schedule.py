@@ -30,7 +30,9 @@ def choose_slabbing(
 ) -> Slabbing | None:
     """How to walk a tensor in slabs, or None if it must be walked in tiles.
 
-    The choice goes by the whole shape, and not the shard's, so that all ranks choose alike.
+    The choice goes by the whole shape, and not the shard's, so that all ranks choose alike. A
+    tensor stays in tiles if its shards cut through the local lines, or if the rule keeps more
+    values alive than a pass has buffers for.
     """
     slabbing = Slabbing.of(whole_shape, program.lines)
     return slabbing if slabbing and _fits(program, slabbing, sharding) else None

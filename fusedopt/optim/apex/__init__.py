@@ -185,7 +185,7 @@ class FusedAdam(ApexOptimizer, AdamFunctions):
 
     @property
     def param_groups_master(self) -> list[Group]:
-        """The fp32 master weights, as one `{"params": [...]}` for each group.
+        """The fp32 master weights, as one dict with a list of "params" for each group.
 
         An entry is None if its group has no master weights, and an fp32 parameter is its own
         master. A subclass may update the masters in place, or assign a list of its own. With

@@ -127,8 +127,9 @@ class OffloadedGradient(Tensor):
 def _refuse(reader: object) -> NoReturn:
     raise RuntimeError(
         f"{reader} cannot read this gradient, which offload_grads has moved to the host. Only "
-        "fusedopt's optimizers can. To clip, pass max_grad_norm, and read grad_norm. To measure "
-        "each gradient, pass track_norms=True. Before you move the model, call zero_grad()"
+        "fusedopt's optimizers can. In place of clip_grad_norm_, give the optimizer max_grad_norm, "
+        "and read its grad_norm. To measure each gradient, give it track_norms=True. If you are "
+        "moving the model, call zero_grad() first"
     )
 
 

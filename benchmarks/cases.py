@@ -76,7 +76,7 @@ OUR_KEYWORDS: dict[str, dict[str, Any]] = {
 class Case(NamedTuple):
     optimizer: str
     model: str
-    #: docs/performance.md explains each condition.
+    #: README.md explains each condition.
     condition: str = "fp32"
 
     @property
@@ -169,13 +169,16 @@ def chosen_by(patterns: list[str]) -> list[Case]:
     return list(dict.fromkeys(matches))
 
 
-#: The cases of the README's table, with their titles there.
+#: The cases of the manual's table, with their titles there.
 HEADLINE = {
-    "Adam/gpt2/fp32": "Adam",
     "AdamW/gpt2/fp32": "AdamW",
     "AdamW/gpt2/mixed": "AdamW in bf16, with masters and clipping",
-    "AdamW/gpt2/mixed-fp16": "AdamW in fp16, with masters and clipping",
     "AdamW/gpt2/8bit": "AdamW in bf16, with 8-bit state (torch in fp32)",
+    "AdamW/gpt2/averaged": "AdamW, beside itself with `ema_decay`",
+    "AdamW/lora/fp32": "AdamW on 512 LoRA tensors",
+    "AdamW/lora-pairs/8bit-fp32": "AdamW on 512 LoRA tensors, with 8-bit state",
+    "Prodigy/lora-pairs/fp32": "Prodigy on 512 LoRA tensors",
+    "CAME/lora-pairs/fp32": "CAME on 512 LoRA tensors",
     "Lamb/gpt2/fp32": "Lamb",
     "Adan/gpt2/fp32": "Adan",
     "LARS/gpt2/fp32": "LARS",

@@ -67,12 +67,10 @@ def fingerprint(run: Run) -> str:
     return hashlib.sha256(repr((run.hardware, _commits(run), panels(run))).encode()).hexdigest()
 
 
-def draw(run: Run, path: Path, only: str | None = None) -> None:
-    """With `only`, the chart has that one case, if the run has it."""
+def draw(run: Run, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    every = panels(run)
-    chosen = [panel for panel in every if only and panel.title == _HEADLINES[only]] or every
+    chosen = panels(run)
     columns = min(2, len(chosen))
     lines = [chosen[i : i + columns] for i in range(0, len(chosen), columns)]
     bars = [max(len(panel.bars) for panel in line) for line in lines]

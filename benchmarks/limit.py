@@ -51,7 +51,7 @@ def bytes_moved(sweeps: list[Sweep]) -> int:
 
 
 def limits(sweeps: list[Sweep], device: torch.device) -> list[Callable[[], object]]:
-    """Ways to move those bytes. The fastest is the limit."""
+    """Ways to move those bytes. `measure` takes the limit from their times."""
     if device.type == "cuda":
         source = torch.empty(bytes_moved(sweeps) // 2, dtype=torch.uint8, device=device).random_()
         return [functools.partial(torch.empty_like(source).copy_, source)]

@@ -43,9 +43,12 @@ def measure(
     timings = take_turns(
         steps, lambda: case.before_step(params, moments, groups), device, rounds, queued, failures
     )
+    same_bytes = baseline, "fusedopt triton"
     if limits:
+        # Our own step moves these bytes too, and at times does so faster than any bare loop.
+        least = min(min(timings[name].working) for name in timings.keys() & {*same_bytes, *limits})
         fastest = min(map(timings.pop, limits), key=lambda own: statistics.median(own.working))
-        timings["limit"] = fastest
+        timings["limit"] = Timing(*([least] * len(each) for each in fastest))
 
     rows, moved = [], limit.bytes_moved(sweeps)
     for name, timing in timings.items():
@@ -55,11 +58,10 @@ def measure(
                 device_ms=1e3 * statistics.median(timing.working),
                 device_over_ours=ratio(timing.working, timings[baseline].working),
             )
-        if limits:
-            row = row._replace(
-                gb_per_s=moved / statistics.median(timing.working) / 1e9,
-                share_of_limit=ratio(timings["limit"].working, timing.working),
-            )
+        # Other contenders may move fewer bytes than the baseline, so its limit is not theirs.
+        if limits and name in (*same_bytes, "limit"):
+            seconds = statistics.median(timing.working)
+            row = row._replace(gb_per_s=moved / seconds / 1e9, share_of_limit=least / seconds)
         if name in contenders and (host_bound or device.type == "cuda"):
             row = row._replace(
                 host_us_per_tensor=1e6 * statistics.median(timing.host) / len(params)

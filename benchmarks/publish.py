@@ -15,36 +15,42 @@ from pathlib import Path
 from benchmarks import charts, results
 from benchmarks.cases import CASES
 from benchmarks.results import ROOT, Run
-from benchmarks.tables import BLOCKS
+from benchmarks.tables import everything, summary
 
-PAGES = ("README.md", "docs/performance.md", "docs/performance-cpu.md")
+PAGE = "docs/performance.md"
 
-# A page marks a generated block as <!-- results: DEVICE BLOCK --> ... <!-- end -->.
-_BLOCK = re.compile(r"(<!-- results: (cpu|cuda) (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+# The page marks the place of each device's summary.
+_SUMMARY = re.compile(r"(<!-- results: (cpu|cuda) summary -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def published(root: Path) -> dict[str, Run]:
     """By device type."""
-    return {path.stem: results.load(path) for path in sorted(root.glob("docs/results/*.json"))}
+    paths = (root / f"docs/results/{device}.json" for device in ("cpu", "cuda"))
+    return {path.stem: results.load(path) for path in paths if path.exists()}
 
 
-def rendered(page: str, runs: dict[str, Run]) -> str:
-    """The page with its blocks made from `runs`."""
+def pages(root: Path) -> dict[str, str]:
+    """By path, the text that each page should have."""
+    runs = published(root)
 
     def block(match: re.Match[str]) -> str:
-        opening, device, name, closing = match.groups()
-        text = f"{BLOCKS[name](runs[device])}\n\n" if device in runs else ""
+        opening, device, closing = match.groups()
+        text = f"{summary(runs[device])}\n\n" if device in runs else ""
         return f"{opening}\n{text}{closing}"
 
-    return _BLOCK.sub(block, page)
+    full = {f"docs/results/{device}.md": everything(run) for device, run in runs.items()}
+    return {PAGE: _SUMMARY.sub(block, (root / PAGE).read_text(encoding="utf-8")), **full}
 
 
 def stale(root: Path) -> list[str]:
     """The pages and charts that do not show the published results."""
-    runs = published(root)
-    texts = {page: (root / page).read_text(encoding="utf-8") for page in PAGES}
-    found = [page for page, text in texts.items() if rendered(text, runs) != text]
-    return found + [f"docs/{device}.png" for device in runs if not _is_drawn(runs[device], root)]
+    wanted = {page: text.encode() for page, text in pages(root).items()}
+    for device, run in published(root).items():
+        wanted[f"docs/results/{device}.png"] = charts.fingerprint(run).encode()
+    paths = ((name, root / name) for name in wanted)
+    return [
+        name for name, path in paths if not (path.exists() and wanted[name] in path.read_bytes())
+    ]
 
 
 def replace_results(files: list[Path], root: Path, commit: str | None = None) -> None:
@@ -69,14 +75,8 @@ def replace_results(files: list[Path], root: Path, commit: str | None = None) ->
 
 
 def write_pages(root: Path) -> None:
-    runs = published(root)
-    for path in (root / page for page in PAGES):
-        path.write_text(rendered(path.read_text(encoding="utf-8"), runs), encoding="utf-8")
-
-
-def _is_drawn(run: Run, root: Path) -> bool:
-    image = root / f"docs/{run.device}.png"
-    return image.exists() and charts.fingerprint(run).encode() in image.read_bytes()
+    for page, text in pages(root).items():
+        (root / page).write_text(text, encoding="utf-8")
 
 
 def main() -> None:
@@ -92,10 +92,7 @@ def main() -> None:
         sys.exit(f"Cannot publish: {error}.")
     write_pages(ROOT)
     for device, run in published(ROOT).items():
-        charts.draw(run, ROOT / f"docs/{device}.png")
-    # The README shows a GPU's results if there are any.
-    if runs := published(ROOT):
-        charts.draw(runs.get("cuda") or runs["cpu"], ROOT / "docs/headline.png", "AdamW/gpt2/mixed")
+        charts.draw(run, ROOT / f"docs/results/{device}.png")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from benchmarks.cases import (
     CASES,
@@ -56,13 +56,16 @@ def summary(run: Run) -> str:
     lines = []
     for name, title in HEADLINE.items():
         if rows := cases.get(name):
-            peers = (f"{lib} {_times(_ratio(r))}" for lib, r in _fastest_of(rows).items())
+            others = _fastest_of(rows) or {
+                n: r for n, r in rows.items() if n.startswith("fusedopt ")
+            }
+            peers = (f"{label} {_times(_ratio(row))}" for label, row in others.items())
             lines.append(
                 {
                     f"On {run.hardware}": title,
                     "ms": _ms(rows["fusedopt"]),
                     "Share of the memory's limit": _percent(rows["fusedopt"].share_of_limit),
-                    "Each library's best time over ours": ", ".join(peers),
+                    "The others' best times over ours": ", ".join(peers),
                 }
             )
     return _table(lines)
@@ -206,7 +209,7 @@ def chart(run: Run) -> str:
 
 
 def everything(run: Run) -> str:
-    """The chart and every table under a heading, for a page that has no text between them."""
+    """The page that lies beside a run's JSON: the chart, and every table that has figures."""
     sections = {
         "Adam, AdamW, Lamb, Adan and LARS": core,
         "Clipping and master weights": clipping,
@@ -219,15 +222,10 @@ def everything(run: Run) -> str:
         "Muon": muon,
         "Thin tensors": thin,
     }
-    tables = (f"### {title}\n\n{table(run)}" for title, table in sections.items())
-    return "\n\n".join([chart(run), provenance(run), *tables])
-
-
-_TABLES = (core, clipping, formats, eight_bit, training, in_backward, host, catalogue, muon, thin)
-#: By the name that a page's marker gives.
-BLOCKS: dict[str, Callable[[Run], str]] = {
-    block.__name__: block for block in (provenance, summary, chart, everything, *_TABLES)
-}
+    texts = {title: table(run) for title, table in sections.items()}
+    tables = (f"## {title}\n\n{text}" for title, text in texts.items() if text)
+    heading = f"# Results on {run.hardware}"
+    return "\n\n".join([heading, provenance(run), chart(run), *tables]) + "\n"
 
 
 def _cases(run: Run) -> list[tuple[Case, Rows]]:
@@ -309,7 +307,7 @@ def _table(lines: Iterable[Line], caption: str = "") -> str:
     """A column that is empty in every line is left out."""
     lines = list(lines)
     if not lines:
-        return "Not measured."
+        return ""
     every_title = dict.fromkeys(title for line in lines for title in line)
     titles = [title for title in every_title if any(line.get(title) for line in lines)]
 

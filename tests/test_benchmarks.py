@@ -114,7 +114,9 @@ def test_a_condition_gives_figures(condition, monkeypatch):
     assert {row.not_run for row in rows} <= {None, LEFT_OUT, *absent}
     timed = [row for row in rows if not row.not_run]
     assert (timed[0].contender, timed[0].backend, timed[0].time_over_ours) == ("fusedopt", "cpu", 1)
-    assert any(row.contender.startswith("torch") for row in timed)
+    peer = "fusedopt with the average" if condition == "averaged" else "torch"
+    assert any(row.contender.startswith(peer) for row in timed)
+    assert all(0 < row.share_of_limit <= 1 for row in timed if row.share_of_limit is not None)
 
 
 @pytest.mark.parametrize("optimizer", TILED)

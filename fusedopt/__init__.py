@@ -20,7 +20,7 @@ from fusedopt.factory import (
 )
 from fusedopt.lang import Rule as Rule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # This cannot wait for a constructor, because a spawned process may only unpickle its optimizer.
 _accelerate.extend()

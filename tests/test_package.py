@@ -17,9 +17,11 @@ NOT_TORCHS = {
     "_step_history",
     "_run_module_as_main",
 }
-NOT_TORCHS |= {"_native", "_length", "_codes", "_exponents"}
+NOT_TORCHS |= {"_native", "_length", "_codes", "_exponents", "_row", "_with_average"}
+NOT_TORCHS |= {"_initializing", "_is_owned"}
 NOT_TORCHS |= {"_DROPPED", "_OCTAVES", "_HEADROOM"}
 NOT_TORCHS |= {"_inner_training_loop", "_run_epoch", "_clip_grad_norm", "_get_grad_norm"}
+NOT_TORCHS |= {"_get_output_dir", "_load_best_model", "_trial"}
 
 
 def private_names(tree):

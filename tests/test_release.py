@@ -38,6 +38,10 @@ def test_every_name_still_takes_its_arguments():
         if module == "fusedopt.compat.launch":
             # The manual has only ever shown the command, `python -m fusedopt run`.
             continue
+        if name == "EvaluationWeights":
+            # This class had no constructor, and so took no arguments.
+            inspect.signature(pkgutil.resolve_name(f"{module}:{name}")).bind()
+            continue
         found = release.arguments(pkgutil.resolve_name(f"{module}:{name}"))
         for i, argument in enumerate(found or []):
             label, kind, _ = argument.split(" ", 2)

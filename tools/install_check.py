@@ -1,19 +1,22 @@
-"""Build one wheel, and train with it outside the checkout under each torch that is named.
+"""Builds a small release, and trains with each of its files and a git URL, outside the checkout.
 
-It trains an optimizer of the core where there is no compiler, and another where there is one.
+The manylinux wheel runs under each torch that is named, and the others under the last.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
-import sys
 import tempfile
 import venv
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from tools import release
+
+#: An optimizer beyond the core, whose kernels the wheel must also have.
+SHIPPED = "Adagrad"
 
 TRAINING = """
 import importlib.resources, sys, torch, fusedopt
@@ -26,10 +29,10 @@ for _ in range(20):
     losses.append(model(torch.ones(64, dtype=torch.bfloat16)).square().mean())
     losses[-1].backward()
     optimizer.step()
-assert "site-packages" in fusedopt.__file__ and optimizer.backends_used == {"cpu"}
+assert "site-packages" in fusedopt.__file__ and optimizer.backends_used == {sys.argv[2]}
 assert (importlib.resources.files(fusedopt) / "compat/redirects/startup/sitecustomize.py").is_file()
 assert losses[-1] < losses[0] / 2
-if torch.version.cuda and sys.argv[1] == "AdamW":
+if torch.version.cuda and sys.argv[1:] == ["AdamW", "cpu"]:
     from fusedopt.backends.native import choice, nvrtc
     from fusedopt.cli import programs
 
@@ -41,7 +44,8 @@ print(f"{sys.argv[1]} under torch {torch.__version__}: loss {losses[0]:.3f} -> {
 """
 
 
-def check(wheel: Path, requirement: str) -> None:
+def check(requirement: str, wheel: Path, others: dict[str, str]) -> None:
+    """`others` maps each further thing to install to the back end that it must give."""
     with tempfile.TemporaryDirectory() as folder:
         venv.create(folder, with_pip=True)
         Path(folder, "train.py").write_text(TRAINING)
@@ -51,24 +55,40 @@ def check(wheel: Path, requirement: str) -> None:
             command = [f"{folder}/bin/python", "-m", *arguments]
             subprocess.run(command, cwd=folder, env=environment, check=True)
 
-        python("pip", "install", "--quiet", "--no-compile", requirement, "numpy", str(wheel))
+        train, install = ("fusedopt", "run", "--torch", "train.py"), ("pip", "install", "--quiet")
+        python(*install, "--no-compile", requirement, "numpy", str(wheel))
         python("fusedopt", "info")
-        python("fusedopt", "run", "--torch", "train.py", "AdamW", PATH="", CXX="")
-        python("fusedopt", "run", "--torch", "train.py", "Adamax")
+        for name in ("AdamW", SHIPPED):
+            python(*train, name, "cpu", PATH="", CXX="")
+        python(*train, "Adamax", "cpu")
         python("fusedopt", "check")
+        for source, backend in others.items():
+            print(f"Installing {source}", flush=True)
+            python(*install, "--no-deps", "--force-reinstall", source, FUSEDOPT_CUDA="OFF")
+            python(*train, "AdamW", backend, PATH="", CXX="")
+
+
+def commit_of(archive: Path) -> str:
+    """A git URL of the archive's sources, which works even if the checkout is no repository."""
+    shutil.unpack_archive(archive, archive.parent)
+    tree = archive.with_name(archive.name.removesuffix(".tar.gz"))
+    author = "-c", "user.name=check", "-c", "user.email=check@localhost"
+    for command in (["init", "--quiet"], ["add", "."], [*author, "commit", "--quiet", "-m", "all"]):
+        subprocess.run(["git", *command], cwd=tree, check=True)
+    return f"git+{tree.as_uri()}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requirements", nargs="+", help="such as torch==2.6.0")
-    requirements = parser.parse_args().requirements
+    *earlier, last = parser.parse_args().requirements
     with tempfile.TemporaryDirectory() as folder:
-        pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation"]
-        subprocess.run([*pip, "--wheel-dir", folder, ROOT], check=True)
-        (wheel,) = Path(folder).glob("*.whl")
-        print(f"{wheel.name}: {wheel.stat().st_size / 1e6:.0f} MB", flush=True)
-        for requirement in requirements:
-            check(wheel, requirement)
+        archive, wheel, pure = release.build(Path(folder), SHIPPED, "9.0")
+        assert "manylinux" in wheel.name
+        assert pure.name.endswith("-none-any.whl")
+        for requirement in earlier:
+            check(requirement, wheel, {})
+        check(last, wheel, {str(pure): "reference", str(archive): "cpu", commit_of(archive): "cpu"})
 
 
 if __name__ == "__main__":

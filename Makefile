@@ -17,7 +17,7 @@ GPUSIM_VENV ?= .venv-gpusim
 SIMULATE := $(GPUSIM_VENV)/bin/python -m tests.support.gpusim
 
 .PHONY: build demo docs test test-quick lint format generate faults bench kernel-report clean
-.PHONY: simulate test-simulated requirements-check install-check gpu-check gpu-rehearsal
+.PHONY: simulate test-simulated requirements-check install-check release gpu-check gpu-rehearsal
 
 build: $(BUILT)
 
@@ -57,7 +57,7 @@ generate: $(DEMO_PACKAGES)
 	PYTHONPATH=. $(PYTHON) tools/generate.py
 
 docs: $(DEV_PACKAGES)
-	NO_MKDOCS_2_WARNING=1 PYTHONPATH=. $(TOOL)mkdocs build
+	PYTHONPATH=. $(PYTHON) -m sphinx --quiet --fail-on-warning --fresh-env --conf-dir tools/site . build/site
 
 faults: $(DEV_PACKAGES) $(GPUSIM_VENV)/.installed build
 	GPUSIM_VENV=$(GPUSIM_VENV) $(PYTHON) -m tools.plant_faults $(ARGS)
@@ -75,8 +75,11 @@ requirements-check: $(DEV_PACKAGES)
 
 # The oldest torch that is declared, and the one that the tests use.
 TORCHES ?= torch==2.6.0 torch==2.13.0
-install-check: build
-	$(PYTHON) tools/install_check.py $(TORCHES)
+install-check: $(DEV_PACKAGES)
+	$(PYTHON) -m tools.install_check $(TORCHES)
+
+release: $(DEV_PACKAGES)
+	$(PYTHON) -m tools.release $(ARGS)
 
 # For a machine with no network, so it takes the active Python as it is. It replaces the modules
 # that `build` has left in fusedopt/.

@@ -1,4 +1,4 @@
-"""Train a small transformer with Muon and with AdamW. Prints the table in docs/muon.md."""
+"""Train a small transformer with Muon and with AdamW. Prints their held-out losses."""
 
 from __future__ import annotations
 

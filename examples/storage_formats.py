@@ -1,6 +1,6 @@
 """Train one bf16 model with each way of storing its weights and AdamW's state.
 
-Prints the table in docs/mixed-precision.md.
+Prints each one's held-out loss.
 """
 
 from __future__ import annotations

@@ -35,7 +35,7 @@ def test_the_two_rounds_time_each_case_once_and_alone():
         for p in phases
         if {"benchmark", "offload", "tuning"} & {each.name for each in p.parts}
     ]
-    assert [len(parts) for parts in timing] == [1, 1, 1]
+    assert [len(parts) for parts in timing] == [1, 1, 1, 1]
     cases = [word for (part,) in timing for word in part.command if chosen_by([word])]
     assert sorted(cases) == sorted(case.name for case in chosen_by(["*"]))
 

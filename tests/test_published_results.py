@@ -38,17 +38,16 @@ def test_merging_takes_each_case_from_the_last_run_and_keeps_its_commit():
 
 def test_the_tables_compare_with_a_librarys_fastest_way():
     run = made_up([case.name for case in CASES])
-    assert "| Adam | 2.00 | apex 1.50 |" in tables.summary(run)
+    assert "| Lamb | 2.00 | apex 1.50 |" in tables.summary(run)
     assert "| SM3 | (10000000, 1) | 2.00 | 2.0 | 2% | apex grad_scaler | 1.50 |" in tables.thin(run)
-    assert not any("Not measured" in make(run) for make in tables.BLOCKS.values())
+    assert tables.everything(run).count("\n## ") == 10
 
 
 @pytest.fixture
 def manual(tmp_path):
     """A copy of the manual's pages, without its results."""
     (tmp_path / "docs").mkdir()
-    for page in publish.PAGES:
-        shutil.copy(ROOT / page, tmp_path / page)
+    shutil.copy(ROOT / publish.PAGE, tmp_path / publish.PAGE)
     publish.write_pages(tmp_path)
     return tmp_path
 
@@ -61,20 +60,20 @@ def publish_runs(manual, *runs):
 
 
 def test_new_results_make_the_pages_and_the_chart_stale(manual):
-    publish_runs(manual, made_up(["Adam/gpt2/fp32"]))
-    assert publish.stale(manual) == ["README.md", "docs/performance.md", "docs/cuda.png"]
+    publish_runs(manual, made_up(["AdamW/gpt2/fp32"]))
+    assert publish.stale(manual) == [publish.PAGE, "docs/results/cuda.md", "docs/results/cuda.png"]
     publish.write_pages(manual)
-    assert publish.stale(manual) == ["docs/cuda.png"]
-    assert "Commit abc1234 on a GPU" in (manual / "docs/performance.md").read_text()
+    assert publish.stale(manual) == ["docs/results/cuda.png"]
+    assert "Commit abc1234 on a GPU" in (manual / "docs/results/cuda.md").read_text()
 
 
 def test_a_chart_carries_the_fingerprint_of_its_figures(manual):
     imported("matplotlib")
     publish_runs(manual, made_up(["Adam/gpt2/fp32"]))
-    charts.draw(publish.published(manual)["cuda"], manual / "docs/cuda.png")
-    assert "docs/cuda.png" not in publish.stale(manual)
+    charts.draw(publish.published(manual)["cuda"], manual / "docs/results/cuda.png")
+    assert "docs/results/cuda.png" not in publish.stale(manual)
     publish_runs(manual, made_up(["Adam/gpt2/fp32"], ms=3.0))
-    assert "docs/cuda.png" in publish.stale(manual)
+    assert "docs/results/cuda.png" in publish.stale(manual)
 
 
 @pytest.mark.parametrize(
@@ -102,3 +101,8 @@ def test_a_run_outside_git_gets_its_commit_when_it_is_published(manual):
 
 def test_the_manual_shows_the_committed_results():
     assert publish.stale(ROOT) == [], "run python -m benchmarks.publish"
+
+
+def test_no_published_share_exceeds_its_limit():
+    shares = [row.share_of_limit for run in publish.published(ROOT).values() for row in run.rows]
+    assert 0 < max(filter(None, shares)) <= 1

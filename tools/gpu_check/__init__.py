@@ -1,7 +1,7 @@
 """Everything that needs a real GPU, for a rented machine with no network: `make gpu-check`.
 
 It comes in two rounds of under ten minutes, and each works on a fresh machine.
-docs/checking-a-gpu.md is its manual.
+README.md is its manual.
 
     __main__.py  the command line
     rounds.py    what runs, in which order, and with what share of the time

@@ -1,4 +1,4 @@
-"""Two simulated GPUs under the published CUDA build of torch. See docs/simulated-gpu.md.
+"""Two simulated GPUs under the published CUDA build of torch. See README.md.
 
 `make simulate` starts Python with them, and that process's children inherit them.
 

@@ -37,7 +37,9 @@ def test_nvidia(tmp_path, architecture):
         # Four elements an access: 16 bytes of fp32, or 8 of a 16-bit type.
         if "elementwise" in path.name and not re.search(r"(ld|st)\.global\.v[24]\.b32", ptx):
             narrow.append(path.name.split("-")[1])
-    assert sorted(narrow) == ["Adafactor", "CAME", "CAME"], "only means of rows read no element"
+    # The whole catalogue is compiled only for sm_90.
+    factored = ["Adafactor", "CAME", "CAME"] if architecture == 90 else ["Adafactor"]
+    assert sorted(narrow) == factored, "only means of rows read no element"
     adam = [path.read_text() for path in tmp_path.glob("elementwise-AdamW-fp32-*.ptx")]
     accesses = {tuple(machine_code.wide_accesses(p, way) for way in ("ld", "st")) for p in adam}
     assert accesses == {(2, 0), (4, 3)}, "the statistics and the update"

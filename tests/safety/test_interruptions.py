@@ -29,7 +29,10 @@ def is_cleanup(frame):
         "_remove",
         "gc_callback",
     )
-    return is_finaliser or code.co_filename.endswith("torch/autograd/grad_mode.py")
+    modes = "torch/autograd/grad_mode.py", "torch/amp/autocast_mode.py"
+    return is_finaliser or any(
+        each.f_code.co_filename.endswith(modes) for each in (frame, frame.f_back)
+    )
 
 
 @contextlib.contextmanager
@@ -185,6 +188,9 @@ def test_at_every_point(target, kind, work, failure, monkeypatch):
         with contextlib.suppress(*failures), failure(number, reached):
             action()
         assert torch.is_grad_enabled()
+        # Inside an autocast that was never left, torch keeps its casts of the weights for ever.
+        torch.autocast_increment_nesting()
+        assert torch.autocast_decrement_nesting() == 0
         if not reached:
             break
         try:

@@ -220,8 +220,10 @@ def under_fsdp2(kind, is_sharded):
 
 @pytest.mark.parametrize("kind", ["AdamW", "AdamWScheduleFree"])
 def test_fsdp2_does_not_keep_the_other_weights(kind):
+    # The plain run is a rank too, because LayerNorm's gradients depend on the number of threads.
+    (plain,) = on_ranks(1, under_fsdp2, kind, False)
     for result in on_ranks(2, under_fsdp2, kind, True):
-        for own, other in zip(result, under_fsdp2(kind, False), strict=True):
+        for own, other in zip(result, plain, strict=True):
             assert_same_bits(own, other)
 
 

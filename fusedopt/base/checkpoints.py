@@ -72,7 +72,10 @@ class Checkpoints:
                 groups = optimizer.param_groups
                 self.requests.note_load(groups, requested)
                 captures.take_loaded(groups)
-                runner.shared.read(groups)
+                if captures.options:
+                    # A replay runs no Python, so the scalars must be back on the device now.
+                    runner.shared.read(groups)
+                    runner.shared.show(groups, follows_replays=True)
                 move_learning_rates(optimizer, groups)
                 if runner.counts:
                     runner.counts.restore(groups, loaded.unedited_counts, settings)

@@ -239,6 +239,7 @@ def test_the_estimate_follows_a_graphs_replays_and_a_load(gpu):
         for _ in range(3):
             replay()
         assert shared(run.optimizer) == shared(twin.optimizer)
+        assert run.optimizer.state_dict()["param_groups"][0]["d"] == shared(twin.optimizer)[0]
         resume(run, copy.deepcopy(checkpoint))
         assert run.optimizer.param_groups[0]["k"] == 1
 

@@ -19,7 +19,8 @@ def install():
 
 def _on_gloo(new_group, instance, args, kwargs):
     size, rank, ranks, backend, *others = args
-    backend = distributed.Backend(backend.replace("nccl", "gloo"))
+    # With no back end named, torch would serve only CUDA, and the aliases are CPU tensors.
+    backend = distributed.Backend(backend.replace("nccl", "gloo").replace("undefined", "gloo"))
     return new_group(size, rank, ranks, backend, *others, **kwargs)
 
 

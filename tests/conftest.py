@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,14 @@ def _finish_gpu_work(request):
         for index in range(torch.cuda.device_count()):
             torch.cuda.synchronize(index)
         runtime.raise_failures()
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_raises():
+    """A worker process may have been started with SIGINT ignored."""
+    old = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, old)
 
 
 def _is_worth_simulating(item):

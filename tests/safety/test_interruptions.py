@@ -76,14 +76,6 @@ class no_memory(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.fixture(autouse=True)
-def _default_handler():
-    """A worker process may have been started with SIGINT ignored."""
-    old = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, old)
-
-
 def new_run(target, name, **options):
     own = dict(freeze_step=1) if name == "OnebitAdam" else TYPICAL[name] | {"max_grad_norm": 1.0}
     return Run(target, name, normal(SHAPES, 0), "bf16-master", **own | options)

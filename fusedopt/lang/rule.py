@@ -81,9 +81,8 @@ class Rule:
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
-            words = re.findall(
-                r"[A-Z]+(?![a-z])[0-9]*|[A-Za-z][a-z0-9]*", cls.__name__.removesuffix("Rule")
-            )
+            # Checkpoints store this name, so the way in which it is derived must never change.
+            words = re.findall(r"[A-Za-z][a-z0-9]*", cls.__name__.removesuffix("Rule"))
             cls.name = "_".join(words).lower() or "rule"
 
     @property

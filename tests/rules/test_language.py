@@ -235,7 +235,7 @@ def test_a_field_cannot_hide_a_method():
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("ADOPT", "adopt"), ("CautiousAdamW", "cautious_adam_w"), ("SGDPlusRule", "sgd_plus")],
+    [("ADOPT", "a_d_o_p_t"), ("CautiousAdamW", "cautious_adam_w"), ("SGDPlusRule", "s_g_d_plus")],
 )
 def test_a_rule_is_named_after_its_class(kind, name):
     assert type(kind, (fusedopt.Rule,), {}).name == name
